@@ -1,0 +1,1 @@
+"""Top-k recommendations by generative retrieval."""

@@ -1,0 +1,3 @@
+from espalier.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""HTTP and gRPC, with their keys and their one error table."""

@@ -1,0 +1,1 @@
+"""The item table, changes to it, filters over it, and users' files."""

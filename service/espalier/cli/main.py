@@ -1,0 +1,44 @@
+"""The command table, and the one place where errors become one-line messages."""
+
+import importlib
+import sys
+
+import typer
+
+from espalier.errors import EspalierError
+
+# Each module has a function `command`, or a group `app`. They keep heavy imports inside their functions.
+_COMMANDS = (
+    "demo",
+    "train",
+    "eval",
+    "import-model",
+    "serve",
+    "builder",
+    "feed",
+    "events",
+    "versions",
+    "recommend",
+)
+
+
+def build_app(arguments: list[str]) -> typer.Typer:
+    """The command line. When `arguments` name a command, only that one is loaded."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback(help="Top-k recommendations by generative retrieval.")(lambda: None)
+    for name in [name for name in arguments[:1] if name in _COMMANDS] or _COMMANDS:
+        module = importlib.import_module(f"espalier.cli.{name.replace('-', '_')}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command(name)(module.command)
+    return app
+
+
+def main() -> None:
+    try:
+        build_app(sys.argv[1:])(prog_name="espalier")
+    except EspalierError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")

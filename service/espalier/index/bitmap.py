@@ -1,0 +1,84 @@
+"""A set of items that can count its members in any range with two memory reads."""
+
+from typing import Self
+
+import numpy as np
+
+from espalier.arrays import Bools, Ints
+from espalier.jit import inline, kernel, load_int64, popcount
+
+BITS = 0xFFFFFFFF
+
+
+class Bitmap:
+    """One bit per item, in trie order.
+
+    Word w holds the bits of items [32w, 32w + 32) in its low half, and the number of set bits before
+    them in its high half. There is always a word for position `size`, so that any range can be counted.
+    """
+
+    __slots__ = ("__weakref__", "address", "revision", "size", "words")
+
+    def __init__(self, flags: Bools) -> None:
+        packed = np.packbits(flags, bitorder="little")
+        padded = np.zeros(4 * (len(flags) // 32 + 1), np.uint8)
+        padded[: len(packed)] = packed
+        self._adopt(padded.view("<u4").astype(np.int64), len(flags))
+
+    def _adopt(self, words: Ints, size: int) -> None:
+        _recount(words)
+        self.words = words
+        self.size = size
+        self.address: int = words.ctypes.data
+        self.revision = 0  # Rises whenever a bit flips, so that a copy on a device can tell that it is stale.
+
+    def __len__(self) -> int:
+        last = int(self.words[-1])
+        return (last >> 32) + (last & BITS).bit_count()
+
+    def __contains__(self, item: int) -> bool:
+        return 0 <= item < self.size and bool(self.words[item >> 5] >> (item & 31) & 1)
+
+    def flags(self) -> Bools:
+        packed = self.words.astype("<u4").view(np.uint8)
+        return np.unpackbits(packed, count=self.size, bitorder="little").view(np.bool_)
+
+    def assign(self, items: Ints, flags: Bools) -> None:
+        """Set the bit of each of `items` to its flag, in place. Items past `size` are passed over."""
+        if len(items) != len(flags):
+            raise ValueError("every item needs one flag")
+        self.revision += _assign(self.words, self.size, items.astype(np.int64), flags.astype(np.bool_))
+
+    def without(self, other: Self) -> Self:
+        result = object.__new__(type(self))
+        result._adopt(self.words & ~other.words, self.size)
+        return result
+
+
+@inline
+def rank(address: int, item: int) -> int:
+    """How many members of the bitmap at `address` come before `item`."""
+    word = load_int64(address, item >> 5)
+    return (word >> 32) + popcount(word & ((1 << (item & 31)) - 1))
+
+
+@kernel
+def _recount(words: Ints) -> None:
+    before = 0
+    for w in range(len(words)):
+        bits = words[w] & BITS
+        words[w] = before << 32 | bits
+        before += popcount(bits)
+
+
+@kernel
+def _assign(words: Ints, size: int, items: Ints, flags: Bools) -> bool:
+    flipped = False
+    for i in range(len(items)):
+        item = items[i]
+        if 0 <= item < size and (words[item >> 5] >> (item & 31) & 1) != flags[i]:
+            words[item >> 5] ^= 1 << (item & 31)
+            flipped = True
+    if flipped:
+        _recount(words)
+    return flipped

@@ -1,0 +1,53 @@
+"""The one way that we compile CPU kernels, and the machine operations that numba has no name for."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _compile(function: Function, **options: Any) -> Function:
+    # Serial and without the GIL: numba's own threads would change torch's thread count.
+    options |= {"nogil": True, "error_model": "numpy"}
+    try:
+        return cast(Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # No writable cache folder, as on a read-only root: compile at each start.
+        return cast(Function, numba.njit(**options)(function))
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function`. It has no bounds checks, so its caller vouches for every index."""
+    return _compile(function)
+
+
+def vector_kernel(function: Function) -> Function:
+    """As `kernel`, but sums may be reordered so that loops vectorise. NaN and infinity keep their meaning."""
+    return _compile(function, fastmath={"reassoc", "contract", "nsz", "arcp"})
+
+
+def inline(function: Function) -> Function:
+    """Compile a small helper into each kernel that calls it."""
+    return _compile(function, forceinline=True)
+
+
+def _popcount(_: Any, value: Any) -> Any:
+    """The number of set bits in an int64."""
+    return types.int64(types.int64), lambda _, builder, __, args: builder.ctpop(args[0])
+
+
+def _load_int64(_: Any, address: Any, index: Any) -> Any:
+    """Element `index` of the int64 array at `address`, which lets one call read a different array per request."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.load(builder.gep(builder.inttoptr(args[0], ir.IntType(64).as_pointer()), [args[1]]))
+
+    return types.int64(types.int64, types.int64), emit
+
+
+popcount: Callable[[Any], int] = intrinsic(_popcount)
+load_int64: Callable[[Any, Any], int] = intrinsic(_load_int64)

@@ -1,0 +1,1 @@
+"""Model folders, and the retrievers that they hold."""

@@ -1,0 +1,1 @@
+"""Constrained beam search and its proof, over interchangeable kernels."""

@@ -1,0 +1,1 @@
+"""The core that both transports share: admission, batching, histories and metrics."""

@@ -1,0 +1,1 @@
+"""From events and content to a model, and its evaluation."""
