@@ -1,0 +1,113 @@
+"""A parsed filter, with its parameters bound.
+
+There is no NOT node: negation is pushed down to the leaves, and a leaf on a null passes nothing, negated
+or not. That gives SQL's three-valued logic from plain AND and OR.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    micros: int  # From the Unix epoch or, if `relative`, from now().
+    relative: bool = False
+
+
+Constant: TypeAlias = float | str | bool | Moment
+
+
+@dataclass(frozen=True, slots=True)
+class Compare:
+    attribute: str
+    operator: str  # One of = != < <= > >=.
+    value: Constant
+
+
+@dataclass(frozen=True, slots=True)
+class CompareAttributes:
+    attribute: str
+    operator: str
+    other: str
+
+
+@dataclass(frozen=True, slots=True)
+class OneOf:
+    attribute: str
+    values: tuple[Constant, ...]  # At least one, and none relative to now().
+    negated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Contains:
+    attribute: str  # A list.
+    value: str
+    negated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class IsNull:
+    attribute: str
+    negated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class And:
+    parts: tuple["Node", ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Or:
+    parts: tuple["Node", ...]
+
+
+Leaf: TypeAlias = Compare | CompareAttributes | OneOf | Contains | IsNull
+Node: TypeAlias = Leaf | And | Or
+
+ALWAYS = And(())
+NEVER = Or(())
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """Filters hash and compare by `key`, so that a cache look-up never walks the tree."""
+
+    root: Node = field(compare=False)
+    key: str = field(repr=False)
+
+    @classmethod
+    def of(cls, root: Node) -> "Filter":
+        return cls(root, repr(root))
+
+
+def all_of(*filters: Filter | None) -> Filter | None:
+    """The filter that passes what each of `filters` passes. None passes everything."""
+    given = [filter for filter in filters if filter is not None]
+    if len(given) <= 1:
+        return given[0] if given else None
+    return Filter(And(tuple(part.root for part in given)), f"({' & '.join(part.key for part in given)})")
+
+
+def equals(attribute: str, value: float | str | bool) -> Filter:
+    """`attribute = value`, for a value as `ItemTable.values` gives it."""
+    return Filter.of(Compare(attribute, "=", value))
+
+
+def join(connective: type[And] | type[Or], parts: Iterable[Node]) -> Node:
+    """`parts` under one connective, flattened, and with constants folded away."""
+    flat: list[Node] = []
+    for part in parts:
+        flat += part.parts if isinstance(part, connective) else [part]
+    deciding = NEVER if connective is And else ALWAYS
+    if deciding in flat:
+        return deciding
+    return flat[0] if len(flat) == 1 else connective(tuple(flat))
+
+
+def leaves(node: Node) -> Iterator[Leaf]:
+    if isinstance(node, And | Or):
+        for part in node.parts:
+            yield from leaves(part)
+    else:
+        yield node

@@ -1,0 +1,135 @@
+"""The attributes that a catalog has, and the kind of each."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from enum import StrEnum
+from typing import Self
+
+import pyarrow as pa
+
+from espalier.errors import InvalidInput
+
+BUILT_IN = ("id", "available")
+
+
+class Kind(StrEnum):
+    NUMBER = "number"
+    TEXT = "text"
+    BOOLEAN = "boolean"
+    TIME = "time"
+    LIST = "list"
+
+    @property
+    def arrow(self) -> pa.DataType:
+        """The type of this kind's columns in an Arrow table of items."""
+        return _ARROW_TYPES[self]
+
+    @classmethod
+    def of(cls, type: pa.DataType) -> "Kind | None":
+        """The kind whose values an Arrow type holds, if there is one."""
+        if pa.types.is_dictionary(type):
+            return cls.of(type.value_type)
+        if pa.types.is_list(type) or pa.types.is_large_list(type):
+            return cls.LIST if cls.of(type.value_type) is cls.TEXT else None
+        if pa.types.is_string(type) or pa.types.is_large_string(type):
+            return cls.TEXT
+        if pa.types.is_floating(type) or pa.types.is_integer(type):
+            return cls.NUMBER
+        if pa.types.is_timestamp(type):
+            return cls.TIME
+        return cls.BOOLEAN if pa.types.is_boolean(type) else None
+
+
+_ARROW_TYPES = {
+    Kind.NUMBER: pa.float64(),
+    Kind.TEXT: pa.string(),
+    Kind.BOOLEAN: pa.bool_(),
+    Kind.TIME: pa.timestamp("us", "UTC"),
+    Kind.LIST: pa.list_(pa.string()),
+}
+
+
+class Schema(Mapping[str, Kind]):
+    """An ordered, immutable map from attribute name to kind. `id` and `available` are not attributes."""
+
+    def __init__(self, kinds: Mapping[str, str] | None = None) -> None:
+        self._kinds: dict[str, Kind] = {}
+        for name, kind in (kinds or {}).items():
+            if not name or name in BUILT_IN or name.startswith("_"):
+                raise InvalidInput(f"{shown(name)} is reserved, and cannot name an attribute")
+            if kind not in list(Kind):
+                raise InvalidInput(f"{shown(name)} has the kind {shown(kind)}; use {', '.join(Kind)}")
+            self._kinds[name] = Kind(kind)
+        self._hash = hash(frozenset(self._kinds.items()))
+
+    @classmethod
+    def of(cls, table: pa.Table) -> Self:
+        kinds: dict[str, Kind] = {}
+        for field in table.schema:
+            if field.name in BUILT_IN:
+                continue
+            if (kind := Kind.of(field.type)) is None:
+                raise InvalidInput(f"column {shown(field.name)} holds {field.type}, which no attribute can")
+            if field.name in kinds:
+                raise InvalidInput(f"two columns are named {shown(field.name)}")
+            kinds[field.name] = kind
+        return cls(kinds)
+
+    @classmethod
+    def from_json(cls, kinds: object) -> Self:
+        if not isinstance(kinds, dict):
+            raise InvalidInput("a schema is an object that gives each attribute's kind")
+        return cls(kinds)
+
+    def to_json(self) -> dict[str, str]:
+        return {name: kind.value for name, kind in self._kinds.items()}
+
+    @property
+    def arrow(self) -> pa.Schema:
+        """The columns of an Arrow table of items."""
+        attributes = [(name, kind.arrow) for name, kind in self._kinds.items()]
+        return pa.schema([("id", pa.string()), ("available", pa.bool_()), *attributes])
+
+    def only(self, names: Iterable[str] | None) -> Self:
+        """The schema as a key with this attribute list sees it. None is no restriction."""
+        if names is None:
+            return self
+        allowed = set(names)
+        return type(self)({name: kind for name, kind in self._kinds.items() if name in allowed})
+
+    def kind(self, name: str) -> Kind:
+        """The kind of an attribute that a user named, or an error that gives the nearest name."""
+        if name not in self._kinds:
+            raise InvalidInput(f"unknown attribute {shown(name)}{suggestion(name, self._kinds)}")
+        return self._kinds[name]
+
+    def __getitem__(self, name: str) -> Kind:
+        return self._kinds[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kinds)
+
+    def __len__(self) -> int:
+        return len(self._kinds)
+
+    def __eq__(self, other: object) -> bool:
+        return self._kinds == (other._kinds if isinstance(other, Schema) else other)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"Schema({self.to_json()})"
+
+
+def shown(value: object) -> str:
+    """A user's value as a message quotes it: on one line, and short."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def suggestion(name: str, names: Iterable[str]) -> str:
+    """The end of a message that points from a mistyped name to the nearest of `names`, if one is near."""
+    by_folded = {known.casefold(): known for known in names}
+    nearest = difflib.get_close_matches(name[:100].casefold(), by_folded, n=1, cutoff=0.5)
+    return f"; did you mean {shown(by_folded[nearest[0]])}?" if nearest else ""
