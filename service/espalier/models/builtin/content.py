@@ -1,0 +1,205 @@
+"""Items' content as weighted terms, and the search for the known items that are most like another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from espalier.arrays import Floats, Ints
+from espalier.jit import kernel
+
+_MAX_CHARACTERS = 2000  # Read from one cell.
+_MAX_TERMS = 48  # Kept for one item: its rarest.
+_MARKUP = r"<[^<>]*>|&#?\w+;|https?://\S+"
+_UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"  # Scripts in which each character is a term.
+_DIRECTIONS, _DIRECTIONS_KEPT = 2048, 32  # An embedding's terms are the fixed directions that it is nearest.
+_CHUNK = 20_000
+
+
+class Rows(NamedTuple):
+    """A sparse matrix, by rows."""
+
+    starts: Ints  # int64 [rows + 1]
+    columns: Ints  # int32
+    weights: Floats  # float32
+
+
+@dataclass(frozen=True)
+class Source:
+    """Which columns of an item table are content."""
+
+    text_columns: Sequence[str] = ()
+    embedding_column: str | None = None
+    embedding_width: int = 0
+
+    def embeddings(self, items: pa.Table) -> Floats:
+        """float32 [items, width], of length 1. A cell that is not `width` finite numbers gives zeros."""
+        result = np.zeros((len(items), self.embedding_width), np.float32)
+        if self.embedding_column in items.column_names:
+            rows, words = _split(_as_text(items[self.embedding_column]), r"[\s,;|\[\]]+")
+            numeric = pc.match_substring_regex(words, r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
+            values = pc.if_else(numeric, words, "nan").cast(pa.float32()).to_numpy()
+            whole = np.bincount(rows, minlength=len(items)) == self.embedding_width
+            result[whole] = values[whole[rows]].reshape(-1, self.embedding_width)
+            result[~np.isfinite(result).all(1)] = 0
+        return np.asarray(result / np.linalg.norm(result, axis=1, keepdims=True).clip(1e-12))
+
+    def terms(self, items: pa.Table, directions: Floats) -> tuple[Ints, pa.Array]:
+        """Every use of a term: its item's row, and its spelling."""
+        found = [(np.zeros(0, np.int64), pa.array([], pa.large_string()))]
+        for name in self.text_columns:
+            if name in items.column_names:
+                text = pc.utf8_slice_codeunits(_as_text(items[name]), 0, _MAX_CHARACTERS)
+                text = pc.utf8_lower(pc.utf8_normalize(text, "NFKC"))
+                text = pc.replace_substring_regex(
+                    pc.replace_substring_regex(text, _MARKUP, " "), _UNSPACED, r" \1 "
+                )
+                found.append(_split(text, r"[^\pL\pN\pM]+"))
+        if self.embedding_column:
+            embeddings = self.embeddings(items)
+            rows = np.flatnonzero(embeddings.any(1))
+            nearest = np.argpartition(-embeddings[rows] @ directions, _DIRECTIONS_KEPT)[:, :_DIRECTIONS_KEPT]
+            # As negative numbers, which no word of a text can spell.
+            found.append(
+                (rows.repeat(_DIRECTIONS_KEPT), pa.array(-1 - nearest.ravel()).cast(pa.large_string()))
+            )
+        return np.concatenate([rows for rows, _ in found]), pa.concat_arrays([words for _, words in found])
+
+
+@dataclass(frozen=True)
+class Content:
+    """The TF-IDF vectors of a model's known items, and all that is needed to make one for a new item."""
+
+    source: Source
+    directions: Floats  # float32 [embedding width, directions]
+    vocabulary: pa.Array
+    rarity: Floats  # float32 [terms]: inverse document frequency.
+    known: Rows
+
+    @classmethod
+    def fit(cls, items: pa.Table, source: Source) -> Self:
+        directions = np.random.default_rng(0).standard_normal(
+            (source.embedding_width, _DIRECTIONS), np.float32
+        )
+        uses = [source.terms(chunk, directions) for chunk in _chunks(items)]
+        vocabulary = pc.unique(pa.chunked_array([words for _, words in uses]))
+        counts = _count(uses, vocabulary, len(items))
+        frequency = np.bincount(counts.columns, minlength=len(vocabulary))
+        rarity = (np.log((1 + len(items)) / (1 + frequency)) + 0.1).astype(np.float32)
+        return cls(source, directions, vocabulary, rarity, _weigh(counts, rarity))
+
+    def vectors(self, items: pa.Table) -> Rows:
+        uses = [self.source.terms(chunk, self.directions) for chunk in _chunks(items)]
+        return _weigh(_count(uses, self.vocabulary, len(items)), self.rarity)
+
+    def nearest(self, queries: Rows, count: int) -> tuple[Ints, Floats]:
+        """For each query, the most similar known items and their cosines, best first. A blank is item 0 at 0.
+
+        Candidates come from a query's rarest terms, within a budget that keeps large catalogs linear in time.
+        """
+        size = len(self.known.starts) - 1
+        budget = int(np.clip(4e8 / size, 1000, 20_000))
+        items = np.zeros((len(queries.starts) - 1, count), np.int32)
+        cosines = np.zeros(items.shape, np.float32)
+        _nearest(queries, self.known, self._postings, budget, items, cosines)
+        return items, cosines
+
+    @cached_property
+    def _postings(self) -> Rows:
+        order = np.argsort(self.known.columns, kind="stable")
+        starts = np.searchsorted(self.known.columns[order], np.arange(len(self.vocabulary) + 1))
+        return Rows(starts, _row_numbers(self.known)[order], self.known.weights[order])
+
+
+def _chunks(items: pa.Table) -> list[pa.Table]:
+    return [items.slice(start, _CHUNK) for start in range(0, max(len(items), 1), _CHUNK)]
+
+
+def _as_text(column: pa.ChunkedArray) -> pa.Array:
+    if pa.types.is_list(column.type):
+        column = pc.binary_join(column.cast(pa.list_(pa.string())), " ")
+    return column.cast(pa.large_string()).combine_chunks()
+
+
+def _split(text: pa.Array, separator: str) -> tuple[Ints, pa.Array]:
+    lists = pc.split_pattern_regex(text.fill_null(""), separator)
+    words = lists.flatten()
+    filled = pc.not_equal(words, "")
+    return pc.list_parent_indices(lists).filter(filled).to_numpy(), words.filter(filled)
+
+
+def _row_numbers(rows: Rows) -> Ints:
+    return np.arange(len(rows.starts) - 1, dtype=np.int32).repeat(np.diff(rows.starts))
+
+
+def _count(uses: list[tuple[Ints, pa.Array]], vocabulary: pa.Array, size: int) -> Rows:
+    """How often each item uses each term of the vocabulary, from the uses in each chunk of items."""
+    rows = np.concatenate([rows + chunk * _CHUNK for chunk, (rows, _) in enumerate(uses)])
+    terms = pc.index_in(pa.chunked_array([words for _, words in uses]), vocabulary).fill_null(-1).to_numpy()
+    pairs, counts = np.unique((rows << 32 | terms)[terms >= 0], return_counts=True)
+    return Rows(
+        np.searchsorted(pairs >> 32, np.arange(size + 1)), pairs.astype(np.int32), counts.astype(np.float32)
+    )
+
+
+def _weigh(counts: Rows, rarity: Floats) -> Rows:
+    """TF-IDF rows of length 1, each with its rarest terms first."""
+    rows = _row_numbers(counts)
+    order = np.lexsort((-rarity[counts.columns], rows))
+    kept = order[np.arange(len(rows)) - counts.starts[rows] < _MAX_TERMS]
+    rows, terms = rows[kept], counts.columns[kept]
+    weights = (1 + np.log(counts.weights[kept])) * rarity[terms]
+    weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
+    return Rows(np.searchsorted(rows, np.arange(len(counts.starts))), terms, weights)
+
+
+@kernel
+def _nearest(queries: Rows, known: Rows, postings: Rows, budget: int, items: Ints, cosines: Floats) -> None:
+    partial = np.zeros(len(known.starts) - 1, np.float32)
+    dense = np.zeros(len(postings.starts) - 1, np.float32)
+    met = np.empty(budget, np.int32)
+    shortlist, shortlist_scores = (
+        np.zeros(3 * items.shape[1] + 16, np.int32),
+        np.empty(3 * items.shape[1] + 16, np.float32),
+    )
+    for q in range(len(items)):
+        count, left = 0, budget
+        for i in range(queries.starts[q], queries.starts[q + 1]):
+            term = queries.columns[i]
+            dense[term] = queries.weights[i]
+            first = postings.starts[term]
+            for p in range(first, min(postings.starts[term + 1], first + left)):
+                item = postings.columns[p]
+                if partial[item] == 0:
+                    met[count] = item
+                    count += 1
+                partial[item] += queries.weights[i] * postings.weights[p]
+                left -= 1
+
+        shortlist_scores[:] = 0
+        for item in met[:count]:
+            if partial[item] > shortlist_scores[-1]:
+                _insert(shortlist, shortlist_scores, item, partial[item])
+            partial[item] = 0
+        for item in shortlist[:count]:
+            cosine = np.float32(0)
+            for i in range(known.starts[item], known.starts[item + 1]):
+                cosine += dense[known.columns[i]] * known.weights[i]
+            if cosine > cosines[q, -1]:
+                _insert(items[q], cosines[q], item, cosine)
+        for i in range(queries.starts[q], queries.starts[q + 1]):
+            dense[queries.columns[i]] = 0
+
+
+@kernel
+def _insert(items: Ints, scores: Floats, item: int, score: float) -> None:
+    """Put an item into a list that is sorted best first, in place of its worst."""
+    at = len(items) - 1
+    while at > 0 and scores[at - 1] < score:
+        items[at], scores[at] = items[at - 1], scores[at - 1]
+        at -= 1
+    items[at], scores[at] = item, score

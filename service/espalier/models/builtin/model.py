@@ -1,0 +1,152 @@
+"""The built-in retriever as a model: placing items, reading histories, and its folder."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from safetensors.numpy import load_file, save_file
+
+from espalier.arrays import Ints
+from espalier.errors import Damaged, InvalidInput
+from espalier.folders import new_folder, write_manifest
+from espalier.models.base import Model, Placement
+from espalier.models.builtin.content import Content, Rows, Source
+from espalier.models.builtin.items import SPARE_SHARES, KnownItems
+from espalier.models.builtin.network import Network, Shape
+from espalier.models.builtin.tensor_decoder import TensorDecoder, TensorWeights
+from espalier.models.folder import FORMAT, KIND
+from espalier.search.decoder import Decoder
+
+_ITEM_ARRAYS = ("sids", "vectors", "biases", "lookalikes", "similarity")
+
+
+class BuiltinModel(Model):
+    def __init__(
+        self,
+        network: Network,
+        known: KnownItems,
+        content: Content,
+        sid_map: str,
+        record: Mapping[str, Any],
+        device: str = "cpu",
+        half: bool = False,
+    ) -> None:
+        self.network, self.known, self.content = network, known, content
+        self.record = record  # How it was trained, as JSON.
+        self.device, self.half = device, half
+        self.sid_map, self.window = sid_map, network.shape.window
+        group_codes = network.shape.group_codes
+        middle = known.sids[:, len(group_codes) : -1].max(0) + 1
+        self.vocab_sizes = (*group_codes, *middle.tolist(), known.stride * (1 + len(SPARE_SHARES)))
+
+    @cached_property
+    def tensor_weights(self) -> TensorWeights:
+        return TensorWeights(self.network, self.known, self.vocab_sizes, self.device, self.half)
+
+    def encode(self, placement: Placement, histories: Sequence[Ints], exact: Sequence[bool]) -> Decoder:
+        inputs = np.full((len(histories), self.window), -1)
+        for padded, rows in zip(inputs, histories, strict=True):
+            items = placement.inputs[rows]
+            items = items[items >= 0]
+            padded[: len(items)] = items
+        return TensorDecoder(self.tensor_weights, torch.from_numpy(inputs).to(self.device))
+
+    def place(self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None) -> Placement:
+        """A new item is read as its anchor is, so no placement of this model holds vectors."""
+        inputs = (
+            pc.index_in(items["id"].cast(pa.large_string()), self.known.ids).fill_null(-1).to_numpy().copy()
+        )
+        sids = self.known.sids[inputs]
+        new = np.flatnonzero(inputs < 0)
+        sids[new] = -1 if given is None else given[new]
+        if len(new) and len(self.content.vocabulary):
+            anchors, cosines = (
+                best[:, 0] for best in self.content.nearest(self.content.vectors(items.take(new)), 1)
+            )
+            inputs[new] = np.where(cosines > 0, anchors, -1)
+            closest_first = new[np.argsort(-cosines, kind="stable")]
+            waiting = closest_first[sids[closest_first, 0] < 0]
+            sids[waiting] = self._spare_sids(
+                inputs[waiting], sids if taken is None else np.vstack([sids, taken])
+            )
+        return Placement(sids, inputs, np.zeros((0, 0), np.float32))
+
+    def _spare_sids(self, anchors: Ints, taken: Ints) -> Ints:
+        """The first free spare SID of each anchor, or its last. Anchor -1 stands for nothing similar."""
+        stride = self.known.stride
+        sids = self.known.sids[anchors]
+        sids[anchors < 0] = [self.vocab_sizes[0] - 1] + [0] * (
+            sids.shape[1] - 1
+        )  # Training keeps this code free.
+        used = {sid.tobytes() for sid in taken[taken[:, -1] >= stride].astype(np.int32)}
+        for sid in sids:
+            for _ in SPARE_SHARES:
+                sid[-1] += stride
+                if sid.tobytes() not in used:
+                    break
+            used.add(sid.tobytes())
+        return sids
+
+    def save(self, path: Path) -> None:
+        content = self.content
+        files = {
+            "network": {name: tensor.numpy() for name, tensor in self.network.state_dict().items()},
+            "items": {name: getattr(self.known, name) for name in _ITEM_ARRAYS} | _pack(self.known.ids),
+            "content": {"directions": content.directions, "rarity": content.rarity}
+            | content.known._asdict()
+            | _pack(content.vocabulary),
+        }
+        with new_folder(path, KIND) as draft:
+            for name, arrays in files.items():
+                contiguous = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
+                save_file(contiguous, draft / f"{name}.safetensors")
+            (draft / "training.json").write_text(json.dumps(self.record) + "\n")
+            fields = {"shape": asdict(self.network.shape), "content": asdict(content.source)}
+            write_manifest(draft, KIND, FORMAT, {"family": "builtin", "sid_map": self.sid_map, **fields})
+
+
+def load(path: Path, manifest: Mapping[str, Any], device: str, half: bool) -> BuiltinModel:
+    try:
+        weights, items, terms = (
+            load_file(path / f"{name}.safetensors") for name in ("network", "items", "content")
+        )
+        network = Network(
+            Shape(**manifest["shape"] | {"group_codes": tuple(manifest["shape"]["group_codes"])})
+        )
+        network.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+        known = KnownItems(_unpack(items), *(items[name] for name in _ITEM_ARRAYS))
+        rows = Rows(*(terms[name] for name in Rows._fields))
+        content = Content(
+            Source(**manifest["content"]), terms["directions"], _unpack(terms), terms["rarity"], rows
+        )
+        record = json.loads((path / "training.json").read_bytes())
+        return BuiltinModel(network, known, content, manifest["sid_map"], record, device, half)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise Damaged(f"{path} is not a consistent model: {' '.join(str(error).split())}") from error
+
+
+def _pack(strings: pa.Array) -> dict[str, Ints]:
+    lengths = pc.binary_length(strings).to_numpy()
+    joined = pc.binary_join(
+        pa.LargeListArray.from_arrays([0, len(strings)], strings), pa.scalar("", strings.type)
+    )
+    return {
+        "text": np.frombuffer(joined[0].as_buffer(), np.uint8),
+        "text_ends": lengths.cumsum(dtype=np.int64),
+    }
+
+
+def _unpack(arrays: Mapping[str, Any]) -> pa.Array:
+    ends = arrays["text_ends"]
+    strings = pa.LargeStringArray.from_buffers(
+        len(ends), pa.py_buffer(np.append(0, ends)), pa.py_buffer(arrays["text"])
+    )
+    strings.validate(full=True)
+    return strings

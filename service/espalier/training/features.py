@@ -1,0 +1,61 @@
+"""Dense descriptions of items, from their content and from the company that they keep."""
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+from sklearn.preprocessing import normalize
+from sklearn.utils.extmath import randomized_svd
+
+from espalier.arrays import Floats
+from espalier.models.builtin.content import Content, Rows
+from espalier.training.events import Events
+
+_REACH = 3  # Items co-occur when they are at most this many events apart.
+_COMPANY_WIDTH = 64
+_MAX_FITTED_ROWS = 50_000
+
+
+def as_matrix(rows: Rows, columns: int) -> sparse.csr_array:
+    return sparse.csr_array(
+        (rows.weights, rows.columns, rows.starts), (len(rows.starts) - 1, columns), copy=True
+    )
+
+
+def co_occurrence(events: Events) -> sparse.csr_array:
+    """Symmetric [items, items]: how often two items are close in a history, over the root of their totals."""
+    size = len(events.catalog)
+    counts = sparse.csr_array((size, size), dtype=np.float32)
+    for gap in range(1, _REACH + 1):
+        later = np.flatnonzero(np.arange(len(events)) - events.firsts >= gap)
+        later = later[events.items[later] != events.items[later - gap]]
+        pairs = (events.items[later - gap], events.items[later])
+        counts += sparse.csr_array((np.full(len(later), 1 / gap, np.float32), pairs), (size, size))
+    counts += counts.T
+    scale = sparse.diags_array(counts.sum(1).clip(1) ** -0.5)
+    return scale @ counts @ scale
+
+
+def describe_content(content: Content, catalog: pa.Table, seed: int) -> Floats:
+    """float32 [items, width]. A large catalog gets a narrower description, which bounds memory."""
+    width = 256 if len(catalog) <= 100_000 else 64
+    terms = _reduce(as_matrix(content.known, len(content.vocabulary)), width, seed)
+    return _unit(np.hstack([terms, _reduce(content.source.embeddings(catalog), width, seed)]))
+
+
+def describe_for_sids(described: Floats, events: Events, seed: int) -> Floats:
+    """What items are grouped by: their company, their content, and their company's content."""
+    company = co_occurrence(events)
+    return np.hstack([_reduce(company, _COMPANY_WIDTH, seed), described, _unit(company @ described)])
+
+
+def _reduce(matrix: sparse.csr_array | Floats, width: int, seed: int) -> Floats:
+    """Rows of length 1 along the matrix's main directions, which are found from a sample of its rows."""
+    fitted = matrix[np.random.default_rng(seed).permutation(matrix.shape[0])[:_MAX_FITTED_ROWS]]
+    if not abs(fitted).sum():
+        return np.zeros((matrix.shape[0], 0), np.float32)
+    _, _, directions = randomized_svd(fitted, min(width, *fitted.shape), n_iter=3, random_state=seed)
+    return _unit(matrix @ directions.T)
+
+
+def _unit(vectors: Floats) -> Floats:
+    return np.asarray(normalize(vectors, copy=False) if vectors.size else vectors, np.float32)

@@ -1,0 +1,151 @@
+"""A made-up shop with habits that a model can learn, and an untrained model of any size for benchmarks."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from espalier.arrays import Ints
+from espalier.models.builtin.content import Content, Source
+from espalier.models.builtin.items import KnownItems
+from espalier.models.builtin.model import BuiltinModel
+from espalier.models.builtin.network import Network, Shape
+from espalier.training.sids import group_codes_of, plan_codes
+
+# Shoppers tend to move on from one product to the next in its list.
+_PRODUCTS = {
+    "shoes": ["trail shoes", "running shoes", "sandals", "boots"],
+    "bags": ["backpack", "duffel", "tote", "wallet"],
+    "camping": ["tent", "sleeping bag", "stove", "lantern"],
+    "kitchen": ["coffee grinder", "kettle", "mug", "carving knife"],
+    "garden": ["planter", "trowel", "watering can", "trellis"],
+    "games": ["board game", "card game", "puzzle", "dice set"],
+}
+_COLOURS = ["black", "blue", "green", "grey", "orange", "red", "white", "yellow"]
+_STYLES = ["classic", "compact", "deluxe", "everyday", "lightweight", "rugged"]
+_SYLLABLES = [
+    "al",
+    "bri",
+    "cor",
+    "da",
+    "el",
+    "fen",
+    "go",
+    "hal",
+    "is",
+    "jun",
+    "ka",
+    "lo",
+    "mar",
+    "no",
+    "or",
+    "pel",
+]
+_REGIONS = ["DE", "FR", "GB", "US"]
+_PER_SHELF = 4  # Items of one brand and product, on average.
+_DAY = 86_400_000_000
+_TIME = pa.timestamp("us", "UTC")
+
+
+@dataclass(frozen=True)
+class Shop:
+    items: pa.Table  # id, available, title, brand, category, price, on_sale, added, regions, age_rating
+    events: pa.Table  # user, item, time; oldest first.
+
+
+def make_shop(items: int = 2000, users: int = 4000, *, seed: int = 0, now: datetime | None = None) -> Shop:
+    """A shop with about ten events a user. Items date from the two years before `now`, by default today."""
+    rng = np.random.default_rng(seed)
+    now = now or datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    end = int(now.timestamp() * 1e6)
+    kinds = sum(len(products) for products in _PRODUCTS.values())
+    shelves = kinds * max(1, items // (kinds * _PER_SHELF))
+    catalog = _items(np.arange(items) % shelves, kinds, end, rng)
+    return Shop(catalog, _events(catalog["id"], users, shelves, end, rng))
+
+
+def random_model(ids: pa.Array | pa.ChunkedArray, *, seed: int = 0, device: str = "cpu") -> BuiltinModel:
+    """An untrained model of the shape that training would give these items. It cannot place any others."""
+    rng = np.random.default_rng(seed)
+    size, plan = len(ids), plan_codes(len(ids))
+    groups = np.arange(size) * int(np.prod(plan)) // size
+    members = np.arange(size) - np.searchsorted(groups, groups)
+    sids = np.column_stack([*np.unravel_index(groups, plan), members]).astype(np.int32)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        network = Network(Shape(group_codes_of(sids), window=32)).eval().requires_grad_(False)
+    network.code_output.weight *= 6  # About as sure of itself as a trained model.
+    vectors = rng.random((size, network.shape.width), np.float32)
+    vectors -= 0.5
+    lookalikes = (np.arange(size, dtype=np.int32)[:, None] + np.arange(17, dtype=np.int32) ** 2) % np.int32(
+        size
+    )
+    similarity = np.tile(np.linspace(1, 0.3, 17, dtype=np.float32), (size, 1))
+    shuffled = pa.chunked_array(ids).cast(pa.large_string()).combine_chunks().take(rng.permutation(size))
+    known = KnownItems(shuffled, sids, vectors, np.zeros(size, np.float32), lookalikes, similarity)
+    content = Content.fit(pa.table({"id": ids}), Source())
+    return BuiltinModel(network, known, content, f"random-{size}-{seed}", {}, device)
+
+
+def _items(shelf: Ints, kinds: int, end: int, rng: np.random.Generator) -> pa.Table:
+    size = len(shelf)
+    products = [(category, product) for category, products in _PRODUCTS.items() for product in products]
+    categories, names = (pa.array(column).take(shelf % kinds) for column in zip(*products, strict=True))
+    brands = pa.array([_brand(number) for number in range(shelf.max() // kinds + 1)]).take(shelf // kinds)
+    styles, colours = (
+        pa.array(words).take(rng.integers(len(words), size=size)) for words in (_STYLES, _COLOURS)
+    )
+    region_sets = [
+        [region for bit, region in enumerate(_REGIONS) if bits >> bit & 1] for bits in range(1, 16)
+    ]
+    return pa.table(
+        {
+            "id": _numbered("item-", np.arange(size)),
+            "available": rng.random(size) < 0.95,
+            "title": pc.binary_join_element_wise(brands, styles, colours, names, " "),
+            "brand": brands,
+            "category": categories,
+            "price": pa.array(np.round(rng.lognormal(3.2, 0.8, size), 2), mask=rng.random(size) < 0.02),
+            "on_sale": rng.random(size) < 0.2,
+            "added": pa.array(end - (730 * rng.random(size) ** 2).astype(np.int64) * _DAY, _TIME),
+            "regions": pa.array(region_sets).take(rng.integers(len(region_sets), size=size)),
+            "age_rating": rng.choice([0.0, 12.0, 18.0], size, p=[0.8, 0.12, 0.08]),
+        }
+    )
+
+
+def _events(ids: pa.ChunkedArray, users: int, shelves: int, end: int, rng: np.random.Generator) -> pa.Table:
+    lengths = 3 + rng.geometric(1 / 7, users)
+    user = np.arange(users).repeat(lengths)
+    position = np.arange(len(user))
+    first = (lengths.cumsum() - lengths)[user]
+
+    # A run of events stays with one brand and category. Shelves and their items both have favourites.
+    run = np.maximum.accumulate(np.where((position == first) | (rng.random(len(user)) < 0.2), position, 0))
+    opening = (shelves * rng.random(len(user)) ** 1.5).astype(np.int64)[run]
+    moves = (rng.random(len(user)) < 0.7).cumsum()
+    shelf = opening - opening % 4 + (opening + moves - moves[run]) % 4
+    stocked = (len(ids) - shelf + shelves - 1) // shelves
+    item = (shelf + shelves * (stocked * rng.random(len(user)) ** 2).astype(np.int64)) % len(ids)
+
+    waits = rng.integers(60_000_000, 2 * _DAY, len(user)).cumsum()
+    time = end - rng.integers(180 * _DAY, size=users)[user] - (waits[first + lengths[user] - 1] - waits)
+    order = np.argsort(time, kind="stable")
+    return pa.table(
+        {
+            "user": _numbered("user-", user[order]),
+            "item": ids.take(item[order]),
+            "time": pa.array(time[order], _TIME),
+        }
+    )
+
+
+def _numbered(prefix: str, numbers: Ints) -> pa.Array:
+    return pc.binary_join_element_wise(prefix, pa.array(numbers).cast(pa.string()), "")
+
+
+def _brand(number: int) -> str:
+    return "".join(_SYLLABLES[int(digit, 16)] for digit in f"{17 + 7 * number:x}").title()

@@ -1,0 +1,39 @@
+"""A small trained shop for any test that needs a real model. Each process trains it once, in a few seconds."""
+
+import atexit
+import shutil
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from espalier.models.builtin.model import BuiltinModel
+from espalier.training.fit import Settings, train
+from espalier.training.synthetic import make_shop
+
+
+@dataclass(frozen=True)
+class TrainedShop:
+    items: pa.Table  # item-0 to item-299, some of them unavailable.
+    events: pa.Table
+    model: BuiltinModel
+    model_path: Path
+    items_path: Path
+    events_path: Path
+
+
+@cache
+def trained_shop(seed=0):
+    """The same shop for every seed, with a model and a SID map that differ by seed. Change none of it."""
+    shop = make_shop(items=300, users=600)
+    model = train(shop.events, shop.items, Settings(epochs=3, seed=seed))
+    folder = Path(tempfile.mkdtemp(prefix="espalier-shop-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    paths = folder / "model", folder / "items.parquet", folder / "events.parquet"
+    model.save(paths[0])
+    pq.write_table(shop.items, paths[1])
+    pq.write_table(shop.events.rename_columns(["user_id", "item_id", "time"]), paths[2])
+    return TrainedShop(shop.items, shop.events, model, *paths)
