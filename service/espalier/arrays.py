@@ -1,10 +1,32 @@
-"""Short names for the numpy arrays that cross module boundaries."""
+"""Short names for the numpy arrays that cross module boundaries, and how stored ones are opened."""
 
+from pathlib import Path
+from tokenize import TokenError
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from espalier.errors import Damaged
+
 Bools: TypeAlias = NDArray[np.bool_]
 Ints: TypeAlias = NDArray[np.integer[Any]]
 Floats: TypeAlias = NDArray[np.floating[Any]]
+
+
+def frozen(array: NDArray[Any]) -> NDArray[Any]:
+    """A contiguous, read-only view. Built and mapped arrays then share one compilation of each kernel."""
+    view = np.ascontiguousarray(array).view(np.ndarray)
+    view.flags.writeable = False
+    return view
+
+
+def read_array(path: Path, dimensions: int, *types: type[np.generic]) -> NDArray[Any]:
+    """Map the `.npy` file at `path`, which must hold one of `types`."""
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except (FileNotFoundError, ValueError, TypeError, OverflowError, SyntaxError, TokenError):
+        raise Damaged(f"{path} is missing, or is not a whole array") from None
+    if array.ndim != dimensions or array.dtype not in types:
+        raise Damaged(f"{path} holds an array of the wrong type or shape")
+    return frozen(array)

@@ -13,7 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def _compile(function: Function, **options: Any) -> Function:
     # Serial and without the GIL: numba's own threads would change torch's thread count.
-    options |= {"nogil": True, "error_model": "numpy"}
+    options = {"nogil": True, "error_model": "numpy"} | options
     try:
         return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # No writable cache folder, as on a read-only root: compile at each start.
@@ -23,6 +23,11 @@ def _compile(function: Function, **options: Any) -> Function:
 def kernel(function: Function) -> Function:
     """Compile `function`. It has no bounds checks, so its caller vouches for every index."""
     return _compile(function)
+
+
+def brief_kernel(function: Function) -> Function:
+    """As `kernel`, for microseconds of work. It keeps the GIL, which could take milliseconds to win back."""
+    return _compile(function, nogil=False)
 
 
 def vector_kernel(function: Function) -> Function:
@@ -41,7 +46,7 @@ def _popcount(_: Any, value: Any) -> Any:
 
 
 def _load_int64(_: Any, address: Any, index: Any) -> Any:
-    """Element `index` of the int64 array at `address`, which lets one call read a different array per request."""
+    """Element `index` of the int64 array at `address`, so one call can read an array per request."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         return builder.load(builder.gep(builder.inttoptr(args[0], ir.IntType(64).as_pointer()), [args[1]]))

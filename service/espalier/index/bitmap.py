@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 
 from espalier.arrays import Bools, Ints
-from espalier.jit import inline, kernel, load_int64, popcount
+from espalier.jit import brief_kernel, inline, kernel, load_int64, popcount
 
 BITS = 0xFFFFFFFF
 
@@ -47,7 +47,8 @@ class Bitmap:
         """Set the bit of each of `items` to its flag, in place. Items past `size` are passed over."""
         if len(items) != len(flags):
             raise ValueError("every item needs one flag")
-        self.revision += _assign(self.words, self.size, items.astype(np.int64), flags.astype(np.bool_))
+        order = items.argsort(kind="stable")
+        self.revision += _assign(self.words, self.size, items[order].astype(np.int64), flags[order] != 0)
 
     def without(self, other: Self) -> Self:
         result = object.__new__(type(self))
@@ -71,14 +72,20 @@ def _recount(words: Ints) -> None:
         before += popcount(bits)
 
 
-@kernel
+@brief_kernel
 def _assign(words: Ints, size: int, items: Ints, flags: Bools) -> bool:
-    flipped = False
-    for i in range(len(items)):
-        item = items[i]
-        if 0 <= item < size and (words[item >> 5] >> (item & 31) & 1) != flags[i]:
+    """`items` ascend, so the counts between two flips all move by one amount, in a loop that vectorises."""
+    flipped, gained, settled = False, 0, 0
+    for i in range(len(items) + 1):
+        item = items[i] if i < len(items) else size
+        if i < len(items) and not (0 <= item < size and (words[item >> 5] >> (item & 31) & 1) != flags[i]):
+            continue
+        if gained:
+            for w in range(np.uint64(settled), np.uint64((item >> 5) + 1)):
+                words[w] += gained << 32
+        settled = (item >> 5) + 1
+        if i < len(items):
             words[item >> 5] ^= 1 << (item & 31)
+            gained += 1 if flags[i] else -1
             flipped = True
-    if flipped:
-        _recount(words)
     return flipped

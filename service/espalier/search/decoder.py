@@ -18,6 +18,12 @@ class Decoder(ABC):
     normalized = False
     """True if `logits` gives log-probabilities, as it must when the vocabulary is wider than the codes."""
 
+    proof_width = 256
+    """The most beams that a default search opens per level. A model with costly rows lowers it."""
+
+    exact_width = 65_536
+    """The same for an `exact` search."""
+
     @abstractmethod
     def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterable[Tensor]:
         """For each of `levels`, float32 [rows, the level's vocabulary]: the code after `codes[:, :level]`.
