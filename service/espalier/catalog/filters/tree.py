@@ -80,6 +80,13 @@ class Filter:
     def of(cls, root: Node) -> "Filter":
         return cls(root, repr(root))
 
+    @property
+    def attributes(self) -> frozenset[str]:
+        names = {leaf.attribute for leaf in leaves(self.root)}
+        return frozenset(
+            names | {leaf.other for leaf in leaves(self.root) if type(leaf) is CompareAttributes}
+        )
+
 
 def all_of(*filters: Filter | None) -> Filter | None:
     """The filter that passes what each of `filters` passes. None passes everything."""

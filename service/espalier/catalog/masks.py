@@ -1,0 +1,163 @@
+"""Each filter's eligible items as a bitmap, evaluated once and patched as rows change and time passes."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from espalier.arrays import Bools, Ints
+from espalier.catalog.columns import Rows
+from espalier.catalog.filters.evaluate import Predicate
+from espalier.catalog.filters.tree import Filter
+from espalier.catalog.table import ItemTable
+from espalier.catalog.values import SECOND, now_micros
+from espalier.index.bitmap import Bitmap
+
+TICK = SECOND // 2  # now() moves in steps of this, so that most requests find their mask current.
+HORIZON = 600 * SECOND  # How far ahead a mask lists the rows that now() will pass.
+QUICK_PATCH_ROWS = 1 << 14  # A mask that is further behind is better rebuilt off the engine thread.
+
+
+class _Mask:
+    def __init__(self, filter: Filter | None, items: ItemTable, size: int, now: int) -> None:
+        self.revision = items.journal.revision  # Before the scan, so that changes during it are patched.
+        self.filter = filter
+        self.predicate = Predicate(filter, items)
+        self.fields = self.predicate.attributes | {"available"}
+        self.now, self.horizon = now, now + HORIZON
+        self.upcoming: list[Ints] = []  # int64 [2, n]: a time up to the horizon, and a row to retest then.
+        self.bitmap = Bitmap(self._eligible(items, slice(0, size)))
+        self._watch(slice(0, size))
+        self.charged = 0  # The bytes that the cache has counted for it.
+
+    @property
+    def nbytes(self) -> int:
+        overhead = 2048 + 16 * len(self.filter.key if self.filter else "")  # The tree and its closures.
+        return self.bitmap.words.nbytes + sum(part.nbytes for part in self.upcoming) + overhead
+
+    def is_patchable(self, items: ItemTable, now: int, margin: int = 0) -> bool:
+        in_time = not self.predicate.clocks or self.now <= now <= self.horizon - margin
+        return in_time and self.predicate.schema is items.schema
+
+    def follow(self, items: ItemTable) -> bool:
+        """Retest the rows that changed. False if the journal no longer has them."""
+        journal = items.journal
+        if journal.touched(self.fields, self.revision):
+            if (rows := journal.rows(self.revision)) is None:
+                return False
+            self.bitmap.assign(rows, self._eligible(items, rows))
+            self._watch(rows)
+        self.revision = journal.revision
+        return True
+
+    def advance(self, items: ItemTable, now: int) -> None:
+        """Retest the rows whose time now() has reached."""
+        self.now = now
+        if self.upcoming:
+            upcoming = np.concatenate(self.upcoming, axis=1)
+            times, rows = upcoming
+            if len(due := rows[times <= now]):
+                self.bitmap.assign(due, self._eligible(items, due))
+            later = times >= now  # A row that equals the bound changes again just after.
+            self.upcoming = [upcoming[:, later]] if later.any() else []
+
+    def _eligible(self, items: ItemTable, rows: Rows) -> Bools:
+        eligible = self.predicate.test(rows, self.now)
+        eligible &= items.available[rows]
+        return eligible
+
+    def _watch(self, rows: Rows) -> None:
+        for column, offset in self.predicate.clocks:
+            cells = column.at(rows)
+            near = ((cells >= self.now + offset) & (cells <= self.horizon + offset)).nonzero()[0]
+            if len(near):
+                self.upcoming.append(
+                    np.stack([cells[near] - offset, near if isinstance(rows, slice) else rows[near]])
+                )
+
+
+class MaskCache:
+    """Masks over rows [0, size), least recently used first, within a byte budget that always admits one.
+
+    `get` belongs to the thread that changes the table. The other methods are safe on any thread.
+    """
+
+    def __init__(
+        self, items: ItemTable, size: int, budget_bytes: int, clock: Callable[[], int] = now_micros
+    ) -> None:
+        self.items = items
+        self.size = size
+        self.budget_bytes = budget_bytes
+        self.nbytes = 0
+        self._clock = clock
+        self._masks: OrderedDict[str, _Mask] = OrderedDict()
+        self._lock = threading.Lock()
+        self._predicate = lru_cache(64)(lambda filter: Predicate(filter, items))
+
+    def get(self, filter: Filter | None) -> Bitmap:
+        """The available items that pass, now. A later `get` may patch the same bitmap in place."""
+        key, items = _key(filter), self.items
+        with self._lock:
+            if (mask := self._masks.get(key)) is not None:
+                self._masks.move_to_end(key)
+        now = self._now() if mask is None or mask.predicate.clocks else mask.now
+        if (
+            mask is None
+            or not mask.is_patchable(items, now)
+            or (mask.revision != items.journal.revision and not mask.follow(items))
+        ):
+            return self._build(filter).bitmap
+        if now != mask.now:
+            mask.advance(items, now)
+            self._keep(key, mask)
+        return mask.bitmap
+
+    def has(self, filter: Filter | None) -> bool:
+        """Whether `get` would be quick. If not, call `prepare` on another thread first."""
+        mask, journal = self._masks.get(_key(filter)), self.items.journal
+        if mask is None or not mask.is_patchable(self.items, self._now(), margin=HORIZON // 10):
+            return False
+        since = mask.revision
+        return journal.revision - since <= QUICK_PATCH_ROWS or not journal.touched(mask.fields, since)
+
+    def prepare(self, filter: Filter | None) -> None:
+        """Do the scan of a first use, without the GIL, while the table goes on changing."""
+        if not self.has(filter):
+            self._build(filter)
+
+    def passes(self, filter: Filter | None, rows: Ints) -> Bools:
+        """The filter alone, for any rows of the table, whatever their availability."""
+        predicate = self._predicate(filter)
+        if predicate.schema is not self.items.schema:
+            self._predicate.cache_clear()
+            predicate = Predicate(filter, self.items)
+        return predicate.test(rows, self._now())
+
+    def recent(self, count: int) -> list[Filter | None]:
+        """The filters used last, newest first: those worth preparing on the next snapshot."""
+        with self._lock:
+            return [mask.filter for mask in reversed(self._masks.values())][:count]
+
+    def _now(self) -> int:
+        return self._clock() // TICK * TICK
+
+    def _build(self, filter: Filter | None) -> _Mask:
+        mask = _Mask(filter, self.items, self.size, self._now())
+        self._keep(_key(filter), mask)
+        return mask
+
+    def _keep(self, key: str, mask: _Mask) -> None:
+        with self._lock:
+            if (replaced := self._masks.pop(key, None)) is not None:
+                self.nbytes -= replaced.charged
+            mask.charged = mask.nbytes
+            self.nbytes += mask.charged
+            self._masks[key] = mask
+            while self.nbytes > self.budget_bytes and len(self._masks) > 1:
+                self.nbytes -= self._masks.popitem(last=False)[1].charged
+
+
+def _key(filter: Filter | None) -> str:
+    return "" if filter is None else filter.key

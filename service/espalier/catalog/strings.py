@@ -1,0 +1,207 @@
+"""Millions of distinct strings in three flat arrays, each found by its bytes or by its number."""
+
+import secrets
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from espalier.arrays import Bools, Ints
+from espalier.catalog.schema import shown
+from espalier.errors import InvalidInput
+from espalier.jit import brief_kernel, inline, kernel
+
+Scalar = TypeVar("Scalar", bound=np.generic)
+
+END = 0xFF  # Ends each element of a packed list. UTF-8 never uses this byte.
+_SEED = secrets.randbits(63)  # Slots are never stored, so each process may hash in its own way.
+
+
+def with_room(array: NDArray[Scalar], size: int) -> NDArray[Scalar]:
+    """A copy with room for `size` elements and more. Spare pages cost no memory until written."""
+    grown = np.zeros(size + size // 4 + 64, array.dtype)
+    grown[: len(array)] = array
+    return grown
+
+
+class Keys(NamedTuple):
+    """Strings packed for a look-up: key i is data[offsets[i] : offsets[i + 1]]."""
+
+    data: bytes
+    offsets: Ints
+
+
+def pack(texts: Sequence[str]) -> Keys:
+    joined = "".join(texts)
+    if joined.isascii():
+        data, lengths = joined.encode(), map(len, texts)
+    else:
+        encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
+        data, lengths = b"".join(encoded), map(len, encoded)
+    return Keys(data, np.fromiter(accumulate(lengths, initial=0), np.int64, len(texts) + 1))
+
+
+def buffers_of(strings: pa.Array) -> tuple[Ints, Ints]:
+    """Views of a large_binary array: its bytes, and int64 offsets into them that start at 0."""
+    if not len(strings):
+        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
+    _, offset_buffer, data = strings.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(strings) + 1, 8 * strings.offset)
+    first = offsets[0]
+    return np.frombuffer(data or b"", np.uint8)[first : offsets[-1]], offsets - first if first else offsets
+
+
+def binary_array(data: Ints, offsets: Ints) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+class StringPool:
+    """Distinct byte strings, numbered by codes from 0 in order of arrival. Nothing is ever removed.
+
+    One thread may add while others read. A string is written before `_count` admits it, and growth replaces
+    the arrays, so a reader that takes `_count` first and the arrays second sees every string that it counts.
+    """
+
+    def __init__(self, strings: pa.Array) -> None:
+        data, offsets = buffers_of(strings.cast(pa.large_binary()))
+        self._data = with_room(data, len(data))
+        self._offsets = with_room(offsets, len(offsets))
+        self._count = len(strings)
+        self._rehash()
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._offsets[self._count]) + 8 * self._count + self._slots.nbytes
+
+    def find(self, keys: Keys) -> Ints:
+        """The int64 code of each key, or -1."""
+        codes = np.empty(len(keys.offsets) - 1, np.int64)
+        _find(self._count, self._data, self._offsets, self._slots, _SEED, keys.data, keys.offsets, codes)
+        return codes
+
+    def intern(self, string: bytes) -> int:
+        """The code of `string`, which is added if it is new."""
+        code = int(self.find(Keys(string, np.array((0, len(string)), np.int64)))[0])
+        if code >= 0:
+            return code
+        code = self._count
+        start = int(self._offsets[code])
+        stop = start + len(string)
+        if stop > len(self._data):
+            self._data = with_room(self._data, stop)
+        if code + 2 > len(self._offsets):
+            self._offsets = with_room(self._offsets, code + 2)
+        if 4 * code >= 3 * len(self._slots):
+            self._rehash()
+        self._data.data[start:stop] = string
+        self._offsets[code + 1] = stop
+        _enter(code, code + 1, self._data, self._offsets, self._slots, _SEED)
+        self._count += 1
+        return code
+
+    def get(self, codes: Ints) -> list[bytes]:
+        """The strings of `codes`, each of which must be in the pool."""
+        data, offsets = self._data.data, self._offsets.data
+        return [data[offsets[code] : offsets[code + 1]].tobytes() for code in codes.tolist()]
+
+    def to_arrow(self) -> pa.Array:
+        """A large_binary view of the strings so far."""
+        count = self._count
+        return binary_array(self._data, self._offsets[: count + 1])
+
+    def compare(self, codes: Ints, other: bytes) -> Ints:
+        """For each int32 code, -1, 0 or 1 as its string is below, at or above `other`. A null gives 0."""
+        signs = np.zeros(len(codes), np.int8)
+        _compare(self._count, self._data, self._offsets, codes, other, signs)
+        return signs
+
+    def hold(self, codes: Ints, element: bytes) -> Bools:
+        """For each int32 code, whether its string, a packed list, has `element`."""
+        found = np.zeros(len(codes), np.bool_)
+        _hold(self._count, self._data, self._offsets, codes, element, found)
+        return found
+
+    def _rehash(self) -> None:
+        # Open addressing, at most half full at first. A slot holds code + 1, and 0 is empty.
+        slots = np.zeros(1 << (2 * self._count + 16).bit_length(), np.int32)
+        repeated = _enter(0, self._count, self._data, self._offsets, slots, _SEED)
+        if repeated >= 0:
+            text = self.get(np.array([repeated]))[0].decode(errors="replace")
+            raise InvalidInput(f"{shown(text)} appears twice")
+        self._slots = slots
+
+
+@inline
+def _probe(count: int, data: Ints, offsets: Ints, slots: Ints, seed: int, key: Any, at: int, end: int) -> int:
+    """The slot that holds key[at:end] among the first `count` strings, or the empty one where it belongs."""
+    state = seed
+    for i in range(at, end):
+        state = (state ^ np.int64(key[i])) * 0x100000001B3
+    slot = ((state ^ state >> 29) * 0x2545F4914F6CDD1D >> 32) & (len(slots) - 1)
+    while slots[slot]:
+        code = slots[slot] - 1
+        if code < count and offsets[code + 1] - offsets[code] == end - at:
+            start, same = offsets[code], 0
+            while same < end - at and data[start + same] == key[at + same]:
+                same += 1
+            if same == end - at:
+                break
+        slot = (slot + 1) & (len(slots) - 1)
+    return slot
+
+
+@brief_kernel
+def _find(
+    count: int, data: Ints, offsets: Ints, slots: Ints, seed: int, keys: bytes, bounds: Ints, codes: Ints
+) -> None:
+    for i in range(len(codes)):
+        code = slots[_probe(count, data, offsets, slots, seed, keys, bounds[i], bounds[i + 1])] - 1
+        codes[i] = code if code < count else -1  # Another thread may just have filled the empty slot.
+
+
+@kernel
+def _enter(first: int, stop: int, data: Ints, offsets: Ints, slots: Ints, seed: int) -> int:
+    """Give slots to codes [first, stop). Returns the first that repeats an earlier string, or -1."""
+    for code in range(first, stop):
+        slot = _probe(code, data, offsets, slots, seed, data, offsets[code], offsets[code + 1])
+        if slots[slot]:
+            return code
+        slots[slot] = code + 1
+    return -1
+
+
+@kernel
+def _compare(count: int, data: Ints, offsets: Ints, codes: Ints, other: bytes, signs: Ints) -> None:
+    for i in range(len(codes)):
+        code = codes[i]
+        if 0 <= code < count:
+            start, length = offsets[code], offsets[code + 1] - offsets[code]
+            difference = length - len(other)
+            for j in range(min(length, len(other))):
+                if data[start + j] != other[j]:
+                    difference = np.int64(data[start + j]) - np.int64(other[j])
+                    break
+            signs[i] = (difference > 0) - (difference < 0)
+
+
+@kernel
+def _hold(count: int, data: Ints, offsets: Ints, codes: Ints, element: bytes, found: Bools) -> None:
+    for i in range(len(codes)):
+        code = codes[i]
+        if 0 <= code < count:
+            same = 0  # How many bytes of the present element have matched, or -1 after a mismatch.
+            for j in range(offsets[code], offsets[code + 1]):
+                if data[j] != END:
+                    same = same + 1 if 0 <= same < len(element) and data[j] == element[same] else -1
+                elif same == len(element):
+                    found[i] = True
+                    break
+                else:
+                    same = 0
