@@ -1,0 +1,86 @@
+"""The flags that describe users' files, shared by every command that reads one."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
+
+import typer
+
+from espalier.errors import InvalidInput
+
+Command = Callable[..., None]
+
+
+class _Flag(NamedTuple):
+    type: Any
+    help: str
+    metavar: str | None = "NAME"
+
+
+Flags = Mapping[str, _Flag]  # By field of FileOptions.
+
+_ANY_FILE: Flags = {
+    "types": _Flag(
+        list[str],
+        "Overrides a guess, as in size=text,tags=list. Types: number, text, boolean, time, list.",
+        "NAME=TYPE",
+    ),
+    "encoding": _Flag(str, "The encoding of text files, if it is not UTF-8, such as cp1252."),
+    "date_order": _Flag(Literal["day", "month"], "Which comes first in a date such as 01/02/2024.", None),
+    "decimal": _Flag(Literal["point", "comma"], "The decimal mark, where 1,234 could mean either.", None),
+}
+ITEM_FLAGS: Flags = {
+    "id_column": _Flag(str, "The item file's ID column, if it is not id, item_id or sku."),
+    "available_column": _Flag(str, "The column that says whether an item is in stock, or how many are."),
+    **_ANY_FILE,
+}
+EVENT_FLAGS: Flags = {
+    "user_column": _Flag(str, "The event file's user column, if it is not user_id or customer_id."),
+    "item_column": _Flag(str, "The event file's item column, if it is not item_id, product_id or sku."),
+    "time_column": _Flag(str, "The event file's time column. With none, file order is time order."),
+    "where": _Flag(str, "Keeps only the events that pass a filter, such as 'quantity > 0'.", "FILTER"),
+    **_ANY_FILE,
+}
+
+
+def file_flags(*groups: Flags, environment: bool = False) -> Callable[[Command], Command]:
+    """Show a command's parameter `files` as these flags, and pass them to it as one FileOptions.
+
+    With `environment`, each is also an ESPALIER_* variable, as a service's options are.
+    """
+    flags = {name: flag for group in groups for name, flag in group.items()}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_flags(**arguments: Any) -> None:
+            from espalier.catalog.files import FileOptions
+
+            given = {name: value for name in flags if (value := arguments.pop(name, None)) is not None}
+            given["types"] = _parse_types(given.get("types", []))
+            command(**arguments, files=FileOptions(**given))
+
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != "files"]
+        added = [_parameter(name, flag, environment) for name, flag in flags.items()]
+        with_flags.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {each.name: each.annotation for each in own + added}
+        return with_flags
+
+    return decorate
+
+
+def _parameter(name: str, flag: _Flag, environment: bool) -> inspect.Parameter:
+    variable = f"ESPALIER_{name.upper()}" if environment else None
+    option = typer.Option(help=flag.help, metavar=flag.metavar, envvar=variable, rich_help_panel="Files")
+    annotation = Annotated[flag.type | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _parse_types(flags: list[str]) -> dict[str, str]:
+    types = {}
+    for pair in ",".join(flags).split(",") if flags else ():
+        name, _, kind = pair.rpartition("=")
+        if not name.strip():
+            raise InvalidInput(f"--types takes NAME=TYPE, such as size=text, not {pair!r}")
+        types[name.strip()] = kind.strip().lower()
+    return types
