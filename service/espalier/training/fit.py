@@ -42,22 +42,14 @@ def prepare(training: Events, settings: Settings):
     sids = make_sids(describe_for_sids(described, training, settings.seed), settings.seed)
     order = np.lexsort(sids.T[::-1])
     training, sids, described = training.with_items(order), sids[order], described[order]
-    content = Content.fit(training.catalog, source)
-    near, cosines = content.nearest(content.known, int(X("K", 16)) + 1)
-    own = np.arange(len(sids), dtype=np.int32)[:, None]
-    others = np.argsort(near == own, axis=1, kind="stable")[:, :-1]
-    near, cosines = (
-        np.take_along_axis(near, others, 1),
-        np.take_along_axis(cosines, others, 1) * (np.take_along_axis(near, others, 1) != own),
-    )
+    content = content.take(order)
     rng = np.random.default_rng(settings.seed)
     known = KnownItems(
         training.catalog["id"].combine_chunks().cast(pa.large_string()),
         sids,
         X("INIT", 0.02) * rng.standard_normal((len(sids), int(X("W", 64))), np.float32),
         np.zeros(len(sids), np.float32),
-        np.hstack([own, near]),
-        np.hstack([np.ones_like(own, np.float32), cosines]),
+        *content.lookalikes(int(X("K", 16))),
     )
     return training, content, described, known
 

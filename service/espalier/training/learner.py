@@ -145,6 +145,7 @@ class Learner:
         real = windows >= 0
         targets = windows[real]
         states, odds = self.network.read(vectors[:, :-1, :-1])
+        all_states = states
         states, wanted = states[real], vectors[real]
 
         right = (states * wanted[:, :-1]).sum(1) + wanted[:, -1]
@@ -152,11 +153,12 @@ class Learner:
         column = torch.searchsorted(negatives, targets).clamp(max=len(negatives) - 1)
         clashes = (negatives[column] == targets).nonzero()[:, 0]
         wrong.data[clashes, column[clashes]] = -1e4
-        generated = functional.logsigmoid(right - _log_sum_exp(wrong))
+        log_shares = wrong.log_softmax(1)
+        generated = functional.logsigmoid(right - (wrong[:, 0] - log_shares[:, 0]))
 
         # [windows, 2, position, earlier item]: the part of each pointer that falls on the target.
         earlier = windows[:, :-1].clamp(min=0)
-        similarity, lookalikes = self._similarity[earlier][:, :, 1:], self._lookalikes[earlier][:, :, 1:]
+        similarity, lookalikes = self._similarity[earlier], self._lookalikes[earlier]
         of_target = (similarity[:, None] * (lookalikes[:, None] == windows[:, :, None, None].int())).sum(3)
         repeat, alike = odds.exp().unbind(1)
         pointed = (
@@ -165,22 +167,34 @@ class Learner:
         total = (repeat + alike * self.network.likeness(similarity).sum(2)[:, None]).sum(2)
         mixed = torch.logaddexp(generated, (pointed[real] + 1e-30).log())
 
-        # The code head learns from each event as far as the generator is what explains it.
         credit = (generated - mixed).exp().detach()
-        own_share = X("OWN", 0)
-        credit = own_share + (1 - own_share) * credit
         codes = self._codes[targets]
-        coded = sum(
-            functional.cross_entropy(
+        logits = self.network.code_logits(
+            states if not X("DET", 0) else states.detach(), codes, 0
+        ).log_softmax(1)
+        taught = log_shares.detach().exp()
+        taught = (
+            torch.zeros_like(logits).index_add_(1, self._codes[negatives, 0], taught)
+            * (1 - generated.detach().exp())[:, None]
+        )
+        taught.scatter_add_(1, codes[:, :1], generated.detach().exp()[:, None])
+        teach = X("TEACH", 0)
+        coded = (
+            -teach * (taught * logits).sum(1) - (1 - teach) * credit * logits.gather(1, codes[:, :1])[:, 0]
+        )
+        for level in range(1, codes.shape[1]):
+            coded = coded + credit * functional.cross_entropy(
                 self.network.code_logits(states, codes, level), codes[:, level], reduction="none"
             )
-            for level in range(codes.shape[1])
-        )
-        return (
-            (1 - own_share) * (total[real].log1p() - mixed)
-            - own_share * generated
-            + X("CODE", 0.5) * credit * coded
-        ).mean()
+        loss = (total[real].log1p() - mixed + X("CODE", 0.5) * coded).mean()
+        if X("AHEAD", 0):
+            full = torch.zeros(windows.shape).masked_scatter(real, wrong[:, 0] - log_shares[:, 0])
+            for gap in range(1, int(X("GAPS", 1)) + 1):
+                later = (all_states[:, :-gap] * vectors[:, gap:, :-1]).sum(2) + vectors[:, gap:, -1]
+                loss = loss - X("AHEAD", 0) / gap * (
+                    functional.logsigmoid(later - full[:, :-gap]) * real[:, gap:]
+                ).sum() / len(targets)
+        return loss
 
     def _update_own(self, rows: Tensor, gradient: Tensor, rate: float, events: int) -> None:
         """Scale each row's step by its root mean square gradient over all steps, as if it began with one event."""

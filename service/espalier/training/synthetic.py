@@ -80,10 +80,10 @@ def random_model(ids: pa.Array | pa.ChunkedArray, *, seed: int = 0, device: str 
     network.code_output.weight *= 6  # About as sure of itself as a trained model.
     vectors = rng.random((size, network.shape.width), np.float32)
     vectors -= 0.5
-    lookalikes = (np.arange(size, dtype=np.int32)[:, None] + np.arange(17, dtype=np.int32) ** 2) % np.int32(
-        size
-    )
-    similarity = np.tile(np.linspace(1, 0.3, 17, dtype=np.float32), (size, 1))
+    lookalikes = (
+        np.arange(size, dtype=np.int32)[:, None] + np.arange(1, 17, dtype=np.int32) ** 2
+    ) % np.int32(size)
+    similarity = np.tile(np.linspace(0.8, 0.3, 16, dtype=np.float32), (size, 1))
     shuffled = pa.chunked_array(ids).cast(pa.large_string()).combine_chunks().take(rng.permutation(size))
     known = KnownItems(shuffled, sids, vectors, np.zeros(size, np.float32), lookalikes, similarity)
     content = Content.fit(pa.table({"id": ids}), Source())

@@ -1,7 +1,7 @@
 """Items' content as weighted terms, and the search for the known items that are most like another."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -13,7 +13,10 @@ from espalier.arrays import Floats, Ints
 from espalier.jit import kernel
 
 _MAX_CHARACTERS = 2000  # Read from one cell.
-_MAX_TERMS = 48  # Kept for one item: its rarest.
+MAX_TERMS = 48  # Kept for one item: its weightiest.
+_SHORT_CELL = (
+    16  # Words. A longer cell counts for no more in all, so that a description cannot drown a title.
+)
 _MARKUP = r"<[^<>]*>|&#?\w+;|https?://\S+"
 _UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"  # Scripts in which each character is a term.
 _DIRECTIONS, _DIRECTIONS_KEPT = 2048, 32  # An embedding's terms are the fixed directions that it is nearest.
@@ -26,6 +29,14 @@ class Rows(NamedTuple):
     starts: Ints  # int64 [rows + 1]
     columns: Ints  # int32
     weights: Floats  # float32
+
+
+class _Uses(NamedTuple):
+    """Each use of a term by an item, and how much it counts."""
+
+    rows: Ints
+    words: pa.Array
+    counts: Floats
 
 
 @dataclass(frozen=True)
@@ -48,26 +59,20 @@ class Source:
             result[~np.isfinite(result).all(1)] = 0
         return np.asarray(result / np.linalg.norm(result, axis=1, keepdims=True).clip(1e-12))
 
-    def terms(self, items: pa.Table, directions: Floats) -> tuple[Ints, pa.Array]:
-        """Every use of a term: its item's row, and its spelling."""
-        found = [(np.zeros(0, np.int64), pa.array([], pa.large_string()))]
+    def terms(self, items: pa.Table, directions: Floats) -> _Uses:
+        found = []
         for name in self.text_columns:
             if name in items.column_names:
-                text = pc.utf8_slice_codeunits(_as_text(items[name]), 0, _MAX_CHARACTERS)
-                text = pc.utf8_lower(pc.utf8_normalize(text, "NFKC"))
-                text = pc.replace_substring_regex(
-                    pc.replace_substring_regex(text, _MARKUP, " "), _UNSPACED, r" \1 "
-                )
-                found.append(_split(text, r"[^\pL\pN\pM]+"))
-        if self.embedding_column:
-            embeddings = self.embeddings(items)
-            rows = np.flatnonzero(embeddings.any(1))
-            nearest = np.argpartition(-embeddings[rows] @ directions, _DIRECTIONS_KEPT)[:, :_DIRECTIONS_KEPT]
-            # As negative numbers, which no word of a text can spell.
-            found.append(
-                (rows.repeat(_DIRECTIONS_KEPT), pa.array(-1 - nearest.ravel()).cast(pa.large_string()))
-            )
-        return np.concatenate([rows for rows, _ in found]), pa.concat_arrays([words for _, words in found])
+                rows, words = _words(_as_text(items[name]))
+                found.append(_Uses(rows, words, np.minimum(1, _SHORT_CELL / np.bincount(rows)[rows])))
+        embeddings = self.embeddings(items)
+        rows = np.flatnonzero(embeddings.any(1))
+        closeness = embeddings[rows] @ directions
+        nearest = np.argpartition(-closeness, _DIRECTIONS_KEPT)[:, :_DIRECTIONS_KEPT]
+        spelled = pa.array(-1 - nearest.ravel()).cast(pa.large_string())  # No word has a minus sign.
+        found.append(_Uses(rows.repeat(_DIRECTIONS_KEPT), spelled, np.ones(nearest.size)))
+        rows_of, words_of, counts_of = zip(*found, strict=True)
+        return _Uses(np.concatenate(rows_of), pa.concat_arrays(words_of), np.concatenate(counts_of))
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,7 @@ class Content:
             (source.embedding_width, _DIRECTIONS), np.float32
         )
         uses = [source.terms(chunk, directions) for chunk in _chunks(items)]
-        vocabulary = pc.unique(pa.chunked_array([words for _, words in uses]))
+        vocabulary = pc.unique(pa.chunked_array([chunk.words for chunk in uses]))
         counts = _count(uses, vocabulary, len(items))
         frequency = np.bincount(counts.columns, minlength=len(vocabulary))
         rarity = (np.log((1 + len(items)) / (1 + frequency)) + 0.1).astype(np.float32)
@@ -99,7 +104,7 @@ class Content:
     def nearest(self, queries: Rows, count: int) -> tuple[Ints, Floats]:
         """For each query, the most similar known items and their cosines, best first. A blank is item 0 at 0.
 
-        Candidates come from a query's rarest terms, within a budget that keeps large catalogs linear in time.
+        Candidates come from a query's weightiest terms, within a budget that keeps large catalogs linear in time.
         """
         size = len(self.known.starts) - 1
         budget = int(np.clip(4e8 / size, 1000, 20_000))
@@ -107,6 +112,21 @@ class Content:
         cosines = np.zeros(items.shape, np.float32)
         _nearest(queries, self.known, self._postings, budget, items, cosines)
         return items, cosines
+
+    def lookalikes(self, count: int) -> tuple[Ints, Floats]:
+        """As `nearest`, for each known item among the others."""
+        items, cosines = self.nearest(self.known, count + 1)
+        itself = items == np.arange(len(items))[:, None]
+        cosines[itself] = 0
+        others = np.argsort(itself, axis=1, kind="stable")[:, :count]
+        return np.take_along_axis(items, others, 1), np.take_along_axis(cosines, others, 1)
+
+    def take(self, rows: Ints) -> Self:
+        """With the known items in another order."""
+        lengths = np.diff(self.known.starts)[rows]
+        starts = np.append(0, lengths.cumsum())
+        cells = np.arange(starts[-1]) + (self.known.starts[rows] - starts[:-1]).repeat(lengths)
+        return replace(self, known=Rows(starts, self.known.columns[cells], self.known.weights[cells]))
 
     @cached_property
     def _postings(self) -> Rows:
@@ -125,6 +145,12 @@ def _as_text(column: pa.ChunkedArray) -> pa.Array:
     return column.cast(pa.large_string()).combine_chunks()
 
 
+def _words(text: pa.Array) -> tuple[Ints, pa.Array]:
+    text = pc.utf8_lower(pc.utf8_normalize(pc.utf8_slice_codeunits(text, 0, _MAX_CHARACTERS), "NFKC"))
+    text = pc.replace_substring_regex(text, _MARKUP, " ")
+    return _split(pc.replace_substring_regex(text, _UNSPACED, r" \1 "), r"[^\pL\pN\pM]+")
+
+
 def _split(text: pa.Array, separator: str) -> tuple[Ints, pa.Array]:
     lists = pc.split_pattern_regex(text.fill_null(""), separator)
     words = lists.flatten()
@@ -136,25 +162,27 @@ def _row_numbers(rows: Rows) -> Ints:
     return np.arange(len(rows.starts) - 1, dtype=np.int32).repeat(np.diff(rows.starts))
 
 
-def _count(uses: list[tuple[Ints, pa.Array]], vocabulary: pa.Array, size: int) -> Rows:
-    """How often each item uses each term of the vocabulary, from the uses in each chunk of items."""
-    rows = np.concatenate([rows + chunk * _CHUNK for chunk, (rows, _) in enumerate(uses)])
-    terms = pc.index_in(pa.chunked_array([words for _, words in uses]), vocabulary).fill_null(-1).to_numpy()
-    pairs, counts = np.unique((rows << 32 | terms)[terms >= 0], return_counts=True)
+def _count(uses: list[_Uses], vocabulary: pa.Array, size: int) -> Rows:
+    """How much each item uses each term of the vocabulary, from the uses in each chunk of items."""
+    rows = np.concatenate([chunk.rows + number * _CHUNK for number, chunk in enumerate(uses)])
+    terms = (
+        pc.index_in(pa.chunked_array([chunk.words for chunk in uses]), vocabulary).fill_null(-1).to_numpy()
+    )
+    pairs, pair_of_use = np.unique((rows << 32 | terms)[terms >= 0], return_inverse=True)
+    counts = np.bincount(pair_of_use, np.concatenate([chunk.counts for chunk in uses])[terms >= 0])
     return Rows(
         np.searchsorted(pairs >> 32, np.arange(size + 1)), pairs.astype(np.int32), counts.astype(np.float32)
     )
 
 
 def _weigh(counts: Rows, rarity: Floats) -> Rows:
-    """TF-IDF rows of length 1, each with its rarest terms first."""
-    rows = _row_numbers(counts)
-    order = np.lexsort((-rarity[counts.columns], rows))
-    kept = order[np.arange(len(rows)) - counts.starts[rows] < _MAX_TERMS]
-    rows, terms = rows[kept], counts.columns[kept]
-    weights = (1 + np.log(counts.weights[kept])) * rarity[terms]
+    """TF-IDF rows of length 1, each with its weightiest terms first."""
+    rows, weights = _row_numbers(counts), np.sqrt(counts.weights) * rarity[counts.columns]
+    order = np.lexsort((-weights, rows))
+    kept = order[np.arange(len(rows)) - counts.starts[rows] < MAX_TERMS]
+    rows, weights = rows[kept], weights[kept]
     weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
-    return Rows(np.searchsorted(rows, np.arange(len(counts.starts))), terms, weights)
+    return Rows(np.searchsorted(rows, np.arange(len(counts.starts))), counts.columns[kept], weights)
 
 
 @kernel

@@ -9,13 +9,11 @@ import pyarrow as pa
 from espalier.arrays import Floats, Ints
 
 # A new item sits beside its anchor, the most similar known item: it has the anchor's SID, with the last code
-# moved up by one, two or three strides. These spare SIDs split the anchor's allowance for new items.
-SPARE_SHARES = (0.4, 0.33, 0.27)
-# That allowance, as a part of what the anchor itself gets from the generator, and as a lookalike.
-SPARE_OF_GENERATED = 0.05
-SPARE_OF_LOOKALIKE = 1.0
-# The least probability of a code, so that every SID has a finite score.
-FLOOR = 1e-12
+# moved up by one, two or three strides. The generator gives each of these spare SIDs a part of the anchor's mass.
+SPARE_SHARES = (0.02, 0.0175, 0.015)
+WITH_SPARES = 1 + sum(SPARE_SHARES)
+# The least log-probability of a code, so that every SID has a finite score.
+FLOOR = -30.0
 
 
 @dataclass(frozen=True)
@@ -26,19 +24,23 @@ class KnownItems:
     sids: Ints  # int32 [items, depth]
     vectors: Floats  # float32 [items, width]: how an item is read in a history, and scored in its group.
     biases: Floats  # float32 [items]
-    lookalikes: Ints  # int32 [items, count]: the item itself, then the nearest others by content.
+    lookalikes: Ints  # int32 [items, count]: the nearest other items by content.
     similarity: Floats  # float32 [items, count]: their cosines, with 0 for a blank.
 
     @cached_property
     def stride(self) -> int:
         return int(self.sids[:, -1].max()) + 1
 
+    @cached_property
+    def free_sid(self) -> Ints:
+        """A SID whose first code no known item has."""
+        return np.array([self.sids[:, 0].max() + 1] + [0] * (self.sids.shape[1] - 1), np.int32)
+
     def groups(self, group_codes: tuple[int, ...]) -> tuple[Ints, Ints]:
-        """Each group's key, ascending, and the rows at which groups start, with one more for the end."""
-        keys, starts = np.unique(group_keys(self.sids, group_codes), return_index=True)
-        return keys, np.append(starts, len(self.sids))
+        """Each group's key, ascending, and the rows at which groups start, with one more for the end.
 
-
-def group_keys(sids: Ints, group_codes: tuple[int, ...]) -> Ints:
-    """The leading codes of each SID, read as the digits of one number."""
-    return np.asarray(np.ravel_multi_index(tuple(sids[:, : len(group_codes)].T), group_codes), np.int64)
+        A key is the group's codes, read as the digits of one number.
+        """
+        keys = np.ravel_multi_index(tuple(self.sids[:, : len(group_codes)].T), group_codes)
+        distinct, starts = np.unique(keys, return_index=True)
+        return distinct, np.append(starts, len(keys))

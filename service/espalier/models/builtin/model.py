@@ -1,6 +1,7 @@
 """The built-in retriever as a model: placing items, reading histories, and its folder."""
 
 import json
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -14,13 +15,15 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from espalier.arrays import Ints
-from espalier.errors import Damaged, InvalidInput
+from espalier.errors import Damaged
 from espalier.folders import new_folder, write_manifest
 from espalier.models.base import Model, Placement
 from espalier.models.builtin.content import Content, Rows, Source
 from espalier.models.builtin.items import SPARE_SHARES, KnownItems
 from espalier.models.builtin.network import Network, Shape
-from espalier.models.builtin.tensor_decoder import TensorDecoder, TensorWeights
+from espalier.models.builtin.tensor_decoder import TensorDecoder, TensorHistories, TensorWeights
+from espalier.models.builtin.cpu_decoder import CpuDecoder, CpuWeights
+from espalier.models.builtin.arrivals import PROFILE_WIDTH, Links, link, profile, spare_sids
 from espalier.models.folder import FORMAT, KIND
 from espalier.search.decoder import Decoder
 
@@ -38,61 +41,60 @@ class BuiltinModel(Model):
         device: str = "cpu",
         half: bool = False,
     ) -> None:
-        self.network, self.known, self.content = network, known, content
+        self.network = network.eval().requires_grad_(False)
+        self.known, self.content = known, content
         self.record = record  # How it was trained, as JSON.
         self.device, self.half = device, half
         self.sid_map, self.window = sid_map, network.shape.window
         group_codes = network.shape.group_codes
         middle = known.sids[:, len(group_codes) : -1].max(0) + 1
         self.vocab_sizes = (*group_codes, *middle.tolist(), known.stride * (1 + len(SPARE_SHARES)))
+        self._links: dict[int, Links] = {}
+
+    def place(self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None) -> Placement:
+        inputs = (
+            pc.index_in(items["id"].cast(pa.large_string()), self.known.ids).fill_null(-1).to_numpy().copy()
+        )
+        new = np.flatnonzero(inputs < 0)
+        sids = self.known.sids[inputs]
+        sids[new] = -1
+        if given is not None:
+            whole = new[((given[new] >= 0) & (given[new] < self.vocab_sizes)).all(1)]
+            sids[whole] = given[whole]
+        if not len(new) or not len(self.content.vocabulary):
+            return Placement(sids, inputs, np.zeros((0, PROFILE_WIDTH), np.float32))
+
+        profiles, anchors, cosines = profile(self.content, self.content.vectors(items.take(new)))
+        inputs[new[anchors >= 0]] = -2 - np.arange((anchors >= 0).sum())
+        waiting = np.argsort(-cosines, kind="stable")
+        waiting = waiting[sids[new[waiting], 0] < 0]
+        occupied = sids if taken is None else np.vstack([sids, taken])
+        sids[new[waiting]] = spare_sids(self.known, anchors[waiting], occupied)
+        return Placement(sids, inputs, profiles[anchors >= 0])
+
+    def encode(self, placement: Placement, histories: Sequence[Ints], exact: Sequence[bool]) -> Decoder:
+        links, histories = self.links(placement), [rows[-self.window :] for rows in histories]
+        if self.device == "cpu" and not self.half:
+            return CpuDecoder(self._cpu_weights, links, histories)
+        return TensorDecoder(
+            self.tensor_weights, TensorHistories.gather(links, histories, self.window).to(self.device)
+        )
+
+    def links(self, placement: Placement) -> Links:
+        """Made at a placement's first use, and kept for as long as it lives."""
+        links = self._links.get(id(placement))
+        if links is None:
+            links = self._links[id(placement)] = link(placement, self.known, self.content, self.network)
+            weakref.finalize(placement, self._links.pop, id(placement), None)
+        return links
 
     @cached_property
     def tensor_weights(self) -> TensorWeights:
         return TensorWeights(self.network, self.known, self.vocab_sizes, self.device, self.half)
 
-    def encode(self, placement: Placement, histories: Sequence[Ints], exact: Sequence[bool]) -> Decoder:
-        inputs = np.full((len(histories), self.window), -1)
-        for padded, rows in zip(inputs, histories, strict=True):
-            items = placement.inputs[rows]
-            items = items[items >= 0]
-            padded[: len(items)] = items
-        return TensorDecoder(self.tensor_weights, torch.from_numpy(inputs).to(self.device))
-
-    def place(self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None) -> Placement:
-        """A new item is read as its anchor is, so no placement of this model holds vectors."""
-        inputs = (
-            pc.index_in(items["id"].cast(pa.large_string()), self.known.ids).fill_null(-1).to_numpy().copy()
-        )
-        sids = self.known.sids[inputs]
-        new = np.flatnonzero(inputs < 0)
-        sids[new] = -1 if given is None else given[new]
-        if len(new) and len(self.content.vocabulary):
-            anchors, cosines = (
-                best[:, 0] for best in self.content.nearest(self.content.vectors(items.take(new)), 1)
-            )
-            inputs[new] = np.where(cosines > 0, anchors, -1)
-            closest_first = new[np.argsort(-cosines, kind="stable")]
-            waiting = closest_first[sids[closest_first, 0] < 0]
-            sids[waiting] = self._spare_sids(
-                inputs[waiting], sids if taken is None else np.vstack([sids, taken])
-            )
-        return Placement(sids, inputs, np.zeros((0, 0), np.float32))
-
-    def _spare_sids(self, anchors: Ints, taken: Ints) -> Ints:
-        """The first free spare SID of each anchor, or its last. Anchor -1 stands for nothing similar."""
-        stride = self.known.stride
-        sids = self.known.sids[anchors]
-        sids[anchors < 0] = [self.vocab_sizes[0] - 1] + [0] * (
-            sids.shape[1] - 1
-        )  # Training keeps this code free.
-        used = {sid.tobytes() for sid in taken[taken[:, -1] >= stride].astype(np.int32)}
-        for sid in sids:
-            for _ in SPARE_SHARES:
-                sid[-1] += stride
-                if sid.tobytes() not in used:
-                    break
-            used.add(sid.tobytes())
-        return sids
+    @cached_property
+    def _cpu_weights(self) -> CpuWeights:
+        return CpuWeights(self.network, self.known, self.vocab_sizes)
 
     def save(self, path: Path) -> None:
         content = self.content

@@ -1,0 +1,109 @@
+"""Items that arrive after training: where they sit, and how a history points to them.
+
+Each history item has a fixed allowance for new lookalikes, and what they leave of it goes to a SID that no item
+has. So a new item never changes the score of a known one.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from espalier.arrays import Floats, Ints
+from espalier.models.base import Placement
+from espalier.models.builtin.content import MAX_TERMS, Content, Rows
+from espalier.models.builtin.items import SPARE_SHARES, KnownItems
+from espalier.models.builtin.network import Network
+
+LOOKALIKES = 8  # New items that one history item points to.
+_ALLOWANCE = 0.5  # Their likeness in all, where an identical item has 1.
+_NEIGHBOURS = 16
+
+# What a new item's row of `Placement.vectors` holds, bit for bit: its nearest known items, and its terms.
+_PROFILE = np.dtype(
+    [
+        ("neighbours", np.int32, _NEIGHBOURS),
+        ("cosines", np.float32, _NEIGHBOURS),
+        ("terms", np.int32, MAX_TERMS),
+        ("weights", np.float32, MAX_TERMS),
+    ]
+)
+PROFILE_WIDTH = _PROFILE.itemsize // 4
+
+
+class Links(NamedTuple):
+    """What each row of a placement means in a history."""
+
+    items: Ints  # int32 [rows]: the known item that it is read as, or -1.
+    sids: Ints  # int32 [rows, depth]: its own SID, for a repeat.
+    lists: Ints  # int32 [rows]: its list of new lookalikes. List 0 is empty.
+    list_sids: Ints  # int32 [lists, LOOKALIKES + 1, depth]: the last entry is the free SID.
+    list_likeness: Floats  # float32 [lists, LOOKALIKES + 1]: each row sums to the allowance.
+
+
+def profile(content: Content, terms: Rows) -> tuple[Floats, Ints, Floats]:
+    """New items' profiles, their anchors, and their cosines with those. Anchor -1 means nothing similar."""
+    profiles = np.zeros(len(terms.starts) - 1, _PROFILE)
+    neighbours, cosines = profiles["neighbours"], profiles["cosines"] = content.nearest(terms, _NEIGHBOURS)
+    filled = np.arange(MAX_TERMS) < np.diff(terms.starts)[:, None]
+    profiles["terms"][filled], profiles["weights"][filled] = terms.columns, terms.weights
+    anchors = np.where(cosines[:, 0] > 0, neighbours[:, 0], -1)
+    return profiles.view(np.float32).reshape(-1, PROFILE_WIDTH), anchors, cosines[:, 0]
+
+
+def spare_sids(known: KnownItems, anchors: Ints, taken: Ints) -> Ints:
+    """The first spare SID of each anchor that is not taken, or else its last."""
+    sids = np.where(anchors[:, None] < 0, known.free_sid, known.sids[anchors])
+    used = {sid.tobytes() for sid in taken[taken[:, -1] >= known.stride].astype(np.int32)}
+    for sid in sids:
+        for _ in SPARE_SHARES:
+            sid[-1] += known.stride
+            if sid.tobytes() not in used:
+                break
+        used.add(sid.tobytes())
+    return sids
+
+
+def link(placement: Placement, known: KnownItems, content: Content, network: Network) -> Links:
+    new = np.flatnonzero(placement.inputs <= -2)
+    profiles = placement.vectors[-2 - placement.inputs[new]].view(_PROFILE)[:, 0]
+    items = placement.inputs.astype(np.int32)
+    items[new] = profiles["neighbours"][:, 0]
+
+    # Sources are numbered with known items first, then new ones.
+    sources, targets, cosines = _pairs(profiles, content, len(known.sids))
+    order = np.lexsort((-cosines, sources))
+    listed, firsts, lists = np.unique(sources[order], return_index=True, return_inverse=True)
+    ranks = np.arange(len(order)) - firsts[lists]
+    kept = ranks < LOOKALIKES
+    cells = 1 + lists[kept], ranks[kept]
+
+    list_sids = np.tile(known.free_sid, (1 + len(listed), LOOKALIKES + 1, 1))
+    list_sids[cells] = placement.sids[new[targets[order[kept]]]]
+    list_likeness = np.zeros(list_sids.shape[:2], np.float32)
+    list_likeness[cells] = network.likeness(torch.from_numpy(cosines[order[kept]])).numpy()
+    list_likeness *= _ALLOWANCE / list_likeness.sum(1, keepdims=True).clip(_ALLOWANCE)
+    list_likeness[:, -1] = (_ALLOWANCE - list_likeness.sum(1)).clip(0)
+
+    list_of_source = np.zeros(len(known.sids) + len(new), np.int32)
+    list_of_source[listed] = 1 + np.arange(len(listed))
+    list_of_row = list_of_source[items]
+    list_of_row[new] = list_of_source[len(known.sids) :]
+    sids = np.ascontiguousarray(placement.sids, np.int32).view()
+    sids.flags.writeable = False  # As a memory-mapped placement is, so that kernels compile once.
+    return Links(items, sids, list_of_row, list_sids, list_likeness)
+
+
+def _pairs(profiles: np.ndarray, content: Content, known: int) -> tuple[Ints, Ints, Floats]:
+    """(item, new item, cosine) for each new item with its nearest known items, and its nearest new ones."""
+    if not len(profiles):
+        return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32)
+    filled = profiles["weights"] > 0
+    terms = Rows(np.append(0, filled.sum(1).cumsum()), profiles["terms"][filled], profiles["weights"][filled])
+    others, their_cosines = replace(content, known=terms).lookalikes(LOOKALIKES)
+    own = np.arange(len(profiles))
+    sources = np.concatenate([profiles["neighbours"].ravel(), known + own.repeat(LOOKALIKES)])
+    targets = np.concatenate([own.repeat(_NEIGHBOURS), others.ravel()])
+    cosines = np.concatenate([profiles["cosines"].ravel(), their_cosines.ravel()])
+    return sources[cosines > 0], targets[cosines > 0], cosines[cosines > 0]

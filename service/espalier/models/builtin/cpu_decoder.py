@@ -1,0 +1,193 @@
+"""The retriever's scores on a CPU: one compiled call a level, which gives what `TensorDecoder` defines.
+
+It works in logarithms, so only the few codes that a pointer reaches cost an exp and a log.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from espalier.arrays import Floats, Ints
+from espalier.jit import inline, vector_kernel
+from espalier.models.builtin.arrivals import Links
+from espalier.models.builtin.cpu_reader import ReaderWeights, Reading, affine, matrix, read
+from espalier.models.builtin.items import FLOOR, SPARE_SHARES, WITH_SPARES, KnownItems
+from espalier.models.builtin.network import Network
+from espalier.search.decoder import Decoder
+from espalier.search.softmax import log_sum_exp
+
+
+class HeadWeights(NamedTuple):
+    first_code: Ints  # int64 [group levels + 1]
+    code_prefix: Floats  # float32 [codes, hidden]
+    code_output: Floats  # float32: each group level's matrix for `affine`, end to end.
+    group_keys: Ints
+    group_starts: Ints
+    vectors: Floats
+    biases: Floats
+    sids: Ints
+    widest: int  # The most codes at a group level, or members in a group.
+
+    @classmethod
+    def of(cls, network: Network, known: KnownItems) -> Self:
+        group_codes, output = network.shape.group_codes, network.code_output
+        keys, starts = known.groups(group_codes)
+        levels = map(matrix, output.weight.split(group_codes), output.bias.split(group_codes))
+        return cls(
+            np.array(network.first_code),
+            network.code_prefix.numpy(),
+            np.concatenate([level.ravel() for level in levels]),
+            keys,
+            starts,
+            known.vectors,
+            known.biases,
+            known.sids,
+            max(int(np.diff(starts).max()), *group_codes),
+        )
+
+
+class CpuWeights:
+    def __init__(self, network: Network, known: KnownItems, vocab_sizes: tuple[int, ...]) -> None:
+        self.reader, self.head = ReaderWeights.of(network, known), HeadWeights.of(network, known)
+        self.vocab_sizes = vocab_sizes
+
+
+class CpuDecoder(Decoder):
+    normalized = True
+
+    def __init__(self, weights: CpuWeights, links: Links, histories: Sequence[Ints]) -> None:
+        self._weights = weights
+        lengths = np.array([len(history) for history in histories], np.int64)
+        self._reading = read(weights.reader, links, np.concatenate(histories, dtype=np.int64), lengths)
+
+    def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterator[Tensor]:
+        whose, prefixes = np.ascontiguousarray(owners.numpy()), np.ascontiguousarray(codes.numpy())
+        for level in levels:
+            out = np.empty((len(whose), self._weights.vocab_sizes[level]), np.float32)
+            _score_level(self._weights.head, self._reading, whose, prefixes, level, out)
+            yield torch.from_numpy(out)
+
+
+@vector_kernel
+def _score_level(
+    head: HeadWeights, reading: Reading, owners: Ints, codes: Ints, level: int, out: Floats
+) -> None:
+    group_levels, size = len(head.first_code) - 1, out.shape[1]
+    hidden = np.empty(head.code_prefix.shape[1], np.float32)
+    scratch = np.empty(head.widest, np.float32)
+    pointed, reached = np.zeros(size, np.float32), np.empty(size + 1, np.int64)
+    for row in range(len(owners)):
+        state, prefix, logs = reading.states[owners[row]], codes[row, :level], out[row]
+        # `logs` holds log masses, in any unit. The generator's mass on the prefix's group levels is exp(unit).
+        if level < group_levels:
+            unit = _code_logits(head, state, prefix, hidden, logs) - math.log(WITH_SPARES)
+            total = WITH_SPARES
+        else:
+            unit, total = _member_logits(head, state, prefix, scratch, logs)
+
+        count = _gather_pointers(reading, owners[row], prefix, pointed, reached)
+        if count:
+            log_generated = 0.0
+            for earlier in range(min(level, group_levels)):
+                logits = scratch[: head.first_code[earlier + 1] - head.first_code[earlier]]
+                log_generated -= _code_logits(head, state, prefix[:earlier], hidden, logits)
+                log_generated += logits[prefix[earlier]]
+            scale = math.exp(-log_generated)
+            for code in reached[:count]:
+                logs[code] = unit + math.log(math.exp(logs[code] - unit) + scale * pointed[code])
+                total += scale * pointed[code]
+                pointed[code] = 0
+
+        if total == 0:
+            logs[:] = -math.log(size)
+            continue
+        shift = np.float32(unit + math.log(total))
+        for code in range(size):
+            logs[code] = np.float32(FLOOR) if logs[code] - shift < np.float32(FLOOR) else logs[code] - shift
+
+
+@vector_kernel
+def _code_logits(head: HeadWeights, state: Floats, prefix: Ints, hidden: Floats, logits: Floats) -> float:
+    """Fill in the code head's logits after `prefix`, and return their log-sum-exp."""
+    level, own = len(prefix), state[len(state) - len(hidden) :]
+    for i in range(len(hidden)):
+        hidden[i] = own[i]
+    for earlier in range(level):
+        added = head.code_prefix[head.first_code[earlier] + prefix[earlier]]
+        for i in range(len(hidden)):
+            hidden[i] += added[i]
+    for i in range(len(hidden)):
+        hidden[i] = max(hidden[i], np.float32(0))
+    rows = len(hidden) + 1
+    weights = head.code_output[rows * head.first_code[level] : rows * head.first_code[level + 1]]
+    affine(hidden, weights.reshape(rows, len(logits)), logits)
+    return log_sum_exp(logits.reshape(1, len(logits)), 0)
+
+
+@vector_kernel
+def _member_logits(
+    head: HeadWeights, state: Floats, prefix: Ints, scores: Floats, logs: Floats
+) -> tuple[float, float]:
+    """Fill in the log masses of a group's members after `prefix`. Returns their unit, and their total in it."""
+    level, group_levels = len(prefix), len(head.first_code) - 1
+    logs[:] = -np.inf
+    key = 0
+    for earlier in range(group_levels):
+        key = key * (head.first_code[earlier + 1] - head.first_code[earlier]) + prefix[earlier]
+    group = np.searchsorted(head.group_keys, key)
+    if group == len(head.group_keys) or head.group_keys[group] != key:
+        return 0.0, 0.0
+    first, end = head.group_starts[group], head.group_starts[group + 1]
+    vectors, biases, sids = head.vectors[first:end], head.biases[first:end], head.sids[first:end]
+    for member in range(len(vectors)):
+        score = biases[member]
+        for i in range(vectors.shape[1]):
+            score += state[i] * vectors[member, i]
+        scores[member] = score
+    unit = float(log_sum_exp(scores[: len(vectors)].reshape(1, len(vectors)), 0))
+
+    total = 1.0 if level == group_levels else 0.0
+    for member in range(len(vectors)):
+        if level > group_levels:
+            if not _continues(sids[member], prefix):
+                continue
+            total += math.exp(scores[member] - unit)
+        code = sids[member, level]
+        logs[code] = scores[member] if logs[code] == -np.inf else np.logaddexp(logs[code], scores[member])
+
+    if level + 1 < sids.shape[1]:
+        return unit - math.log(WITH_SPARES), total * WITH_SPARES
+    stride = len(logs) // (1 + len(SPARE_SHARES))
+    for spare, share in enumerate(SPARE_SHARES):
+        spares, shift = logs[(spare + 1) * stride :], np.float32(math.log(share))
+        for code in range(stride):
+            spares[code] = logs[code] + shift
+    return unit, total * WITH_SPARES
+
+
+@vector_kernel
+def _gather_pointers(reading: Reading, owner: int, prefix: Ints, pointed: Floats, reached: Ints) -> int:
+    """Sum the pointers that continue `prefix` by their next code. Lists those codes, and returns their number."""
+    level, count = len(prefix), 0
+    first, end = (prefix[0], prefix[0] + 1) if level else (0, len(pointed))
+    for chain in range(first, end):
+        pointer = reading.chains[owner, chain]
+        while pointer >= 0:
+            if level < 2 or _continues(reading.pointers[pointer, 1:], prefix):
+                code = reached[count] = reading.pointers[pointer, 1 + level]
+                count += pointed[code] == 0
+                pointed[code] += reading.masses[pointer]
+            pointer = reading.pointers[pointer, 0]
+    return count
+
+
+@inline
+def _continues(sid: Ints, prefix: Ints) -> bool:
+    same = True
+    for level in range(len(prefix)):
+        same &= sid[level] == prefix[level]
+    return same
