@@ -6,11 +6,12 @@ from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
+import pyarrow as pa
 
 from espalier.arrays import Bools, Ints
 from espalier.catalog.columns import Rows
 from espalier.catalog.filters.evaluate import Predicate
-from espalier.catalog.filters.tree import Filter
+from espalier.catalog.filters.tree import And, Compare, Contains, Filter
 from espalier.catalog.table import ItemTable
 from espalier.catalog.values import SECOND, now_micros
 from espalier.index.bitmap import Bitmap
@@ -161,3 +162,11 @@ class MaskCache:
 
 def _key(filter: Filter | None) -> str:
     return "" if filter is None else filter.key
+
+
+def warm_up() -> None:
+    """Compile every kernel that changes and filters use, so that no request waits for one."""
+    items = ItemTable.from_arrow(pa.table({"id": ["a", "b", "c"], "tags": [["x"]] * 3}))
+    masks = MaskCache(items, len(items), budget_bytes=0)
+    masks.get(Filter.of(And((Compare("id", ">", "a"), Contains("tags", "x")))))
+    masks.get(None).assign(items.rows(["a"]), np.zeros(1, np.bool_))
