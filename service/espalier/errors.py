@@ -1,5 +1,7 @@
 """The errors that users see. Each has a stable code, and a one-line message that names the cause."""
 
+from typing import Self
+
 
 class EspalierError(Exception):
     code = "internal"
@@ -9,6 +11,13 @@ class InvalidInput(EspalierError, ValueError):
     """A request, file or setting that cannot be used as it is."""
 
     code = "invalid"
+    field: str | None = None
+
+    def at(self, field: str) -> Self:
+        """Name the field of a request that holds the fault."""
+        self.field = field
+        self.args = (f"{field}: {self}",)
+        return self
 
 
 class InvalidFilter(InvalidInput):
@@ -39,6 +48,10 @@ class Forbidden(EspalierError):
 
 class NotFound(EspalierError):
     code = "not_found"
+
+
+class WrongMethod(EspalierError):
+    code = "wrong_method"
 
 
 class Conflict(EspalierError):

@@ -1,0 +1,234 @@
+"""The HTTP application: plain ASGI, so that uvicorn or any other host can serve it.
+
+Each route of the table becomes one `Endpoint`. FastAPI finds the endpoint for a path, and serves the
+documentation and the console. A recommend request goes to its endpoint directly, since FastAPI's layers
+would cost it a fifth of its time.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Iterable, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import Any, TypeAlias
+from urllib.parse import parse_qsl
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.exceptions import HTTPException
+from starlette.routing import Match
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from espalier.api import logs, openapi
+from espalier.api.keys import Keys
+from espalier.api.origins import caller_without_keys
+from espalier.api.problems import problem_of
+from espalier.api.routes import ROUTES, Route
+from espalier.errors import InvalidInput, NotFound, NotReady, Overloaded, TooLarge, WrongMethod
+from espalier.serving.calls import Call
+from espalier.serving.messages import Export, Problem, from_json, from_values
+from espalier.serving.service import Service
+
+Headers: TypeAlias = list[tuple[bytes, bytes]]
+
+_JSON = (b"content-type", b"application/json")
+_PROBLEM = (b"content-type", b"application/problem+json")
+_ADVICE: dict[int, Headers] = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
+_encode = msgspec.json.Encoder().encode
+
+# Watching for a caller who leaves takes a second task. Most calls end sooner than this, and never need one.
+_WATCH_AFTER = 0.05
+
+
+class _Left(Exception):
+    """The caller closed the connection."""
+
+
+class Endpoint:
+    def __init__(self, route: Route, service: Service, keys: Keys) -> None:
+        self._route = route
+        self._name = route.name
+        self._service = service
+        self._keys = keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, route, call = perf_counter(), self._route, None
+        given: dict[bytes, bytes] = dict(scope["headers"])
+        request_id = logs.begin_call(given.get(b"x-request-id", b"").decode("latin-1"))
+        try:
+            keys = self._keys
+            call = Call(keys.identify(given.get(b"authorization")) if keys else caller_without_keys(given))
+            if route.scope:
+                call.caller.require(route.scope)
+            message = await self._read(scope, given, receive)
+            answer = await _while_connected(route.handle(self._service, call, message), receive)
+            outcome, (status, headers, body) = "ok", _success(answer, call, started)
+        except _Left:
+            outcome, status, headers, body = "cancelled", 499, [], b""
+        except Exception as error:
+            problem = problem_of(error)
+            outcome, (status, headers, body) = problem.code, _failure(problem)
+        headers += (b"content-length", b"%d" % len(body)), (b"x-request-id", request_id.encode())
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+        seconds = perf_counter() - started
+        self._service.metrics.record_call("http", self._name, outcome, seconds)
+        logs.log_call("http", self._name, outcome, call and call.caller, seconds)
+
+    async def _read(self, scope: Scope, headers: dict[bytes, bytes], receive: Receive) -> Any:
+        route, in_path = self._route, scope.get("path_params")
+        body = await _read_body(headers, receive, self._service.limits.max_body_bytes) or b"{}"
+        if route.method != "POST":
+            in_query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
+            return from_values(in_query | (in_path or {}), route.request, strict=False)
+        if scope["query_string"]:
+            raise InvalidInput("this route takes its fields in a JSON body, not in the URL")
+        if in_path:
+            return from_values(from_json(body, dict[str, Any]) | in_path, route.request, strict=False)
+        return from_json(body, route.request)
+
+
+async def _read_body(headers: dict[bytes, bytes], receive: Receive, limit: int) -> bytes:
+    chunks, size, declared = [], 0, int(headers.get(b"content-length", 0))
+    while max(size, declared) <= limit:
+        event = await receive()
+        if event["type"] == "http.disconnect":
+            raise _Left
+        chunks.append(event.get("body", b""))
+        size += len(chunks[-1])
+        if size <= limit and not event.get("more_body"):
+            return b"".join(chunks)
+    raise TooLarge(f"the body is over the limit max_body_bytes of {limit:,}")
+
+
+async def _while_connected(work: Awaitable[Any], receive: Receive) -> Any:
+    """Await `work`, and cancel it if the caller leaves."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+    watchers: list[asyncio.Task[None]] = []
+
+    async def watch() -> None:
+        if (await receive())["type"] == "http.disconnect":
+            task.cancel()
+
+    timer = loop.call_later(_WATCH_AFTER, lambda: watchers.append(loop.create_task(watch())))
+    try:
+        return await work
+    except asyncio.CancelledError:
+        if watchers and watchers[0].done() and task.uncancel() == 0:
+            raise _Left from None
+        raise
+    finally:
+        timer.cancel()
+        for watcher in watchers:
+            watcher.cancel()
+
+
+def _success(answer: object, call: Call, started: float) -> tuple[int, Headers, bytes]:
+    if isinstance(answer, Export):
+        return 200, [(b"content-type", openapi.PARQUET.encode())], answer.parquet
+    if call.seconds is None:
+        return 200, [_JSON], _encode(answer)
+    call.seconds["total"] = perf_counter() - started
+    timing = ", ".join([f"{stage};dur={1e3 * spent:.3f}" for stage, spent in call.seconds.items()])
+    return 200, [_JSON, (b"server-timing", timing.encode())], _encode(answer)
+
+
+def _failure(problem: Problem) -> tuple[int, Headers, bytes]:
+    return problem.status, [_PROBLEM, *_ADVICE.get(problem.status, ())], _encode(problem)
+
+
+def create_app(service: Service, keys: Keys, cors_origins: Sequence[str] = ()) -> ASGIApp:
+    """The whole HTTP interface. Starting and closing `service` is the host's job."""
+    others = _routed(service, keys)
+    recommend = Endpoint(ROUTES[0], service, keys)
+    status, headers, body = _failure(problem_of(Overloaded("the queue holds all that max_queue allows")))
+    headers.append((b"content-length", b"%d" % len(body)))
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path") != "/v1/recommend" or scope.get("method") != "POST":
+            await others(scope, receive, send)
+        elif not service.batcher.full:
+            await recommend(scope, receive, send)
+        else:  # Under overload every microsecond spent on a refusal is taken from an answer.
+            await send({"type": "http.response.start", "status": status, "headers": headers})
+            await send({"type": "http.response.body", "body": body})
+            service.metrics.record_call("http", "recommend", "overloaded", 0.0)
+
+    if not cors_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=cors_origins,
+        allow_methods=["GET", "POST", "DELETE"],
+        allow_headers=["Authorization", "X-Request-ID"],
+        expose_headers=["Server-Timing", "X-Request-ID", "Retry-After"],
+    )
+
+
+class _AnyText(PathConvertor):
+    regex = "(?s:.+)"  # An ID may hold a slash, or a line break.
+
+
+register_url_convertor("any_text", _AnyText())
+
+
+def _routed(service: Service, keys: Keys) -> FastAPI:
+    app = FastAPIOffline(title="Espalier", redoc_url=None, static_url="/docs/static", redirect_slashes=False)
+    app.openapi = openapi.document  # type: ignore[method-assign]
+    for route in ROUTES:
+        path = route.path.replace("{id}", "{id:any_text}")
+        app.router.add_route(path, Endpoint(route, service, keys), [route.method])  # type: ignore[arg-type]
+
+    @app.get("/healthz")
+    async def healthy() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/readyz")
+    async def ready() -> Response:
+        if (reason := service.why_unready()) is not None:
+            return _refusal(NotReady(reason))
+        return Response(_encode({"status": "ready"}), media_type="application/json")
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        if error.status_code == 405 and (allowed := ", ".join(sorted(_methods(app, request.scope)))):
+            return _refusal(WrongMethod(f"this path takes {allowed}"), [("allow", allowed)])
+        return _refusal(NotFound("there is no such route; /docs lists them"))
+
+    app.router.default = _console()
+    return app
+
+
+def _methods(app: FastAPI, scope: Scope) -> set[str]:
+    fitting = [route for route in app.routes if route.matches(scope)[0] is Match.PARTIAL]
+    return {method for route in fitting for method in getattr(route, "methods", ())}
+
+
+def _refusal(error: Exception, extra: Iterable[tuple[str, str]] = ()) -> Response:
+    problem = problem_of(error)
+    return Response(_encode(problem), problem.status, dict(extra), "application/problem+json")
+
+
+def _console() -> ASGIApp:
+    files = StaticFiles(directory=Path(__file__).with_name("console"), html=True, check_dir=False)
+    # It runs only its own scripts, whatever an item's text holds, and no other page may frame it.
+    policy = (b"content-security-policy", b"default-src 'self'; img-src 'self' data:; frame-ancestors 'none'")
+
+    async def console(scope: Scope, receive: Receive, send: Send) -> None:
+        async def with_policy(event: Any) -> None:
+            if event["type"] == "http.response.start":
+                event["headers"] = [*event["headers"], policy, (b"cache-control", b"no-cache")]
+            await send(event)
+
+        await files(scope, receive, with_policy)
+
+    return console

@@ -1,0 +1,70 @@
+"""Logs: one JSON object a line, on stderr. No line holds a key, a history or a user's ID."""
+
+import itertools
+import logging
+import re
+import secrets
+import sys
+from collections.abc import MutableMapping
+from contextvars import ContextVar
+from typing import Any
+
+import structlog
+
+from espalier.serving.calls import Caller
+
+_request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+_PLAIN = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
+_PROCESS = secrets.token_hex(6)
+_serial = itertools.count(1)
+_calls = logging.getLogger("espalier.calls")
+
+# These can come thousands of times a second. The metrics count them, and the level `debug` logs them.
+_ROUTINE = {"recommend", "recommend_batch", "explain", "list_items", "get_item", "get_schema", "get_status"}
+_ROUTINE |= {"add_events", "list_versions"}
+
+
+def configure(level: str) -> None:
+    """Send our lines and those of libraries through one formatter."""
+    stamps: list[Any] = [
+        structlog.stdlib.add_log_level,
+        structlog.processors.TimeStamper("iso", key="time"),
+        _add_request_id,
+        structlog.processors.format_exc_info,
+    ]
+    formatter = structlog.stdlib.ProcessorFormatter
+    structlog.configure(
+        [structlog.stdlib.filter_by_level, *stamps, formatter.wrap_for_formatter],
+        logger_factory=structlog.stdlib.LoggerFactory(),
+    )
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(
+        formatter(
+            structlog.processors.JSONRenderer(), foreign_pre_chain=[structlog.stdlib.ExtraAdder(), *stamps]
+        )
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("espalier").setLevel(level.upper())
+    logging.captureWarnings(True)
+
+
+def _add_request_id(_: Any, __: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+    if (request_id := _request_id.get()) is not None:
+        event["request_id"] = request_id
+    return event
+
+
+def begin_call(given: str | None) -> str:
+    """Give this task's lines a request ID: the caller's own, if it is plain text, or else a new one."""
+    request_id = given if given and _PLAIN.fullmatch(given) else f"{_PROCESS}-{next(_serial)}"
+    _request_id.set(request_id)
+    return request_id
+
+
+def log_call(transport: str, method: str, status: str, caller: Caller | None, seconds: float) -> None:
+    """Only the error's code is logged, since its message may quote the request."""
+    routine = status == "overloaded" or (status == "ok" and method in _ROUTINE)
+    level = logging.DEBUG if routine else logging.INFO
+    if _calls.isEnabledFor(level):
+        fields = {"transport": transport, "method": method, "status": status, "ms": round(1e3 * seconds, 3)}
+        _calls.log(level, "call", extra=fields | {"caller": caller and caller.name})

@@ -1,0 +1,58 @@
+"""The one table of errors: each code's status on HTTP and on gRPC."""
+
+from http import HTTPStatus
+from typing import NamedTuple
+
+import structlog
+
+from espalier import errors
+from espalier.serving.messages import Problem
+
+
+class Row(NamedTuple):
+    error: type[errors.EspalierError]
+    http: int
+    grpc: str
+
+
+TABLE = {
+    row.error.code: row
+    for row in (
+        Row(errors.InvalidInput, 422, "INVALID_ARGUMENT"),
+        Row(errors.InvalidFilter, 422, "INVALID_ARGUMENT"),
+        Row(errors.LimitExceeded, 422, "INVALID_ARGUMENT"),
+        Row(errors.Unauthenticated, 401, "UNAUTHENTICATED"),
+        Row(errors.Forbidden, 403, "PERMISSION_DENIED"),
+        Row(errors.NotFound, 404, "NOT_FOUND"),
+        Row(errors.WrongMethod, 405, "UNIMPLEMENTED"),
+        Row(errors.Conflict, 409, "FAILED_PRECONDITION"),
+        Row(errors.Damaged, 409, "FAILED_PRECONDITION"),
+        Row(errors.TooLarge, 413, "RESOURCE_EXHAUSTED"),
+        Row(errors.Overloaded, 429, "RESOURCE_EXHAUSTED"),
+        Row(errors.EspalierError, 500, "INTERNAL"),
+        Row(errors.NotReady, 503, "UNAVAILABLE"),
+        Row(errors.StoreUnavailable, 503, "UNAVAILABLE"),
+        Row(errors.DeadlineExceeded, 504, "DEADLINE_EXCEEDED"),
+    )
+}
+
+
+def problem_of(error: BaseException) -> Problem:
+    """What the caller is told. The text of an error that we did not foresee goes only to the log."""
+    if not isinstance(error, errors.EspalierError):
+        structlog.get_logger().error("internal error", exc_info=error)
+        error = errors.EspalierError("an internal error, which the log describes")
+    status = TABLE[error.code].http
+    field, column = getattr(error, "field", None), getattr(error, "column", None)
+    # gRPC changes the status of an error whose text is too long for a header.
+    return Problem(HTTPStatus(status).phrase, status, error.code, str(error)[:600], field, column)
+
+
+def error_of(problem: Problem) -> errors.EspalierError:
+    """The error that a client raises: the same class that the service did."""
+    error = TABLE.get(problem.code, TABLE["internal"]).error(problem.detail)
+    if isinstance(error, errors.InvalidInput):
+        error.field = problem.field
+    if isinstance(error, errors.InvalidFilter):
+        error.column = problem.column
+    return error

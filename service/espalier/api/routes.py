@@ -1,0 +1,78 @@
+"""The one table of calls. Both transports, the OpenAPI document and the metrics' labels come from it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from espalier.api.problems import problem_of
+from espalier.engine.requests import Explanation, Page
+from espalier.serving import messages as m
+from espalier.serving import operations, queries
+from espalier.serving.calls import Call, Scope
+from espalier.serving.service import Service
+
+
+@dataclass(frozen=True)
+class Route:
+    handle: Callable[[Service, Call, Any], Awaitable[Any]]
+    method: str
+    path: str
+    scope: Scope | None  # None admits any key.
+    request: type
+    response: type
+    summary: str
+
+    @property
+    def name(self) -> str:
+        return self.handle.__name__
+
+    @property
+    def rpc(self) -> str:
+        return self.name.title().replace("_", "")
+
+
+async def recommend_batch(service: Service, call: Call, batch: m.BatchRequest) -> m.BatchResponse:
+    pages = await queries.recommend_each(service, call, batch.requests)
+    return m.BatchResponse(
+        [page if isinstance(page, Page) else m.Refusal(problem_of(page)) for page in pages]
+    )
+
+
+# fmt: off
+ROUTES = (
+    Route(queries.recommend, "POST", "/v1/recommend", "query", m.RecommendRequest, Page,
+          "The best items for a history, under any constraints"),
+    Route(recommend_batch, "POST", "/v1/recommend/batch", "query", m.BatchRequest, m.BatchResponse,
+          "Several requests, each answered or refused on its own"),
+    Route(queries.explain, "POST", "/v1/explain", "query", m.ExplainRequest, Explanation,
+          "Whether an item is eligible for a request, and how it scores"),
+    Route(operations.list_items, "GET", "/v1/items", "query", m.ItemQuery, m.ItemList,
+          "Search the catalog, in order of ID"),
+    Route(operations.get_item, "GET", "/v1/items/{id}", "query", m.ById, m.CatalogItem,
+          "One item"),
+    Route(operations.write_items, "POST", "/v1/items", "write", m.Changes, m.Written,
+          "Change items, all or none. Answers once the changes are stored and applied on this worker"),
+    Route(operations.export_items, "GET", "/v1/export", "write", m.ExportRequest, m.Export,
+          "The whole catalog as Parquet, as it is now or was at a version"),
+    Route(operations.get_schema, "GET", "/v1/schema", None, m.Nothing, m.Attributes,
+          "The attributes, and the kind of each"),
+    Route(operations.change_schema, "POST", "/v1/schema", "write", m.SchemaChange, m.Written,
+          "Add attributes, or retype them"),
+    Route(operations.close_gap, "POST", "/v1/feed/replaced", "write", m.Replaced, m.Written,
+          "Declare that the whole catalog was written again, which ends a feed gap"),
+    Route(operations.add_events, "POST", "/v1/events", "users", m.Events, m.Accepted,
+          "Append to stored histories"),
+    Route(operations.erase_user, "DELETE", "/v1/users/{id}", "users", m.ById, m.Nothing,
+          "Erase a stored history"),
+    Route(operations.list_versions, "GET", "/v1/versions", "admin", m.Nothing, m.Versions,
+          "The versions that the store keeps"),
+    Route(operations.publish_model, "POST", "/v1/versions", "admin", m.Publish, m.Built,
+          "Serve a model that is in the store, over today's catalog"),
+    Route(operations.activate_version, "POST", "/v1/versions/{number}/activate", "admin", m.Activate, m.Built,
+          "Serve a version's model, over today's catalog"),
+    Route(operations.roll_back, "POST", "/v1/versions/rollback", "admin", m.Rollback, m.Built,
+          "Serve the previous model, over today's catalog"),
+    Route(operations.get_status, "GET", "/v1/status", None, m.Nothing, m.Status,
+          "This worker's version, feed lag and latency"),
+)
+# fmt: on

@@ -1,0 +1,158 @@
+"""A worker as a process: its sockets, its signals, and the order in which it starts and stops."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+import socket
+import ssl
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+import structlog
+import uvicorn
+import uvloop
+
+from espalier.api import http, rpc
+from espalier.api.keys import Keys
+from espalier.api.origins import is_loopback
+from espalier.errors import InvalidInput
+from espalier.serving.service import Service
+
+UVICORN: dict[str, Any] = {
+    "http": "httptools",
+    "ws": "none",
+    "lifespan": "off",
+    "log_config": None,
+    "access_log": False,
+    "proxy_headers": False,
+    "server_header": False,
+    "timeout_keep_alive": 75,  # Longer than a load balancer's, so that it never sends on a closing socket.
+}
+
+
+@dataclass(frozen=True)
+class Network:
+    host: str = "127.0.0.1"
+    http_port: int = 8080  # 0 lets the system choose.
+    grpc_port: int = 50051
+    cors_origins: Sequence[str] = ()
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    linger: float = 0.0  # Seconds from turning unready to closing the ports, for load balancers to notice.
+    drain: float = 20.0  # Seconds that calls in progress then get.
+
+    def check(self, keys: Keys) -> None:
+        if not keys and not is_loopback(self.host):
+            raise InvalidInput(f"--host {self.host!r} is open to other machines, so it needs --keys")
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise InvalidInput("--tls-cert and --tls-key go together")
+        if self.tls_cert and self.tls_key:
+            try:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.tls_cert, self.tls_key, "")
+            except OSError as error:
+                raise InvalidInput(
+                    f"{self.tls_cert} and {self.tls_key} are not a PEM certificate and its key: {error}"
+                ) from None
+
+    def address(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would raise the signal again as it left, before gRPC had drained.
+
+
+def serve(
+    service: Service, keys: Keys, network: Network, on_ready: Callable[[str], None] | None = None
+) -> None:
+    """Serve both transports until SIGTERM or SIGINT, then drain them. `on_ready` gets the HTTP address."""
+    _allow_connections()
+    uvloop.run(_serve(service, keys, network, on_ready))
+
+
+async def _serve(
+    service: Service, keys: Keys, network: Network, on_ready: Callable[[str], None] | None
+) -> None:
+    log, stop = structlog.get_logger(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(service.close)
+        listener = stack.enter_context(_listen(network))
+        grpc_server, report_health = rpc.create_server(service, keys)
+        grpc_address = network.address(_bind_grpc(grpc_server, network))
+        url = f"{'https' if network.tls_cert else 'http'}://{network.address(listener.getsockname()[1])}"
+        http_server = _http_server(service, keys, network)
+
+        async def start() -> None:
+            await service.start()
+            gc.collect()
+            gc.freeze()  # Or a full collection would walk all of torch and numba, and stall requests.
+            log.info("ready", http=url, grpc=grpc_address, version=service.inventory.snapshot.version)
+            if on_ready:
+                on_ready(url)
+
+        reporting = asyncio.create_task(report_health())
+        stack.callback(reporting.cancel)
+        await grpc_server.start()
+        serving = asyncio.create_task(http_server.serve([listener]))
+        log.info("listening", http=url, grpc=grpc_address)
+        starting = asyncio.create_task(start())
+        starting.add_done_callback(lambda task: stop.set() if task.cancelled() or task.exception() else None)
+        await stop.wait()
+
+        service.draining = True
+        if starting.cancel() or not starting.exception():
+            log.info("draining")
+            await asyncio.sleep(network.linger)
+        log.info("closing")
+        http_server.should_exit = True
+        await asyncio.gather(serving, grpc_server.stop(network.drain))
+        with contextlib.suppress(asyncio.CancelledError):
+            await starting  # Raises whatever kept the service from starting.
+    log.info("stopped")
+
+
+def _http_server(service: Service, keys: Keys, network: Network) -> uvicorn.Server:
+    config = uvicorn.Config(
+        http.create_app(service, keys, network.cors_origins),
+        ssl_certfile=network.tls_cert,
+        ssl_keyfile=network.tls_key,
+        timeout_graceful_shutdown=max(1, round(network.drain)),
+        **UVICORN,
+    )
+    return _Uvicorn(config)
+
+
+def _allow_connections() -> None:
+    """The usual soft limit of 1,024 files is reached before the queue is full."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
+
+
+def _listen(network: Network) -> socket.socket:
+    family = socket.AF_INET6 if ":" in network.host else socket.AF_INET
+    try:
+        return socket.create_server((network.host, network.http_port), family=family, backlog=2048)
+    except OSError as error:
+        cause = str(error.strerror).split(" (while")[0]
+        raise InvalidInput(f"cannot serve HTTP on {network.address(network.http_port)}: {cause}") from None
+
+
+def _bind_grpc(server: grpc.aio.Server, network: Network) -> int:
+    address = network.address(network.grpc_port)
+    try:
+        if network.tls_cert and network.tls_key:
+            pair = network.tls_key.read_bytes(), network.tls_cert.read_bytes()
+            return int(server.add_secure_port(address, grpc.ssl_server_credentials([pair])))
+        return int(server.add_insecure_port(address))
+    except RuntimeError:
+        raise InvalidInput(f"cannot serve gRPC on {address}: the port is taken, or not ours to use") from None

@@ -1,0 +1,136 @@
+"""`espalier serve`."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from espalier.cli.file_options import ITEM_FLAGS, file_flags
+from espalier.serving.limits import Limits
+
+if TYPE_CHECKING:
+    from espalier.catalog.files import FileOptions
+
+
+class Level(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def _flag(name: str, help: str, panel: str, **options: Any) -> Any:
+    variable = f"ESPALIER_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=variable, help=help, rich_help_panel=panel, **options)
+
+
+def _limit_flags(function: Callable[..., None]) -> Callable[..., None]:
+    """Replace the parameter `limits` with a flag for each of its fields."""
+    fields = dataclasses.fields(Limits)
+    flags = [
+        inspect.Parameter(
+            field.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=field.default,
+            annotation=Annotated[
+                int, _flag(field.name.replace("_", "-"), field.metadata["help"], "Limits", min=1)
+            ],
+        )
+        for field in fields
+    ]
+
+    @functools.wraps(function)
+    def with_limits(**given: Any) -> None:
+        limits = Limits(**{field.name: given.pop(field.name) for field in fields})
+        function(limits=limits, **given)
+
+    others = [each for each in inspect.signature(function).parameters.values() if each.name != "limits"]
+    with_limits.__signature__ = inspect.Signature([*others, *flags])  # type: ignore[attr-defined]
+    with_limits.__annotations__ = {each.name: each.annotation for each in [*others, *flags]}
+    return with_limits
+
+
+STORE, NETWORK, ENGINE, USERS = "Store", "Network", "Engine", "Stored histories"
+
+
+@_limit_flags
+@file_flags(ITEM_FLAGS, environment=True)
+def command(
+    *,
+    model: Annotated[Path | None, _flag("model", "A model folder, to seed an empty store.", STORE)] = None,
+    items: Annotated[Path | None, _flag("items", "An item file, to seed an empty store.", STORE)] = None,
+    data_dir: Annotated[str, _flag("data-dir", "Where versions and models live.", STORE)] = "espalier-data",
+    redis: Annotated[
+        str | None, _flag("redis", "A Redis URL. Without one, the feed is embedded.", STORE)
+    ] = None,
+    namespace: Annotated[
+        str, _flag("namespace", "The prefix of this store's Redis keys.", STORE)
+    ] = "espalier",
+    max_staleness: Annotated[
+        float | None, _flag("max-staleness", "Turn unready at this feed lag, in seconds.", STORE, min=0)
+    ] = None,
+    keys: Annotated[Path | None, _flag("keys", "A JSON list of API keys.", NETWORK)] = None,
+    host: Annotated[str, _flag("host", "Any address but loopback needs --keys.", NETWORK)] = "127.0.0.1",
+    http_port: Annotated[int, _flag("http-port", "0 takes any free port.", NETWORK, min=0, max=65535)] = 8080,
+    grpc_port: Annotated[
+        int, _flag("grpc-port", "0 takes any free port.", NETWORK, min=0, max=65535)
+    ] = 50051,
+    cors_origin: Annotated[
+        list[str] | None, _flag("cors-origin", "An origin whose pages may call. Repeat for more.", NETWORK)
+    ] = None,
+    tls_cert: Annotated[Path | None, _flag("tls-cert", "A PEM certificate, for both ports.", NETWORK)] = None,
+    tls_key: Annotated[Path | None, _flag("tls-key", "Its private key.", NETWORK)] = None,
+    linger: Annotated[
+        float, _flag("linger", "Seconds to serve on, unready, after SIGTERM.", NETWORK, min=0)
+    ] = 0,
+    drain: Annotated[float, _flag("drain", "Seconds that calls in progress then get.", NETWORK, min=0)] = 20,
+    device: Annotated[str, _flag("device", "auto, cpu, cuda or cuda:N.", ENGINE)] = "auto",
+    half: Annotated[bool, _flag("half", "Run an imported model in half precision.", ENGINE)] = False,
+    threads: Annotated[int, _flag("threads", "Threads for torch. A large model gains.", ENGINE, min=1)] = 1,
+    mask_mib: Annotated[int, _flag("mask-mib", "Memory for cached filters.", ENGINE, min=1)] = 256,
+    history_redis: Annotated[
+        str | None, _flag("history-redis", "Another server than --redis.", USERS)
+    ] = None,
+    history_items: Annotated[int, _flag("history-items", "Events kept for a user.", USERS, min=1)] = 200,
+    history_days: Annotated[float, _flag("history-days", "How long they are kept.", USERS, min=1e-6)] = 90,
+    log_level: Annotated[Level, _flag("log-level", "`debug` logs every call.", "Options")] = Level.INFO,
+    limits: Limits,
+    files: "FileOptions",
+) -> None:
+    """Serve recommendations over HTTP and gRPC."""
+    import torch
+
+    from espalier.api import logs
+    from espalier.api.keys import Keys
+    from espalier.api.server import Network, serve
+    from espalier.catalog.files import read_items
+    from espalier.inventory.settings import Settings
+    from espalier.serving.devices import choose_device
+    from espalier.serving.histories import open_histories
+    from espalier.serving.service import Service
+
+    logs.configure(log_level)
+    known = Keys.read(keys) if keys else Keys()
+    network = Network(host, http_port, grpc_port, cors_origin or (), tls_cert, tls_key, linger, drain)
+    network.check(known)
+    torch.set_num_threads(threads)
+    settings = Settings(
+        data_dir=data_dir,
+        redis=redis,
+        namespace=namespace,
+        model=model,
+        items=functools.partial(read_items, items, files) if items else None,
+        device=choose_device(device),
+        half=half,
+        mask_bytes=mask_mib << 20,
+        max_staleness=max_staleness,
+    )
+    histories = open_histories(
+        data_dir, history_redis or redis, namespace, history_items, history_days * 86_400
+    )
+    serve(Service(settings, histories, limits), known, network)

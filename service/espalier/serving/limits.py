@@ -1,0 +1,35 @@
+"""How much one caller may ask for, and how much work one worker takes on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from espalier.errors import LimitExceeded
+
+
+def _limit(default: int, meaning: str) -> Any:
+    return field(default=default, metadata={"help": meaning})
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Each is a flag of `espalier serve` under the same name."""
+
+    max_k: int = _limit(1_000, "Items on a page.")
+    max_beam: int = _limit(4_096, "Width of a plain beam.")
+    max_history: int = _limit(10_000, "IDs in a request's history.")
+    max_candidates: int = _limit(100_000, "IDs in candidates.")
+    max_exclude: int = _limit(100_000, "IDs in exclude.")
+    max_requests: int = _limit(256, "Requests in one batch call.")
+    max_changes: int = _limit(10_000, "Changes, or events, in one call.")
+    max_rules: int = _limit(16, "Boosts, slots and caps in a request, together.")
+    max_body_bytes: int = _limit(4 << 20, "Size of a request's body.")
+    max_filter_bytes: int = _limit(8 << 10, "Size of a filter.")
+    max_filter_depth: int = _limit(32, "Nesting in a filter.")
+    max_queue: int = _limit(1_024, "Requests that may wait for the engine.")
+    max_batch: int = _limit(64, "Requests that the engine takes at once.")
+    timeout_ms: int = _limit(30_000, "The deadline of a request that sets none.")
+
+    def check(self, name: str, what: str, amount: int) -> None:
+        """Refuse an `amount` of `what` that is over the limit called `name`."""
+        if amount > (limit := getattr(self, name)):
+            raise LimitExceeded(f"{what} is {amount:,}, over the limit {name} of {limit:,}")

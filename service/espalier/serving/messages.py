@@ -1,0 +1,279 @@
+"""What callers send and get back. Both transports, the OpenAPI document and the client are made from these.
+
+A page and an explanation leave the engine in their final form, so they are in `engine.requests`.
+"""
+
+import sys
+from datetime import datetime
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from espalier.errors import InvalidInput
+
+Message = TypeVar("Message")
+
+Positive: TypeAlias = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=1024)]
+Scalar: TypeAlias = str | float | bool | None
+
+
+class Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """A caller's message. A field that we passed over could be a constraint that they rely on."""
+
+
+class Nothing(Strict):
+    pass
+
+
+class Boost(Strict):
+    """Multiply the probability of the items that pass `filter`."""
+
+    filter: str
+    factor: Annotated[float, Meta(gt=0, le=sys.float_info.max)]
+
+
+class Slot(Strict):
+    """Keep `positions`, counted from 1, for the best items that pass `filter`."""
+
+    filter: str
+    positions: Annotated[list[Positive], Meta(min_length=1)]
+
+
+class Cap(Strict):
+    """Show at most `max` items for each value of `attribute`."""
+
+    attribute: str
+    max: Positive
+
+
+class RecommendRequest(Strict):
+    """A history, oldest first, and the constraints on the page that follows it."""
+
+    history: list[str] = []
+    user_id: Name | None = None
+    k: Positive = 10
+    filter: str | None = None
+    params: dict[str, Scalar | list[Scalar]] = {}
+    candidates: list[str] | None = None
+    exclude: list[str] = []
+    exclude_history: bool = True
+    beam: Positive | None = None
+    exact: bool = False
+    fields: list[str] = []
+    min_feed_position: str | None = None
+    timeout_ms: Positive | None = None
+    boosts: list[Boost] = []
+    slots: list[Slot] = []
+    caps: list[Cap] = []
+
+
+class ExplainRequest(RecommendRequest, kw_only=True):
+    """A request, and the item to ask about."""
+
+    item_id: str
+
+
+def _any_of(*names: str) -> Meta:
+    """Describe a field whose entries are read one by one, so that a bad one costs only itself."""
+    return Meta(extra_json_schema={"anyOf": [{"$ref": f"#/components/schemas/{name}"} for name in names]})
+
+
+class BatchRequest(Strict):
+    requests: list[Annotated[Any, _any_of("RecommendRequest")]] = []
+
+
+class BatchResponse(Struct):
+    """A page or a refusal for each request, in order."""
+
+    responses: list[Annotated[Any, _any_of("Page", "Refusal")]]
+
+
+class Problem(Struct, omit_defaults=True):
+    """An error, as RFC 9457 lays it out. `code` is stable. `field` and `column` locate a filter's fault."""
+
+    title: str
+    status: int
+    code: str
+    detail: str
+    field: str | None = None
+    column: int | None = None
+
+
+class Refusal(Struct):
+    error: Problem
+
+
+class ItemQuery(Strict):
+    q: Annotated[str, Meta(description="Words to find in IDs and text")] = ""
+    filter: str | None = None
+    cursor: str | None = None
+    limit: Positive = 50
+
+
+class ById(Strict):
+    id: Name
+
+
+class CatalogItem(Struct):
+    """`state` is indexed, pending (until the next version) or unplaced (it can get no SID)."""
+
+    id: str
+    available: bool
+    state: str
+    fields: dict[str, Any]
+
+
+class ItemList(Struct):
+    items: list[CatalogItem]
+    next_cursor: str | None = None
+
+
+class Changes(Strict):
+    """Each change is flat, and sets only the fields that it names."""
+
+    items: list[Annotated[dict[str, Any], Meta(examples=[{"id": "A", "available": False}])]] = []
+
+
+class Written(Struct):
+    feed_position: str
+
+
+class Attributes(Struct):
+    """Each attribute's kind: number, text, boolean, time or list."""
+
+    attributes: dict[str, str]
+
+
+class SchemaChange(Strict):
+    attributes: dict[str, str] = {}
+    retype: bool = False
+
+
+class ExportRequest(Strict):
+    version: Positive | None = None
+
+
+class Export(Struct):
+    parquet: bytes
+
+
+class Replaced(Strict):
+    """The whole catalog has been written again since this feed position."""
+
+    since: str
+
+
+class Event(Strict):
+    user_id: Name
+    item_id: Name
+    time: datetime | None = None
+    event_id: Name | None = None
+
+
+class Events(Strict):
+    events: list[Event] = []
+
+
+class Accepted(Struct):
+    accepted: int
+
+
+class Version(Struct):
+    number: int
+    active: bool
+    model: str
+    created: str
+    reason: str
+    items: int
+    indexed: int
+    unplaced: int
+    feed_position: str
+    feed_gap: bool
+
+
+class Built(Struct):
+    """The new version, which this worker now serves."""
+
+    version: Version
+
+
+class Versions(Struct):
+    """Newest first."""
+
+    versions: list[Version]
+    data_dir: str
+
+
+class Rollback(Strict):
+    force: bool = False
+
+
+class Activate(Strict):
+    number: Positive
+    force: bool = False
+
+
+class Publish(Strict):
+    """`model` names a model in the store, never a path."""
+
+    model: Name
+    force: bool = False
+
+
+class Rejection(Struct):
+    position: str
+    item_id: str | None
+    problem: str
+
+
+class Latency(Struct):
+    """Over the newest recommend calls that this worker answered."""
+
+    p50: float
+    p99: float
+
+
+class Status(Struct, kw_only=True):
+    """One worker's state. A key is not shown the counts, rejections or warnings that it has no use for."""
+
+    ready: bool = True
+    version: int
+    active_version: int
+    model: str
+    feed_position: str
+    feed_lag_seconds: float
+    feed_connected: bool
+    feed_gap: bool
+    items: int | None = None
+    indexed: int | None = None
+    pending: int | None = None
+    unplaced: int | None = None
+    rejected_entries: int
+    recent_rejections: list[Rejection] = []
+    refused_version: str | None = None
+    warnings: list[str] = []
+    queue_depth: int = 0
+    latency_ms: Latency | None = None
+    scopes: list[str] = []
+
+
+def from_json(data: bytes, kind: type[Message]) -> Message:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise _invalid(error) from None
+
+
+def from_values(values: object, kind: type[Message], *, strict: bool = True) -> Message:
+    """Check plain Python values. Unless `strict`, text may stand for a number, as it does in a URL."""
+    try:
+        return msgspec.convert(values, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        raise _invalid(error) from None
+
+
+def _invalid(error: Exception) -> InvalidInput:
+    text = " ".join(str(error).split())  # An unknown field's name is quoted in full, whatever it holds.
+    return InvalidInput(text if len(text) <= 300 else f"{text[:297]}...")

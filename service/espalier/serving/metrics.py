@@ -1,0 +1,136 @@
+"""Prometheus metrics: one registry for each service, and no version or ID in any label."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+
+import numpy as np
+import torch
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from espalier.engine.requests import Page
+from espalier.errors import NotReady
+from espalier.inventory.live import Inventory
+from espalier.models.heads.work import WORK
+from espalier.serving.messages import Latency
+
+_SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        durations = self._histogram(
+            "request_duration_seconds", "Time to answer a call", _SECONDS, "transport", "method", "status"
+        )
+        stages = self._histogram(
+            "stage_seconds",
+            "Time by stage: queue for each request, the others for each batch",
+            _SECONDS,
+            "stage",
+        )
+        # `labels` takes longer than an observation does.
+        self._duration = cache(durations.labels)
+        self._stage = cache(stages.labels)
+        self._batch_size = self._histogram("batch_size", "Requests that the engine took at once", _SIZES)
+        self._shed = self._counter("shed_requests", "Requests refused as overloaded")
+        self._short = self._counter("short_answers", "Pages with fewer than k items")
+        self._uncertified = self._counter("uncertified_answers", "Pages without a proof")
+        self._fallbacks = self._counter(
+            "fallback_answers", "Pages with an item that the model could not score"
+        )
+        self.histories_missed = self._counter(
+            "history_unavailable", "Pages made without their stored history"
+        )
+        swaps = self._counter("swaps", "Versions that this worker tried to swap in", "outcome")
+        builds = self._counter("builds", "Versions that this process tried to build", "outcome")
+        faults = self._counter("feed_faults", "Gaps in the feed, and failures to reach it", "kind")
+        self._events = {
+            **{("swap", outcome): swaps.labels(outcome) for outcome in ("ok", "refused")},
+            **{("build", outcome): builds.labels(outcome) for outcome in ("ok", "failed", "fenced")},
+            **{("feed", kind): faults.labels(kind) for kind in ("gap", "unreachable")},
+            ("entry", "rejected"): self._counter("rejected_feed_entries", "Raw entries with a bad field"),
+        }
+        self._recent: deque[float] = deque(maxlen=1000)
+
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+        return Histogram(name, meaning, labels, "espalier", registry=self.registry, buckets=buckets)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(name, meaning, labels, "espalier", registry=self.registry)
+
+    def record_call(self, transport: str, method: str, status: str, seconds: float) -> None:
+        """`status` is "ok", "cancelled" or an error's code, so it reads the same on both transports."""
+        self._duration(transport, method, status).observe(seconds)
+        if status == "overloaded":
+            self._shed.inc()
+        elif status == "ok" and method == "recommend":
+            self._recent.append(seconds)
+
+    def record_batch(self, waits: list[float], seconds: Mapping[str, float]) -> None:
+        self._batch_size.observe(len(waits))
+        queue = self._stage("queue")
+        for wait in waits:
+            queue.observe(wait)
+        for stage, spent in seconds.items():
+            self._stage(stage).observe(spent)
+
+    def record_page(self, page: Page) -> None:
+        if page.exhausted:
+            self._short.inc()
+        if not page.certified:
+            self._uncertified.inc()
+            if "fallback" in [item.source for item in page.items]:
+                self._fallbacks.inc()
+
+    def record_event(self, kind: str, outcome: str, _seconds: float) -> None:
+        self._events[kind, outcome].inc()
+
+    def latency_ms(self) -> Latency | None:
+        return Latency(*(1e3 * np.quantile(self._recent, [0.5, 0.99])).tolist()) if self._recent else None
+
+
+class Gauges(Collector):
+    """A worker's present state, read when Prometheus asks."""
+
+    def __init__(self, inventory: Inventory, queue_depth: Callable[[], int]) -> None:
+        self._inventory = inventory
+        self._queue_depth = queue_depth
+
+    def collect(self) -> Iterable[Metric]:
+        yield _gauge("ready", "Whether this worker is ready", self._inventory.why_unready() is None)
+        yield _gauge("queue_depth", "Requests waiting for the engine", self._queue_depth())
+        on_device = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+        yield _gauge("device_bytes", "Memory allocated on the GPU", on_device)
+        for name, meaning, total in (
+            ("head_states", "Hidden states that an imported model's head has scored", WORK.states),
+            ("head_rows_opened", "Output rows that it scored in full precision", WORK.rows_opened),
+            ("head_fallbacks", "States for which its bound gave up", WORK.fallbacks),
+        ):
+            yield CounterMetricFamily(f"espalier_{name}", meaning, total)
+        try:
+            yield from self._of_catalog()
+        except NotReady:
+            return
+
+    def _of_catalog(self) -> Iterator[Metric]:
+        snapshot, status = self._inventory.snapshot, self._inventory.status()
+        yield _gauge("index_version", "The version being served", status.version)
+        yield _gauge("index_bytes", "Memory of the trie, the items and the masks", snapshot.nbytes)
+        yield _gauge(
+            "feed_lag_seconds", "How far this worker may be behind the feed", status.feed_lag_seconds
+        )
+        yield _gauge("feed_connected", "Whether the feed can be reached", status.feed_connected)
+        yield _gauge("feed_gap", "Whether feed entries were lost", status.feed_gap)
+        items = GaugeMetricFamily("espalier_items", "Items in the catalog", labels=["state"])
+        for state in ("indexed", "pending", "unplaced"):
+            items.add_metric([state], getattr(status, state))
+        yield items
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"espalier_{name}", meaning, value)

@@ -1,0 +1,169 @@
+"""Every call but recommend and explain: items, the schema, stored histories, versions and status."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from espalier.arrays import Ints
+from espalier.catalog.browse import find_items
+from espalier.catalog.changes import parse_changes
+from espalier.catalog.filters.tree import all_of
+from espalier.catalog.schema import shown
+from espalier.catalog.values import now_micros
+from espalier.engine.snapshot import Snapshot
+from espalier.errors import Forbidden, NotFound
+from espalier.serving import messages
+from espalier.serving.calls import Call, View
+from espalier.serving.resolve import read_filter
+from espalier.serving.service import Service
+
+
+async def list_items(service: Service, call: Call, query: messages.ItemQuery) -> messages.ItemList:
+    service.limits.check("max_k", "limit", query.limit)
+    snapshot, view = service.inventory.snapshot, service.view(call)
+    filter = read_filter("filter", query.filter, {}, view.schema, service.limits) if query.filter else None
+
+    def find() -> messages.ItemList:
+        rows, cursor = find_items(
+            snapshot.items, query.q, all_of(view.scope, filter), list(view.schema), query.cursor, query.limit
+        )
+        return messages.ItemList(_describe(snapshot, view, rows), cursor)
+
+    async with service.deadline(call):
+        return await service.in_thread("browsing", find)
+
+
+async def get_item(service: Service, call: Call, asked: messages.ById) -> messages.CatalogItem:
+    snapshot, view = service.inventory.snapshot, service.view(call)
+    return _describe(snapshot, view, _visible_rows(snapshot, view, [asked.id]))[0]
+
+
+def _visible_rows(snapshot: Snapshot, view: View, ids: Sequence[str]) -> Ints:
+    """The rows of `ids`. An item that is deleted or outside the view is refused as an unknown one is."""
+    rows = snapshot.items.rows(ids)
+    visible = rows >= 0
+    visible[visible] = ~snapshot.items.deleted[rows[visible]]
+    if view.scope is not None:
+        visible[visible] = snapshot.masks.passes(view.scope, rows[visible])
+    if not visible.all():
+        raise NotFound(f"no item has the ID {shown(ids[int(np.argmin(visible))])}")
+    return rows
+
+
+def _describe(snapshot: Snapshot, view: View, rows: Ints) -> list[messages.CatalogItem]:
+    items = snapshot.items
+    return [
+        messages.CatalogItem(id, bool(items.available[row]), snapshot.state(row), fields)
+        for id, row, fields in zip(
+            items.ids(rows), rows.tolist(), items.values(rows, list(view.schema)), strict=True
+        )
+    ]
+
+
+async def write_items(service: Service, call: Call, changes: messages.Changes) -> messages.Written:
+    service.limits.check("max_changes", "the length of items", len(changes.items))
+    snapshot, view = service.inventory.snapshot, service.view(call)
+
+    def write() -> str:
+        if call.caller.restricted:
+            parsed = parse_changes(changes.items, view.schema, now_micros())
+            if view.scope is not None:  # It may add no item, or it could tell hidden IDs from unknown ones.
+                _visible_rows(snapshot, view, [change.id for change in parsed])
+        return service.inventory.write(changes.items)
+
+    return await _logged(service, call, write)
+
+
+async def get_schema(service: Service, call: Call, _: messages.Nothing) -> messages.Attributes:
+    return messages.Attributes(service.view(call).schema.to_json())
+
+
+async def change_schema(service: Service, call: Call, change: messages.SchemaChange) -> messages.Written:
+    _require_whole_catalog(call)
+    return await _logged(
+        service, call, lambda: service.inventory.change_schema(change.attributes, change.retype)
+    )
+
+
+async def close_gap(service: Service, call: Call, replaced: messages.Replaced) -> messages.Written:
+    _require_whole_catalog(call)
+    return await _logged(service, call, lambda: service.inventory.close_gap(replaced.since))
+
+
+async def _logged(service: Service, call: Call, append: Callable[[], str]) -> messages.Written:
+    """Append to the feed, and answer once this worker has applied the entry."""
+    async with service.deadline(call):
+        position = await service.in_thread("writes", append)
+        await service.reach(position)
+    return messages.Written(position)
+
+
+async def export_items(service: Service, call: Call, asked: messages.ExportRequest) -> messages.Export:
+    _require_whole_catalog(call)
+    return messages.Export(await service.in_thread("versions", service.inventory.export, asked.version))
+
+
+def _require_whole_catalog(call: Call) -> None:
+    if call.caller.restricted:
+        raise Forbidden(
+            f"{call.caller.name} has a filter or an attribute list, and this needs the whole catalog"
+        )
+
+
+async def add_events(service: Service, call: Call, added: messages.Events) -> messages.Accepted:
+    service.limits.check("max_changes", "the length of events", len(added.events))
+    async with service.deadline(call):
+        with service.waiting_for("histories"):
+            await service.histories.append(added.events)
+    return messages.Accepted(len(added.events))
+
+
+async def erase_user(service: Service, call: Call, user: messages.ById) -> messages.Nothing:
+    async with service.deadline(call):
+        with service.waiting_for("histories"):
+            await service.histories.erase(user.id)
+    return messages.Nothing()
+
+
+async def list_versions(service: Service, call: Call, _: messages.Nothing) -> messages.Versions:
+    _require_whole_catalog(call)
+    async with service.deadline(call):
+        versions = await service.in_thread("browsing", service.inventory.versions)
+    listed = msgspec.convert(versions, list[messages.Version], from_attributes=True)
+    return messages.Versions(listed, service.inventory.location)
+
+
+async def publish_model(service: Service, call: Call, asked: messages.Publish) -> messages.Built:
+    return await _built(service, call, service.inventory.publish, asked.model, asked.force)
+
+
+async def activate_version(service: Service, call: Call, asked: messages.Activate) -> messages.Built:
+    return await _built(service, call, service.inventory.activate, asked.number, asked.force)
+
+
+async def roll_back(service: Service, call: Call, asked: messages.Rollback) -> messages.Built:
+    return await _built(service, call, service.inventory.rollback, asked.force)
+
+
+async def _built(
+    service: Service, call: Call, build: Callable[..., object], *arguments: Any
+) -> messages.Built:
+    """A build can take minutes, so the default deadline does not apply."""
+    _require_whole_catalog(call)
+    version = await service.in_thread("versions", build, *arguments)
+    return messages.Built(msgspec.convert(version, messages.Version, from_attributes=True))
+
+
+async def get_status(service: Service, call: Call, _: messages.Nothing) -> messages.Status:
+    status = msgspec.convert(service.inventory.status(), messages.Status, from_attributes=True)
+    status.ready = service.why_unready() is None
+    status.queue_depth = len(service.batcher)
+    status.latency_ms = service.metrics.latency_ms()
+    status.scopes = sorted(call.caller.scopes)
+    if call.caller.restricted:
+        status.items = status.indexed = status.pending = status.unplaced = None
+    if call.caller.restricted or not call.caller.scopes & {"write", "admin"}:
+        status.recent_rejections, status.warnings, status.refused_version = [], [], None
+    return status

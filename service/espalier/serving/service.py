@@ -1,0 +1,87 @@
+"""One worker: its inventory, its histories and its engine. It knows nothing of transports or sockets."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+
+from espalier.engine.recommend import recommend
+from espalier.engine.requests import Request
+from espalier.errors import Overloaded
+from espalier.inventory.live import Inventory
+from espalier.inventory.settings import Settings
+from espalier.serving.batcher import Batcher
+from espalier.serving.calls import Call, Deadline, View, view_of
+from espalier.serving.histories import Histories
+from espalier.serving.limits import Limits
+from espalier.serving.metrics import Gauges, Metrics
+
+Result = TypeVar("Result")
+Chore = Literal["filters", "browsing", "writes", "versions"]
+
+# Each kind of slow work has its own threads and its own queue, so that a build delays no stock change.
+_THREADS: dict[Chore, int] = {"filters": 1, "browsing": 1, "writes": 4, "versions": 2}
+
+
+class Service:
+    """One event loop makes all calls to it. Until `start` returns, calls raise NotReady."""
+
+    def __init__(self, settings: Settings, histories: Histories, limits: Limits) -> None:
+        self.limits = limits
+        self.histories = histories
+        self.metrics = Metrics()
+        self.batcher = Batcher(limits, self.metrics)
+        self.inventory = Inventory(settings, self.batcher.on_engine, self.metrics.record_event)
+        self.metrics.registry.register(Gauges(self.inventory, self.batcher.__len__))
+        self.draining = False
+        self._pools = {chore: ThreadPoolExecutor(count, chore) for chore, count in _THREADS.items()}
+        self._waiting: dict[str, int] = {}
+
+    async def start(self) -> None:
+        """Seed or load a version, warm it, and catch up with the feed."""
+        await asyncio.to_thread(self.inventory.start)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.inventory.close)
+        await self.histories.close()
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+        self.batcher.close()
+
+    def why_unready(self) -> str | None:
+        return "shutting down" if self.draining else self.inventory.why_unready()
+
+    def view(self, call: Call) -> View:
+        return view_of(call.caller, self.inventory.snapshot.items.schema)
+
+    def deadline(self, call: Call, timeout_ms: int | None = None) -> Deadline:
+        """The request's own timeout, or else the transport's, or else the default."""
+        return Deadline(timeout_ms / 1e3 if timeout_ms else call.timeout or self.limits.timeout_ms / 1e3)
+
+    def run_batch(self, requests: list[Request]) -> tuple[list[Any], dict[str, float]]:
+        """On the engine thread. Changes and swaps run there too, so a batch reads one state."""
+        answers = recommend(self.inventory.snapshot, requests)
+        return answers.pages, answers.seconds
+
+    async def in_thread(self, chore: Chore, function: Callable[..., Result], *arguments: Any) -> Result:
+        with self.waiting_for(chore):
+            return await asyncio.get_running_loop().run_in_executor(self._pools[chore], function, *arguments)
+
+    async def reach(self, position: str) -> None:
+        """Wait until this worker has applied the feed up to `position`."""
+        if not self.inventory.has_applied(position):
+            with self.waiting_for("the feed"):
+                await asyncio.wrap_future(self.inventory.when_applied(position))
+
+    @contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """Hold a place among the calls that wait for `what`. Every wait is bounded, and so memory is."""
+        waiting = self._waiting.get(what, 0)
+        if waiting >= self.limits.max_queue:
+            raise Overloaded(f"{waiting:,} calls are waiting for {what}, all that max_queue allows")
+        self._waiting[what] = waiting + 1
+        try:
+            yield
+        finally:
+            self._waiting[what] -= 1
