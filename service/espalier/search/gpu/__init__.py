@@ -1,0 +1,1 @@
+"""The search on a GPU: a fused Triton step, replayed as CUDA graphs."""
