@@ -10,6 +10,8 @@ from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+LANES = 32
+
 
 def _compile(function: Function, **options: Any) -> Function:
     # Serial and without the GIL: numba's own threads would change torch's thread count.
@@ -54,5 +56,21 @@ def _load_int64(_: Any, address: Any, index: Any) -> Any:
     return types.int64(types.int64, types.int64), emit
 
 
+def _not_below(_: Any, address: Any, index: Any, least: Any) -> Any:
+    """A bit for each of the LANES float32 from `index` on at `address`: set unless it is below `least`."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        vector = ir.VectorType(ir.FloatType(), LANES)
+        first = builder.gep(builder.inttoptr(args[0], ir.FloatType().as_pointer()), [args[1]])
+        values = builder.load(builder.bitcast(first, vector.as_pointer()), align=4)
+        zeros = ir.Constant(ir.VectorType(ir.IntType(32), LANES), None)
+        leasts = builder.insert_element(ir.Constant(vector, None), args[2], ir.IntType(32)(0))
+        flags = builder.fcmp_unordered(">=", values, builder.shuffle_vector(leasts, leasts, zeros))
+        return builder.zext(builder.bitcast(flags, ir.IntType(LANES)), ir.IntType(64))
+
+    return types.int64(types.int64, types.int64, types.float32), emit
+
+
+not_below: Callable[[Any, Any, Any], int] = intrinsic(_not_below)
 popcount: Callable[[Any], int] = intrinsic(_popcount)
 load_int64: Callable[[Any, Any], int] = intrinsic(_load_int64)

@@ -14,14 +14,12 @@ from torch import Tensor
 from espalier.arrays import Floats, Ints
 from espalier.index.bitmap import rank
 from espalier.index.trie import END, Level, Trie
-from espalier.jit import brief_kernel, inline, kernel, vector_kernel
+from espalier.jit import LANES, brief_kernel, inline, kernel, not_below, popcount
 from espalier.search.beam import UNSCORED, Found, Kernel, Pass, decode
 from espalier.search.decoder import Decoder
 from espalier.search.heap import bound_of, key_of, node_of, pop, push
 from espalier.search.query import Constraints, Query
 from espalier.search.softmax import log_sum_exp
-
-_BLOCK = 64  # Logits that one vector test can rule out together.
 
 
 class CpuKernel(Kernel):
@@ -91,19 +89,29 @@ def _branch(
 ) -> _Rows:
     queries = len(reach.widths)
     # Room for each query's beam and one more child, which is then the best that was pruned.
-    rooms = np.zeros(queries, np.int64)
+    rooms, fanout = np.zeros(queries, np.int64), 0
     for query in range(queries):
         for row in range(beams.offsets[query], beams.offsets[query + 1]):
-            rooms[query] += level.offsets[beams.nodes[row] + 1] - level.offsets[beams.nodes[row]]
+            edges = level.offsets[beams.nodes[row] + 1] - level.offsets[beams.nodes[row]]
+            rooms[query], fanout = rooms[query] + edges, max(fanout, edges)
         rooms[query] = min(rooms[query], reach.widths[query] + 1)
     out = _new_rows(queries, rooms.sum(), beams.codes.shape[1])
-    heap = np.empty((rooms.max(), 2), np.int64)
+    heap, children = np.empty((rooms.max(), 2), np.int64), np.empty(fanout + 1, np.int64)
     normalizers = np.zeros(len(logits), np.float32)
 
     end = 0
     for query in range(queries):
         size = _select(
-            heap[: rooms[query]], beams, logits, normalized, normalizers, level, constraints, reach, query
+            heap[: rooms[query]],
+            children,
+            beams,
+            logits,
+            normalized,
+            normalizers,
+            level,
+            constraints,
+            reach,
+            query,
         )
         if size > reach.widths[query]:
             pruned[query] = max(pruned[query], bound_of(heap[0, 0]))
@@ -134,6 +142,7 @@ def _branch(
 @kernel
 def _select(
     heap: Ints,
+    children: Ints,
     beams: _Rows,
     logits: Floats,
     normalized: bool,
@@ -159,19 +168,16 @@ def _select(
         normalizer = normalizers[row]
         least = _least_logit(bar, bound, normalizer)
 
-        # A dense level walks the row of logits, and a sparse one the parent's edges.
-        at, stop = (0, dense.shape[1]) if len(dense) else (offsets[parent], offsets[parent + 1])
-        while True:
-            if len(dense):
-                at = _next_code(logits, row, at, stop, least)
-            else:
-                while at < stop and codes[at] != END and logits[row, codes[at]] < least:
-                    at += 1
-            if at == stop:
-                break
-            node, code = (dense[parent, at], at) if len(dense) else (at, codes[at])
-            at += 1
-            if node < 0:
+        if len(dense):
+            count = _dense_children(children, logits, row, least, dense, parent)
+        else:
+            count = _sparse_children(
+                children, logits, row, least, codes, offsets[parent], offsets[parent + 1]
+            )
+        for at in range(count):
+            node = children[at]
+            code = codes[node]
+            if code != END and logits[row, code] < least:  # The bar has risen since.
                 continue
             low, high = (starts[node], starts[node + 1]) if len(starts) else (node, node + 1)
             if not _live(mask, listed, only, low, high):
@@ -237,21 +243,32 @@ def _least_logit(bar: float, bound: float, normalizer: float) -> float:
     return np.float32(bar - bound + normalizer - margin if bar > UNSCORED else -np.inf)  # type: ignore[return-value]
 
 
-@vector_kernel
-def _next_code(logits: Floats, row: int, code: int, stop: int, least: float) -> int:
-    """The first code from `code` on whose logit is not below `least`, or `stop`."""
-    while code < stop:
-        if code % _BLOCK == 0 and code + _BLOCK <= stop:
-            below = np.int32(0)
-            for lane in range(_BLOCK):
-                below = np.int32(below + (logits[row, np.uint64(code + lane)] < least))
-            if below == _BLOCK:
-                code += _BLOCK
-                continue
-        if not logits[row, code] < least:
-            break
-        code += 1
-    return code
+@inline
+def _dense_children(children: Ints, logits: Floats, row: int, least: float, dense: Ints, parent: int) -> int:
+    """List the children whose logit is not below `least` by scanning the row, many codes at a time."""
+    count, whole = 0, dense.shape[1] - dense.shape[1] % LANES
+    for first in range(0, whole, LANES):
+        bits = not_below(logits.ctypes.data, row * logits.shape[1] + first, least)
+        while bits:
+            children[count] = dense[parent, first + popcount(~bits & (bits - 1))]
+            count += children[count] >= 0
+            bits &= bits - 1
+    for code in range(whole, dense.shape[1]):
+        children[count] = dense[parent, code]
+        count += children[count] >= 0
+    return count
+
+
+@inline
+def _sparse_children(
+    children: Ints, logits: Floats, row: int, least: float, codes: Ints, first: int, stop: int
+) -> int:
+    """The same by gathering the logit of each edge, with no branch to mispredict."""
+    count = 0
+    for node in range(first, stop):
+        children[count] = node
+        count += (codes[node] == END) | (not logits[row, max(codes[node], 0)] < least)
+    return count
 
 
 @inline

@@ -3,16 +3,21 @@
 import math
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from espalier.arrays import Floats
 from espalier.jit import vector_kernel
 
 _LOG2_E = np.float32(math.log2(math.e))
-_REACH = np.float32(100)  # Powers of two: millions of such terms still sum within float32.
+_REACH = np.float32(70)  # Millions of terms of exp(70) still sum within float32.
 
-# The Taylor series of 2^f, highest term first. On [-1/2, 1/2] it is off by under 2e-7.
-_C6, _C5, _C4, _C3, _C2, _C1, _C0 = (
-    np.float32(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1)
+# Adding this to a float rounds it to a whole number n, and leaves n + 127 in its lowest bits.
+_ROUNDER = np.float32(1.5 * 2**23 + 127)
+_ROUNDER_BITS = _ROUNDER.view(np.int32)
+
+# A polynomial that is within 2e-7 of 2^f on [-1/2, 1/2].
+_C0, _C1, _C2, _C3, _C4, _C5 = (
+    Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(kind=Polynomial).coef.astype(np.float32)
 )
 
 
@@ -33,12 +38,14 @@ def log_sum_exp(logits: Floats, row: int) -> float:
 def _sum_exp(logits: Floats, row: int, shift: float) -> float:
     """Sum exp(logit - shift) as 2^n * 2^f: n goes straight into a float's exponent, f into the series."""
     total = np.float32(0)
+    # As constants, the limits would compile to a compare and a blend rather than one instruction each.
+    low, high = shift - shift - _REACH, shift - shift + _REACH
     for code in range(logits.shape[1]):
-        power = (logits[row, code] - shift) * _LOG2_E
-        power = -_REACH if power < -_REACH else power  # Unlike min and max, these keep a NaN.
-        power = _REACH if power > _REACH else power
-        whole = np.rint(power)
-        f = power - whole
-        series = (((((_C6 * f + _C5) * f + _C4) * f + _C3) * f + _C2) * f + _C1) * f + _C0
-        total += series * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
+        gap = logits[row, code] - shift
+        gap = low if gap < low else gap  # Unlike min and max, these keep a NaN.
+        gap = high if gap > high else gap
+        bits = np.float32(gap * _LOG2_E + _ROUNDER).view(np.int32)
+        f = gap * _LOG2_E - np.float32(np.int32(bits - _ROUNDER_BITS))
+        series = ((((_C5 * f + _C4) * f + _C3) * f + _C2) * f + _C1) * f + _C0
+        total += series * np.int32(bits << 23).view(np.float32)
     return float(total)

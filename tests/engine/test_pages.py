@@ -1,0 +1,152 @@
+"""Pages against the reference page, which is worked out here by scoring every item."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from espalier.catalog.filters.parser import parse
+from espalier.engine.explain import explain
+from espalier.engine.recommend import recommend
+from espalier.engine.requests import Boost, Cap, Request, Slot
+from tests.engine.catalogs import TableModel, snapshot_of
+from tests.support.tables import TableDecoder
+
+FILTERS = {
+    "price < 30": lambda item: item["price"] < 30,
+    "price > 95": lambda item: item["price"] > 95,
+    "price > 999": lambda item: False,
+    "sale": lambda item: item["sale"],
+    "brand != 'b0'": lambda item: item["brand"] not in ("b0", None),
+}
+
+
+def make_catalog(seed, size):
+    random = np.random.default_rng(seed)
+    items = [
+        {
+            "id": f"i{number}",
+            "available": bool(random.random() < 0.9),
+            "price": float(random.integers(100)),
+            "sale": bool(random.random() < 0.3),
+            "brand": None if number and random.random() < 0.1 else f"b{int(5 * random.random() ** 2)}",
+        }
+        for number in random.permutation(size)
+    ]
+    sids = {item["id"]: random.integers(0, 6, 3).tolist() for item in items}
+    model = TableModel(sids, TableDecoder.random(3, 6, owners=4, seed=seed))
+    return items, snapshot_of(model, **{name: [item[name] for item in items] for name in items[0]})
+
+
+def reference_page(items, model, asked):
+    """(ID, source, score, boost) for each place, and the IDs that are eligible."""
+    scores = model.decoder.score([model.sids[item["id"]] for item in items], min(3, len(asked["history"])))
+    ranked = [
+        item
+        | {
+            "score": score,
+            "boost": math.prod(factor for text, factor in asked["boosts"] if FILTERS[text](item)),
+        }
+        for item, score in zip(items, scores, strict=True)
+        if item["available"]
+        and item["id"] not in asked["history"]
+        and (asked["filter"] is None or FILTERS[asked["filter"]](item))
+    ]
+    ranked.sort(key=lambda item: (-item["score"] - math.log(item["boost"]), item["id"].encode()))
+    places = {}
+
+    def fill(position, source, passes):
+        taken = [item for item, _ in places.values()]
+        for item in ranked:
+            over = any(
+                item[name] is not None and sum(other[name] == item[name] for other in taken) >= most
+                for name, most in asked["caps"]
+            )
+            if passes(item) and item not in taken and not over:
+                places[position] = item, source
+                return
+
+    for text, positions in asked["slots"]:
+        for position in positions:
+            if position <= asked["k"] and position not in places:
+                fill(position, "slot", FILTERS[text])
+    for position in range(1, asked["k"] + 1):
+        if position not in places:
+            fill(position, "model", lambda item: True)
+    page = [
+        (item["id"], source, item["score"], item["boost"]) for _, (item, source) in sorted(places.items())
+    ]
+    return page, {item["id"]: item for item in ranked}
+
+
+filters = st.sampled_from(list(FILTERS))
+asks = st.fixed_dictionaries(
+    {
+        "history": st.lists(st.sampled_from(["i0", "i1", "i2", "i3"]), max_size=5),
+        "k": st.sampled_from([1, 4, 12, 30]),
+        "filter": st.none() | filters,
+        "boosts": st.lists(st.tuples(filters, st.sampled_from([0.03, 1.7, 400.0])), max_size=2),
+        "slots": st.lists(st.tuples(filters, st.lists(st.integers(1, 14), max_size=3)), max_size=3),
+        "caps": st.lists(
+            st.tuples(st.sampled_from(["brand", "sale", "price"]), st.integers(1, 4)), max_size=2
+        ),
+        "effort": st.sampled_from([{}, {"exact": True}, {"beam": 1}]),
+    }
+)
+
+
+def request_for(asked, schema):
+    return Request(
+        history=asked["history"],
+        k=asked["k"],
+        filter=asked["filter"] and parse(asked["filter"], None, schema),
+        boosts=[Boost(parse(text, None, schema), factor) for text, factor in asked["boosts"]],
+        slots=[Slot(parse(text, None, schema), positions) for text, positions in asked["slots"]],
+        caps=[Cap(*cap) for cap in asked["caps"]],
+        **asked["effort"],
+    )
+
+
+@settings(max_examples=200)
+@given(st.integers(0, 999), st.sampled_from([5, 40, 200]), st.lists(asks, min_size=1, max_size=3))
+def test_a_certified_page_is_the_reference_page(seed, size, batch):
+    items, snapshot = make_catalog(seed, size)
+    requests = [request_for(asked, snapshot.items.schema) for asked in batch]
+    for asked, page in zip(batch, recommend(snapshot, requests).pages, strict=True):
+        expected, eligible = reference_page(items, snapshot.model, asked)
+        shown = [eligible[item.id] for item in page.items]
+        assert len({item.id for item in page.items}) == len(shown)
+        assert [item.score for item in page.items] == pytest.approx([one["score"] for one in shown], abs=1e-4)
+        assert [item.boost for item in page.items] == pytest.approx([one["boost"] for one in shown])
+        assert page.exhausted == (len(shown) < asked["k"])
+
+        def fits(chosen, caps=asked["caps"]):
+            counts = [
+                (Counter(item[name] for item in chosen if item[name] is not None), most)
+                for name, most in caps
+            ]
+            return all(max(count.values(), default=0) <= most for count, most in counts)
+
+        assert fits(shown)
+        if page.exhausted:
+            assert not any(fits([*shown, item]) for item in eligible.values() if item not in shown)
+        assert page.certified or "beam" in asked["effort"]
+        if page.certified:
+            assert [(item.id, item.source) for item in page.items] == [place[:2] for place in expected]
+
+
+@given(st.integers(0, 999), asks)
+def test_explain_agrees_with_the_page(seed, asked):
+    items, snapshot = make_catalog(seed, 12)
+    _, eligible = reference_page(items, snapshot.model, asked)
+    for item in items:
+        told = explain(snapshot, request_for(asked, snapshot.items.schema), item["id"])
+        assert told.eligible == (item["id"] in eligible)
+        assert told.sid == snapshot.model.sids[item["id"]]
+        assert told.score == pytest.approx(sum(told.level_scores))
+        if told.eligible:
+            expected = eligible[item["id"]]
+            assert (told.score, told.boost) == pytest.approx((expected["score"], expected["boost"]), abs=1e-4)
