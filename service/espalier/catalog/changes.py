@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from espalier.catalog.schema import Kind, Schema, shown
+from espalier.catalog.schema import Kind, Schema, shown, suggestion
 from espalier.catalog.values import SECOND, Value, format_time, from_json, from_text, is_text, json_or_text
 from espalier.errors import InvalidInput
 
@@ -12,6 +12,7 @@ MOST_AHEAD = 300 * SECOND
 MOST_SID_CODES = 64
 
 _CONTROL_KINDS = {"_delete": Kind.BOOLEAN, "_as_of": Kind.TIME, "_sid_map": Kind.TEXT}
+_NOT_ATTRIBUTES = {"available", "_sid", *_CONTROL_KINDS}
 _GUARDS = ("available", "_delete", "_as_of")  # If one of these is unreadable, the item must not be served.
 
 
@@ -27,7 +28,7 @@ class Change:
 
 def parse_change(record: object, schema: Schema, now: int) -> Change:
     """The change that a JSON object, or a row of a file, describes. Any fault refuses it."""
-    change, problems = _read(record, schema, now, raw=False)
+    change, problems = _read(record, schema, now, strict=True)
     if change is None or problems:
         raise InvalidInput(problems[0] if change is None else f"item {shown(change.id)}: {problems[0]}")
     return change
@@ -49,7 +50,7 @@ def salvage_change(record: object, schema: Schema, logged_at: int) -> tuple[Chan
     An unknown attribute is ignored, and an unreadable one becomes null. An unreadable `available`,
     `_delete` or `_as_of` makes the item unavailable.
     """
-    return _dated(*_read(record, schema, logged_at, raw=False), logged_at)
+    return _dated(*_read(record, schema, logged_at), logged_at)
 
 
 def parse_entry(entry: Mapping[Any, Any], schema: Schema, logged_at: int) -> tuple[Change | None, list[str]]:
@@ -69,7 +70,9 @@ def _dated(change: Change | None, problems: list[str], logged_at: int) -> tuple[
     return change, problems
 
 
-def _read(record: object, schema: Schema, now: int, raw: bool) -> tuple[Change | None, list[str]]:
+def _read(
+    record: object, schema: Schema, now: int, *, raw: bool = False, strict: bool = False
+) -> tuple[Change | None, list[str]]:
     if not isinstance(record, Mapping):
         return None, [f"a change is an object with an id, not {shown(record)}"]
     if "id" not in record:
@@ -78,12 +81,16 @@ def _read(record: object, schema: Schema, now: int, raw: bool) -> tuple[Change |
         return None, [f"id: expected text that is not empty, got {shown(record['id'])}"]
     change, problems, suspect = Change(record["id"]), [], False
     for name, value in record.items():
+        if strict and problems:
+            break
         try:
-            if name != "id":
-                _read_field(change, str(name), value, schema, now, raw)
+            if name in _NOT_ATTRIBUTES or name in schema:
+                _read_field(change, name, value, schema, now, raw)
+            elif name != "id":  # A suggestion is slow, and a feed may repeat its mistake in every entry.
+                hint = suggestion(str(name), [*schema, *_NOT_ATTRIBUTES]) if strict else ""
+                problems.append(f"unknown attribute {shown(name)}{hint}")
         except InvalidInput as error:
-            known = name in schema or name in _CONTROL_KINDS or name in ("available", "_sid")
-            problems.append(f"{name}: {error}" if known else str(error))
+            problems.append(f"{name}: {error}")
             suspect |= name in _GUARDS
             if name in schema:
                 change.fields[name] = None
@@ -98,7 +105,7 @@ def _read_field(change: Change, name: str, given: Any, schema: Schema, now: int,
     if name == "_sid":
         change.sid = _sid((json_or_text(given) if given else None) if raw else given)
         return
-    kind = Kind.BOOLEAN if name == "available" else _CONTROL_KINDS.get(name) or schema.kind(name)
+    kind = Kind.BOOLEAN if name == "available" else _CONTROL_KINDS.get(name) or schema[name]
     value = from_text(kind, given) if raw else from_json(kind, given)
     if name == "_delete":
         change.delete = bool(value)
@@ -124,5 +131,5 @@ def _sid(codes: object) -> tuple[int, ...] | None:
 
 def _is_code(code: Any) -> bool:
     return (
-        type(code) in (int, float) and 0 <= code < 2**31 and code == int(code)
+        type(code) in (int, float) and 0 <= code < 10**9 and code == int(code)
     )  # gRPC's numbers are floats.

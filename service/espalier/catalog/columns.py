@@ -29,7 +29,10 @@ class Column(ABC):
 
     @classmethod
     def blank(cls, size: int) -> Self:
-        return cls.from_arrow(pa.nulls(size, cls.kind.arrow))
+        column = cls.from_arrow(pa.nulls(0, cls.kind.arrow))
+        column.cells = with_room(column.cells, size)
+        column.cells[:size] = cls.null
+        return column
 
     @classmethod
     @abstractmethod
@@ -221,8 +224,8 @@ COLUMNS: dict[Kind, type[Column]] = {
 
 def contiguous(chunked: pa.ChunkedArray) -> pa.Array:
     """One array, with 64-bit offsets where its chunks together could overflow 32."""
-    if chunked.num_chunks == 1:
-        return chunked.chunk(0)
+    if chunked.num_chunks <= 1:
+        return chunked.chunk(0) if chunked.num_chunks else pa.nulls(0, chunked.type)
     wide = {pa.string(): pa.large_string(), Kind.LIST.arrow: pa.large_list(pa.large_string())}
     return chunked.cast(wide.get(chunked.type, chunked.type)).combine_chunks()
 

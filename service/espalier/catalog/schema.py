@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
+from itertools import islice
 from typing import Self
 
 import pyarrow as pa
@@ -106,6 +107,9 @@ class Schema(Mapping[str, Kind]):
     def __getitem__(self, name: str) -> Kind:
         return self._kinds[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._kinds
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._kinds)
 
@@ -130,6 +134,6 @@ def shown(value: object) -> str:
 
 def suggestion(name: str, names: Iterable[str]) -> str:
     """The end of a message that points from a mistyped name to the nearest of `names`, if one is near."""
-    by_folded = {known.casefold(): known for known in names}
+    by_folded = {known[:100].casefold(): known for known in islice(names, 500)}  # The names may be a user's.
     nearest = difflib.get_close_matches(name[:100].casefold(), by_folded, n=1, cutoff=0.5)
     return f"; did you mean {shown(by_folded[nearest[0]])}?" if nearest else ""

@@ -234,6 +234,9 @@ class ItemTable:
         kinds = dict(Schema.of(table.drop_columns(clocked + hidden)))
         if SID in hidden:
             kinds[SID] = Kind.TEXT
+            spelled = pc.match_substring_regex(table[SID].cast(pa.large_string()), r" \d{1,9}(,\d{1,9})*$")
+            if not pc.all(spelled, min_count=0).as_py():
+                raise InvalidInput("a SID is not a list of codes")
         deleted = _flags(table, DELETE, null=False)
         return cls(
             _read_ids(table),

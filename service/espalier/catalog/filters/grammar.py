@@ -73,7 +73,7 @@ def read_syntax(text: str) -> Syntax:
         hint = "".join(f": {hint}" for marks, hint in _STRAY_HINTS.items() if error.char in marks)
         raise InvalidFilter(f"unexpected {shown(error.char)}{hint}", error.pos_in_stream + 1) from None
     except UnexpectedToken as error:
-        wanted = _wanted(set(error.interactive_parser.accepts()))
+        wanted = _wanted(error.interactive_parser.accepts() or {"$END"})  # Lark lists none once complete.
         if error.token.type == "$END":
             raise InvalidFilter(f"the filter ends early: expected {wanted}", len(text.rstrip()) + 1) from None
         raise InvalidFilter(

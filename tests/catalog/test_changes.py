@@ -1,0 +1,184 @@
+import random
+import re
+from datetime import timedelta
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from espalier.catalog.apply import apply_changes
+from espalier.catalog.changes import Change, parse_change, parse_changes, parse_entry, salvage_change
+from espalier.catalog.table import ItemTable
+from espalier.catalog.values import DAY, SECOND
+from espalier.errors import InvalidInput
+from tests.support.catalog import ATTRIBUTES, SCHEMA, START, micros, table_of
+
+NOW = micros(START)
+BLANK = {"available": False} | dict.fromkeys(SCHEMA)
+SEED = {"id": "A", **BLANK, "available": True, "price": 5.0, "brand": "Acme"}
+
+
+def apply(items, *records, at=NOW):
+    return apply_changes(items, parse_changes(records, SCHEMA, at), at, "map-1")
+
+
+def live(items):
+    return {record["id"]: record for record in items.to_arrow(np.flatnonzero(~items.deleted)).to_pylist()}
+
+
+@st.composite
+def logs(draw):
+    fields = st.fixed_dictionaries({}, optional={"available": st.booleans(), **ATTRIBUTES}).filter(len)
+    entry = st.tuples(st.sampled_from("AB"), fields | st.just({"_delete": True}), st.integers(-4, 0))
+    return [
+        {"id": id, **fields, "_as_of": START + timedelta(seconds=seconds)}
+        for id, fields, seconds in draw(st.lists(entry, max_size=8))
+    ]
+
+
+@settings(max_examples=200)
+@given(logs(), st.integers(0, 8))
+def test_any_order_of_arrival_equals_time_order_across_a_checkpoint(tmp_path_factory, log, split):
+    expected = {"A": SEED}
+    for record in sorted(log, key=lambda record: record["_as_of"]):
+        before = expected.pop(record["id"], BLANK)
+        if "_delete" not in record:
+            expected[record["id"]] = before | {name: record[name] for name in record if name != "_as_of"}
+
+    items, folder = table_of([SEED]), tmp_path_factory.getbasetemp()
+    apply(items, *log[:split])
+    items.take(np.arange(len(items))[::-1]).save(folder)
+    items = ItemTable.load(folder)
+    apply(items, *log[split:])
+    assert live(items) == expected
+    assert not (items.available & items.deleted).any()
+
+
+def test_unknown_and_deleted_ids_stay_unavailable_until_told():
+    items = table_of([SEED])
+    applied = apply(
+        items, {"id": "A", "_delete": True}, {"id": "B", "price": 1}, {"id": "C", "_delete": True}
+    )
+    assert (applied.rows, applied.arrived) == ([0, 1, 2], [1])
+    assert items.values(np.array([0]), ["brand"]) == [{"brand": "Acme"}]  # It still counts as history.
+    assert apply(items, {"id": "A", "price": 2}).arrived == [0]
+    assert live(items) == {"A": {"id": "A", **BLANK, "price": 2}, "B": {"id": "B", **BLANK, "price": 1}}
+    assert apply(items, {"id": "A", "available": True}).arrived == []
+    assert items.available.tolist() == [True, False, False]
+
+
+def test_a_stale_change_is_dropped_field_by_field():
+    items, earlier = table_of([SEED]), "2025-02-28"
+    apply(items, {"id": "A", "price": 7})
+    assert apply(items, {"id": "A", "price": 6, "_as_of": earlier}).dropped == 1
+    assert apply(items, {"id": "A", "price": 6, "brand": "New", "_as_of": earlier}).dropped == 0
+    assert live(items)["A"] == SEED | {"price": 7, "brand": "New"}
+
+
+def test_tombstones_last_thirty_days():
+    items = table_of([SEED, {"id": "B"}])
+    assert not items.expired(NOW).any()
+    apply(items, {"id": "A", "_delete": True})
+    assert items.expired(NOW + 30 * DAY).tolist() == [False, False]
+    assert items.expired(NOW + 30 * DAY + 1).tolist() == [True, False]
+
+
+def test_a_given_sid_holds_only_for_its_map(tmp_path):
+    items = table_of([SEED])
+    apply(items, {"id": "B", "_sid": [1, 0.0]}, {"id": "C", "_sid": [4, 5, 6], "_sid_map": "map 2"})
+    apply(items, {"id": "D", "_sid": [1, 2, 3, 4]})
+    items.save(tmp_path)
+    items, rows, none = ItemTable.load(tmp_path), np.arange(4), [-1, -1, -1]
+    assert items.given_sids(rows, "map-1", 3).tolist() == [none, [1, 0, -1], none, none]
+    assert items.given_sids(rows, "map 2", 3).tolist() == [none, none, [4, 5, 6], none]
+    assert items.schema == SCHEMA
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ([], "a change is an object"),
+        ({"id": "A", "delete": True}, "did you mean '_delete'?"),
+        ({"price": 1}, "a change needs an id"),
+        ({"id": 7}, "id: expected text"),
+        ({"id": ""}, "id: expected text"),
+        ({"id": "\ud800"}, "id: expected text"),
+        ({"id": "A", "prise": 1}, "item 'A': unknown attribute 'prise'; did you mean 'price'?"),
+        ({"id": "A", "price": "9.5"}, "price: expected a finite number, got '9.5'"),
+        ({"id": "A", "price": True}, "price: expected a finite number"),
+        ({"id": "A", "price": float("nan")}, "price: expected a finite number"),
+        ({"id": "A", "price": 10**400}, "price: expected a finite number"),
+        ({"id": "A", "available": None}, "available: expected true or false"),
+        ({"id": "A", "available": "false"}, "available: expected true or false"),
+        ({"id": "A", "tags": "DE"}, "tags: expected a list of text"),
+        ({"id": "A", "tags": ["DE", None]}, "tags: expected a list of text"),
+        ({"id": "A", "added": "1701010100000"}, "added: expected an ISO 8601"),
+        ({"id": "A", "added": "0001-01-01T00:00+01:00"}, "added: expected an ISO 8601"),
+        ({"id": "A", "_as_of": "2025-03-01T00:05:01Z"}, "more than five minutes ahead"),
+        ({"id": "A", "_sid": [1, -1]}, "_sid: expected a list of codes"),
+        ({"id": "A", "_sid": []}, "_sid: expected a list of codes"),
+    ],
+)
+def test_strict_parsing_names_the_fault(record, message):
+    with pytest.raises(InvalidInput, match=r"^items\[1\]: .*" + re.escape(message)):
+        parse_changes([{"id": "fine"}, record], SCHEMA, NOW)
+
+
+def test_a_raw_entry_means_what_its_json_twin_does():
+    raw = {"id": "007", "available": "False", "price": " 9.5", "cost": "", "brand": " 7 ", "sale": "1"}
+    raw |= {
+        "added": "2025-03-01 01:00:00+01:00",
+        "tags": '["é"]',
+        "_sid": "[1,2]",
+        "_as_of": "2025-03-01T00:05Z",
+    }
+    fields = {"available": False, "price": 9.5, "cost": None, "brand": " 7 ", "sale": True}
+    twin = {"id": "007", **fields, "added": START, "tags": ["é"], "_sid": [1, 2], "_as_of": raw["_as_of"]}
+    expected = Change("007", fields | {"added": NOW, "tags": ("é",)}, as_of=NOW + 300 * SECOND, sid=(1, 2))
+    assert parse_entry({name.encode(): raw[name].encode() for name in raw}, SCHEMA, NOW) == (expected, [])
+    assert parse_change(twin, SCHEMA, NOW) == expected
+
+
+@pytest.mark.parametrize(
+    ("fault", "effect"),
+    [
+        ({"colour": "red"}, {}),
+        ({"price": "9,5"}, {"price": None}),
+        ({"price": "1_0"}, {"price": None}),
+        ({"price": "inf"}, {"price": None}),
+        ({"brand": b"\xff"}, {"brand": None}),
+        ({"tags": "DE,FR"}, {"tags": None}),
+        ({"tags": "[" * 100_000}, {"tags": None}),
+        ({"_sid": "1 2"}, {}),
+        ({"available": "maybe"}, {"available": False}),
+        ({"available": ""}, {"available": False}),
+        ({"_delete": "perhaps"}, {"available": False}),
+        ({"_as_of": "yesterday"}, {"available": False}),
+        ({"_as_of": "2025-03-02"}, {"available": False}),
+    ],
+)
+def test_a_raw_entrys_other_fields_apply_despite_a_fault(fault, effect):
+    change, problems = parse_entry(fault | {"id": "A", "cost": "1", "available": "true"} | fault, SCHEMA, NOW)
+    assert change == Change("A", {"cost": 1.0, "available": True} | effect, as_of=NOW)
+    assert len(problems) == 1
+    assert next(iter(fault)) in problems[0]
+
+
+def test_any_entry_is_applied_or_reported():
+    names = ["id", "available", "_delete", "_as_of", "_sid", "_sid_map", "", "_x", "a\nb", *SCHEMA]
+    texts = ["", "A", "true", "1", "-1e999", "null", "[]", "[1]", "[NaN]", '["\\ud800"]', '["a"]', "9" * 5000]
+    texts += ["2025-03-01", "9999-12-31T23:59:59-23:00", "2025-02-30", "\0", "é", "1969-01-01"]
+    others = [None, True, 1, 2**70, float("inf"), [], [[]], {}, [1.5], [2**31], ["a"]]
+    generator, items, applied = random.Random(0), table_of([SEED]), 0
+    for step in range(3000):
+        raw = step % 2
+        values = [*texts, generator.randbytes(3)] if raw else texts + others
+        record = {"id": "A"} | {name: generator.choice(values) for name in generator.sample(names, 3)}
+        change, problems = (parse_entry if raw else salvage_change)(record, SCHEMA, NOW + step)
+        assert change or problems
+        assert all(problem.isprintable() and len(problem) < 250 for problem in problems)
+        applied += len(apply_changes(items, [change] if change else [], NOW, "map").rows)
+    assert applied > 2000
+    items.to_arrow().validate(full=True)
+    assert items.given_sids(np.arange(len(items)), "map", 3).max() <= 1
