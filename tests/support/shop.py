@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from espalier.models.builtin.model import BuiltinModel
-from espalier.training.fit import Settings, train
+from espalier.training.fit import train
+from espalier.training.settings import Settings
 from espalier.training.synthetic import make_shop
 
 

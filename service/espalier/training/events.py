@@ -64,6 +64,13 @@ class Events:
         """The items that the same user had before `event`, oldest first."""
         return self.items[self.firsts[event] : event]
 
+    def repeats(self, cases: Ints) -> Bools:
+        """Whether each of these events is of an item that its user had before."""
+        return np.array([self.items[case] in self.history(case) for case in cases], bool)
+
+    def without_content(self) -> Self:
+        return replace(self, catalog=self.catalog.select(["id"]))
+
     def only(self, kept: Bools) -> Self:
         users = self.firsts[kept]
         return type(self)(
@@ -117,6 +124,8 @@ def sample(positions: Ints, most: int) -> Ints:
 
 def newest_items(catalog: pa.Table, share: float) -> Bools:
     """The newest `share` of the catalog by `added`. An item with a blank there is never among them."""
+    if not 0 < share < 1:
+        raise InvalidInput(f"--cold takes a share between 0 and 1, such as 0.02, not {share}")
     if "added" not in catalog.column_names or not pa.types.is_timestamp(catalog["added"].type):
         raise InvalidInput("--cold needs --items with a column of dates named added")
     dated = len(catalog) - catalog["added"].null_count

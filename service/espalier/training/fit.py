@@ -1,73 +1,162 @@
-"""A training run, from events and items to the best model that it finds."""
+"""A training run: epochs of learning, each checked on validation events through the engine."""
 
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
+from rich.progress import Progress
 
-from espalier.arrays import Floats, Ints
-from espalier.models.builtin.content import Content, Source
+from espalier.arrays import Ints
+from espalier.catalog.files import SidMap
+from espalier.errors import InvalidInput
 from espalier.models.builtin.items import KnownItems
 from espalier.models.builtin.model import BuiltinModel
-from espalier.models.builtin.network import Network, Shape
-from espalier.training.events import Events, Split, divide
-from espalier.training.features import describe_content, describe_for_sids
-from espalier.training.learner import DROPOUT, X, Learner, batches
-from espalier.training.sids import group_codes_of, make_sids
+from espalier.models.builtin.network import Network
+from espalier.training import metrics, overlap
+from espalier.training.events import Events, divide, newest_items, sample
+from espalier.training.learner import Learner, batches
+from espalier.training.ranking import Ranker
+from espalier.training.settings import Settings, plan_batch, plan_epochs, plan_validation
+from espalier.training.start import Start, begin
+
+_DEFAULTS = Settings()
+_LEAST_VALIDATION = 200  # With fewer events, choosing between models would be choosing by noise.
+_MOST_REPEATS = 0.05  # Where more events than this repeat an item, validation leaves seen items in.
+_MOST_DOUBLINGS = 3
 
 
-@dataclass(frozen=True)
-class Settings:
-    split: Split | None = None
-    epochs: int | None = None
-    seed: int = 0
-    device: str = "cpu"
+def train(
+    events: pa.Table,
+    items: pa.Table | None = None,
+    settings: Settings = _DEFAULTS,
+    *,
+    origin: SidMap | BuiltinModel | None = None,
+    device: str = "cpu",
+    progress: Progress | None = None,
+    on_best: Callable[[BuiltinModel], None] = lambda _: None,
+) -> BuiltinModel:
+    """The best model of a run, on the CPU. `on_best` gets each that is the best so far, and last this one."""
+    progress = progress or Progress(disable=True)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(settings.seed)
+        task = progress.add_task("Making SIDs", total=None)
+        everything = Events.of(events, items)
+        training, cases = _hold_out(everything, settings)
+        start = begin(training, settings, origin)
+        validation = _Validation(start.model, everything, sample(cases, plan_validation(training)))
+        progress.remove_task(task)
+
+        earlier = origin.record if isinstance(origin, BuiltinModel) else {}
+        record = {
+            "settings": asdict(settings),
+            "events": len(training),
+            "sketch": overlap.sketch(training.fingerprints, earlier.get("sketch", ())),
+        }
+        epochs = settings.epochs or plan_epochs(training, refreshing=bool(earlier))
+        best = _run(start, validation, epochs, settings, device, record, progress, on_best)
+    if validation.decisive:
+        task = progress.add_task("Weighing repeats and lookalikes", total=None)
+        best = _balance(best, validation)
+        progress.remove_task(task)
+    on_best(best)
+    return best
 
 
-def prepare(training: Events, settings: Settings):
-    catalog = training.catalog
-    source = Source(
-        [
-            f.name
-            for f in catalog.schema
-            if f.name != "id" and (pa.types.is_string(f.type) or pa.types.is_list(f.type))
-        ]
-    )
-    content = Content.fit(catalog, source)
-    described = describe_content(content, catalog, settings.seed)
-    sids = make_sids(describe_for_sids(described, training, settings.seed), settings.seed)
-    order = np.lexsort(sids.T[::-1])
-    training, sids, described = training.with_items(order), sids[order], described[order]
-    content = content.take(order)
+def _hold_out(everything: Events, settings: Settings) -> tuple[Events, Ints]:
+    """The events to train on, and the positions in `everything` of those that validate."""
+    division = divide(everything, settings.split)
+    warm = np.ones(len(everything.catalog), bool)
+    if settings.cold:
+        warm = ~newest_items(everything.catalog, settings.cold)
+    training = everything.only(division.training & warm[everything.items]).with_items(np.flatnonzero(warm))
+    if not len(training):
+        raise InvalidInput("no events are left to train on once the others are held out")
+    return training, division.validation[warm[everything.items[division.validation]]]
+
+
+class _Validation:
+    def __init__(self, model: BuiltinModel, events: Events, cases: Ints) -> None:
+        # Items that are held out as cold get no content here, so that nothing about them shapes the model.
+        self._ranker = Ranker.of(model, events.without_content(), np.ones(len(events.catalog), bool), "cpu")
+        self._cases, self._wanted = cases, events.items[cases]
+        self._filter_seen = events.repeats(cases).sum() <= _MOST_REPEATS * len(cases)
+        self.decisive = len(cases) >= _LEAST_VALIDATION
+
+    def measure(self, model: BuiltinModel) -> dict[str, float]:
+        if not len(self._cases):
+            return {}
+        ranked = self._ranker.with_model(model).rank(self._cases, 10, filter_seen=self._filter_seen).items
+        return {
+            f"{metric.__name__}@10": float(metric(ranked, self._wanted, 10).mean())
+            for metric in (metrics.recall, metrics.ndcg)
+        }
+
+
+def _run(
+    start: Start,
+    validation: _Validation,
+    epochs: int,
+    settings: Settings,
+    device: str,
+    record: Mapping[str, Any],
+    progress: Progress,
+    on_best: Callable[[BuiltinModel], None],
+) -> BuiltinModel:
+    events, best = start.events, start.model
+    learner = Learner(start, epochs * len(events), device)
     rng = np.random.default_rng(settings.seed)
-    known = KnownItems(
-        training.catalog["id"].combine_chunks().cast(pa.large_string()),
-        sids,
-        X("INIT", 0.02) * rng.standard_normal((len(sids), int(X("W", 64))), np.float32),
-        np.zeros(len(sids), np.float32),
-        *content.lookalikes(int(X("K", 16))),
-    )
-    return training, content, described, known
+    patience = math.inf if settings.epochs else max(3, epochs // 3)
+    curve: list[dict[str, float]] = []
+    best_epoch = 0
+    task = progress.add_task("Training", total=epochs * len(events))
+    for epoch in range(1, epochs + 1):
+        losses = []
+        for batch in batches(events, best.window, plan_batch(events), rng):
+            losses.append(learner.step(batch))
+            progress.update(task, completed=learner.events_seen)
+        model = _with(best, *learner.export(), {**record, "epoch": epoch, "curve": curve})
+        figures = {"loss": float(np.mean(losses)), **validation.measure(model)}
+        curve.append({"epoch": epoch, **figures})
+        if not progress.disable:
+            shown = "  ".join(f"{name} {value:.4f}" for name, value in figures.items())
+            progress.console.print(f"epoch {epoch}/{epochs}  {shown}")
+        if (
+            not best_epoch
+            or not validation.decisive
+            or figures["ndcg@10"] >= curve[best_epoch - 1]["ndcg@10"]
+        ):
+            best, best_epoch = model, epoch
+            on_best(best)
+        elif epoch - best_epoch >= patience:
+            break
+    progress.remove_task(task)
+    return best
 
 
-def train(events: pa.Table, items: pa.Table | None = None, settings: Settings = Settings()) -> BuiltinModel:
-    everything = Events.of(events, items)
-    training, content, described, known = prepare(
-        everything.only(divide(everything, settings.split).training), settings
-    )
-    torch.manual_seed(settings.seed)
-    rng = np.random.default_rng(settings.seed)
-    network = Network(Shape(group_codes_of(known.sids), 30), DROPOUT)
-    learner = Learner(
-        network, known, described, np.bincount(training.items, minlength=len(known.sids)), "cpu"
-    )
-    epochs, done = settings.epochs or 10, 0
-    for _ in range(epochs):
-        for batch in batches(training, 30, int(np.clip(len(training) // 64, 64, 1024)), rng):
-            learner.step(batch, done / (epochs * len(training)))
-            done += (batch >= 0).sum()
-    return BuiltinModel(*learner.export(), content, hashlib.sha256(known.sids.tobytes()).hexdigest(), {})
+def _balance(model: BuiltinModel, validation: _Validation) -> BuiltinModel:
+    """Double the odds of repeats, and then of lookalikes, for as long as validation gains by it.
+
+    The generator does better on the events that it has learned than on new ones, so training overrates it.
+    """
+    figures = validation.measure(model)
+    for kind in range(2):
+        for _ in range(_MOST_DOUBLINGS):
+            network = copy.deepcopy(model.network)
+            network.pointer_gate.bias[kind] += math.log(2)
+            trial = _with(model, network, model.known, model.record)
+            tried = validation.measure(trial)
+            if tried["ndcg@10"] <= figures["ndcg@10"]:
+                break
+            model, figures = trial, tried
+    return _with(model, model.network, model.known, {**model.record, "validation": figures})
+
+
+def _with(
+    model: BuiltinModel, network: Network, known: KnownItems, record: Mapping[str, Any]
+) -> BuiltinModel:
+    return BuiltinModel(network, known, model.content, model.sid_map, record)

@@ -14,6 +14,7 @@ from espalier.arrays import Floats, Ints
 from espalier.models.builtin.items import KnownItems
 from espalier.models.builtin.network import Network
 from espalier.training.events import Events
+from espalier.training.start import Start
 
 X = lambda name, default: float(os.environ.get(name, default))
 DROPOUT = X("DROP", 0.4)
@@ -52,12 +53,12 @@ class Learner:
     Only the rows that a batch touches are computed and updated, so a step costs the same in any catalog.
     """
 
-    def __init__(
-        self, network: Network, start: KnownItems, features: Floats, counts: Ints, device: str
-    ) -> None:
-        self.network = network.to(device)
+    def __init__(self, beginning: Start, planned_events: int, device: str) -> None:
+        self.network = network = copy.deepcopy(beginning.model.network).to(device).train().requires_grad_()
+        self.events_seen, self._planned_events = 0, planned_events
+        start, features, shape = beginning.model.known, beginning.features, network.shape
+        counts = np.bincount(beginning.events.items, minlength=len(features))
         self._start, self._device = start, device
-        shape = network.shape
         self._features, self._lookalikes, self._similarity = (
             torch.as_tensor(array, device=device) for array in (features, start.lookalikes, start.similarity)
         )
@@ -89,8 +90,10 @@ class Learner:
         self._chance = torch.as_tensor(chance / chance.sum(), device=device)
         self._cumulative = self._chance.cumsum(0)
 
-    def step(self, batch: Ints, progress: float) -> float:
-        """Learn from one batch, at `progress` between 0 and 1 through the run. Returns the loss per event."""
+    def step(self, batch: Ints) -> float:
+        """Learn from one batch, and return its loss per event."""
+        progress = self.events_seen / self._planned_events
+        self.events_seen += int((batch >= 0).sum())
         windows = torch.as_tensor(batch, device=self._device).long()
         negatives, log_weights = self._draw_negatives()
         rows, inverse = torch.cat([windows.clamp(min=0).flatten(), negatives]).unique(return_inverse=True)
@@ -170,7 +173,7 @@ class Learner:
         credit = (generated - mixed).exp().detach()
         codes = self._codes[targets]
         logits = self.network.code_logits(
-            states if not X("DET", 0) else states.detach(), codes, 0
+            states if not X("DET", 1) else states.detach(), codes, 0
         ).log_softmax(1)
         taught = log_shares.detach().exp()
         taught = (
@@ -178,7 +181,7 @@ class Learner:
             * (1 - generated.detach().exp())[:, None]
         )
         taught.scatter_add_(1, codes[:, :1], generated.detach().exp()[:, None])
-        teach = X("TEACH", 0)
+        teach = X("TEACH", 1)
         coded = (
             -teach * (taught * logits).sum(1) - (1 - teach) * credit * logits.gather(1, codes[:, :1])[:, 0]
         )
@@ -186,7 +189,7 @@ class Learner:
             coded = coded + credit * functional.cross_entropy(
                 self.network.code_logits(states, codes, level), codes[:, level], reduction="none"
             )
-        loss = (total[real].log1p() - mixed + X("CODE", 0.5) * coded).mean()
+        loss = (total[real].log1p() - mixed + X("CODE", 1) * coded).mean()
         if X("AHEAD", 0):
             full = torch.zeros(windows.shape).masked_scatter(real, wrong[:, 0] - log_shares[:, 0])
             for gap in range(1, int(X("GAPS", 1)) + 1):

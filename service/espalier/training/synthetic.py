@@ -10,7 +10,7 @@ import torch
 
 from espalier.arrays import Ints
 from espalier.models.builtin.content import Content, Source
-from espalier.models.builtin.items import KnownItems
+from espalier.models.builtin.items import LOOKALIKES, KnownItems
 from espalier.models.builtin.model import BuiltinModel
 from espalier.models.builtin.network import Network, Shape
 from espalier.training.sids import group_codes_of, plan_codes
@@ -81,9 +81,9 @@ def random_model(ids: pa.Array | pa.ChunkedArray, *, seed: int = 0, device: str 
     vectors = rng.random((size, network.shape.width), np.float32)
     vectors -= 0.5
     lookalikes = (
-        np.arange(size, dtype=np.int32)[:, None] + np.arange(1, 17, dtype=np.int32) ** 2
+        np.arange(size, dtype=np.int32)[:, None] + np.arange(1, 1 + LOOKALIKES, dtype=np.int32) ** 2
     ) % np.int32(size)
-    similarity = np.tile(np.linspace(0.8, 0.3, 16, dtype=np.float32), (size, 1))
+    similarity = np.tile(np.linspace(0.8, 0.3, LOOKALIKES, dtype=np.float32), (size, 1))
     shuffled = pa.chunked_array(ids).cast(pa.large_string()).combine_chunks().take(rng.permutation(size))
     known = KnownItems(shuffled, sids, vectors, np.zeros(size, np.float32), lookalikes, similarity)
     content = Content.fit(pa.table({"id": ids}), Source())

@@ -13,18 +13,18 @@ import torch
 from espalier.arrays import Floats, Ints
 from espalier.models.base import Placement
 from espalier.models.builtin.content import MAX_TERMS, Content, Rows
-from espalier.models.builtin.items import SPARE_SHARES, KnownItems
+from espalier.models.builtin.items import LOOKALIKES, SPARE_SHARES, KnownItems
 from espalier.models.builtin.network import Network
 
-LOOKALIKES = 8  # New items that one history item points to.
+_NEW_LOOKALIKES = 8  # New items that one history item points to.
+LIST_LENGTH = _NEW_LOOKALIKES + 1  # Those, and the free SID.
 _ALLOWANCE = 0.5  # Their likeness in all, where an identical item has 1.
-_NEIGHBOURS = 16
 
 # What a new item's row of `Placement.vectors` holds, bit for bit: its nearest known items, and its terms.
 _PROFILE = np.dtype(
     [
-        ("neighbours", np.int32, _NEIGHBOURS),
-        ("cosines", np.float32, _NEIGHBOURS),
+        ("neighbours", np.int32, LOOKALIKES),
+        ("cosines", np.float32, LOOKALIKES),
         ("terms", np.int32, MAX_TERMS),
         ("weights", np.float32, MAX_TERMS),
     ]
@@ -38,14 +38,14 @@ class Links(NamedTuple):
     items: Ints  # int32 [rows]: the known item that it is read as, or -1.
     sids: Ints  # int32 [rows, depth]: its own SID, for a repeat.
     lists: Ints  # int32 [rows]: its list of new lookalikes. List 0 is empty.
-    list_sids: Ints  # int32 [lists, LOOKALIKES + 1, depth]: the last entry is the free SID.
-    list_likeness: Floats  # float32 [lists, LOOKALIKES + 1]: each row sums to the allowance.
+    list_sids: Ints  # int32 [lists, LIST_LENGTH, depth]
+    list_likeness: Floats  # float32 [lists, LIST_LENGTH]: each row sums to the allowance.
 
 
 def profile(content: Content, terms: Rows) -> tuple[Floats, Ints, Floats]:
     """New items' profiles, their anchors, and their cosines with those. Anchor -1 means nothing similar."""
     profiles = np.zeros(len(terms.starts) - 1, _PROFILE)
-    neighbours, cosines = profiles["neighbours"], profiles["cosines"] = content.nearest(terms, _NEIGHBOURS)
+    neighbours, cosines = profiles["neighbours"], profiles["cosines"] = content.nearest(terms, LOOKALIKES)
     filled = np.arange(MAX_TERMS) < np.diff(terms.starts)[:, None]
     profiles["terms"][filled], profiles["weights"][filled] = terms.columns, terms.weights
     anchors = np.where(cosines[:, 0] > 0, neighbours[:, 0], -1)
@@ -76,10 +76,10 @@ def link(placement: Placement, known: KnownItems, content: Content, network: Net
     order = np.lexsort((-cosines, sources))
     listed, firsts, lists = np.unique(sources[order], return_index=True, return_inverse=True)
     ranks = np.arange(len(order)) - firsts[lists]
-    kept = ranks < LOOKALIKES
+    kept = ranks < _NEW_LOOKALIKES
     cells = 1 + lists[kept], ranks[kept]
 
-    list_sids = np.tile(known.free_sid, (1 + len(listed), LOOKALIKES + 1, 1))
+    list_sids = np.tile(known.free_sid, (1 + len(listed), LIST_LENGTH, 1))
     list_sids[cells] = placement.sids[new[targets[order[kept]]]]
     list_likeness = np.zeros(list_sids.shape[:2], np.float32)
     list_likeness[cells] = network.likeness(torch.from_numpy(cosines[order[kept]])).numpy()
@@ -101,9 +101,9 @@ def _pairs(profiles: np.ndarray, content: Content, known: int) -> tuple[Ints, In
         return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32)
     filled = profiles["weights"] > 0
     terms = Rows(np.append(0, filled.sum(1).cumsum()), profiles["terms"][filled], profiles["weights"][filled])
-    others, their_cosines = replace(content, known=terms).lookalikes(LOOKALIKES)
+    others, their_cosines = replace(content, known=terms).lookalikes(_NEW_LOOKALIKES)
     own = np.arange(len(profiles))
-    sources = np.concatenate([profiles["neighbours"].ravel(), known + own.repeat(LOOKALIKES)])
-    targets = np.concatenate([own.repeat(_NEIGHBOURS), others.ravel()])
+    sources = np.concatenate([profiles["neighbours"].ravel(), known + own.repeat(_NEW_LOOKALIKES)])
+    targets = np.concatenate([own.repeat(LOOKALIKES), others.ravel()])
     cosines = np.concatenate([profiles["cosines"].ravel(), their_cosines.ravel()])
     return sources[cosines > 0], targets[cosines > 0], cosines[cosines > 0]

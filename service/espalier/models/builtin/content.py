@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.arrays import Floats, Ints
+from espalier.errors import InvalidInput
 from espalier.jit import kernel
 
 _MAX_CHARACTERS = 2000  # Read from one cell.
@@ -18,6 +19,8 @@ _SHORT_CELL = (
     16  # Words. A longer cell counts for no more in all, so that a description cannot drown a title.
 )
 _MARKUP = r"<[^<>]*>|&#?\w+;|https?://\S+"
+_BETWEEN_NUMBERS = r"[\s,;|\[\]]+"
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"  # Scripts in which each character is a term.
 _DIRECTIONS, _DIRECTIONS_KEPT = 2048, 32  # An embedding's terms are the fixed directions that it is nearest.
 _CHUNK = 20_000
@@ -50,14 +53,22 @@ class Source:
     def embeddings(self, items: pa.Table) -> Floats:
         """float32 [items, width], of length 1. A cell that is not `width` finite numbers gives zeros."""
         result = np.zeros((len(items), self.embedding_width), np.float32)
-        if self.embedding_column in items.column_names:
-            rows, words = _split(_as_text(items[self.embedding_column]), r"[\s,;|\[\]]+")
-            numeric = pc.match_substring_regex(words, r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
-            values = pc.if_else(numeric, words, "nan").cast(pa.float32()).to_numpy()
-            whole = np.bincount(rows, minlength=len(items)) == self.embedding_width
-            result[whole] = values[whole[rows]].reshape(-1, self.embedding_width)
-            result[~np.isfinite(result).all(1)] = 0
-        return np.asarray(result / np.linalg.norm(result, axis=1, keepdims=True).clip(1e-12))
+        if self.embedding_column not in items.column_names:
+            return result
+        for number, chunk in enumerate(_chunks(items)):
+            rows, words = _split(_as_text(chunk[self.embedding_column]), _BETWEEN_NUMBERS)
+            values = (
+                pc.if_else(pc.match_substring_regex(words, _NUMBER), words, "nan")
+                .cast(pa.float32())
+                .to_numpy()
+            )
+            whole = np.bincount(rows, minlength=len(chunk)) == self.embedding_width
+            result[number * _CHUNK + np.flatnonzero(whole)] = values[whole[rows]].reshape(
+                -1, self.embedding_width
+            )
+        result[~np.isfinite(result).all(1)] = 0
+        result /= np.linalg.norm(result, axis=1, keepdims=True).clip(1e-12)
+        return result
 
     def terms(self, items: pa.Table, directions: Floats) -> _Uses:
         found = []
@@ -97,6 +108,21 @@ class Content:
         rarity = (np.log((1 + len(items)) / (1 + frequency)) + 0.1).astype(np.float32)
         return cls(source, directions, vocabulary, rarity, _weigh(counts, rarity))
 
+    def check(self, items: int) -> None:
+        """Raise ValueError unless the search kernel can read these arrays safely."""
+        starts, columns, weights = self.known
+        if (
+            len(starts) != items + 1
+            or (np.diff(starts, prepend=0) < 0).any()
+            or not starts[-1] == len(columns) == len(weights)
+        ):
+            raise ValueError("the items' terms do not add up")
+        if (
+            len(self.rarity) != len(self.vocabulary)
+            or ((columns < 0) | (columns >= len(self.vocabulary))).any()
+        ):
+            raise ValueError("a term is not in the vocabulary")
+
     def vectors(self, items: pa.Table) -> Rows:
         uses = [self.source.terms(chunk, self.directions) for chunk in _chunks(items)]
         return _weigh(_count(uses, self.vocabulary, len(items)), self.rarity)
@@ -133,6 +159,26 @@ class Content:
         order = np.argsort(self.known.columns, kind="stable")
         starts = np.searchsorted(self.known.columns[order], np.arange(len(self.vocabulary) + 1))
         return Rows(starts, _row_numbers(self.known)[order], self.known.weights[order])
+
+
+def embedding_width(items: pa.Table, column: str) -> int:
+    """How many numbers each cell of `column` holds. Every cell that is not blank must agree."""
+    lengths = np.concatenate(
+        [
+            np.bincount(_split(_as_text(chunk[column]), _BETWEEN_NUMBERS)[0], minlength=len(chunk))
+            for chunk in _chunks(items)
+        ]
+    )
+    if not lengths.any():
+        raise InvalidInput(f"the embedding column {column} is blank")
+    width = int(np.bincount(lengths[lengths > 0]).argmax())
+    usable = Source((), column, width).embeddings(items).any(1)
+    if len(wrong := np.flatnonzero((lengths > 0) & ~usable)):
+        item = items["id"][wrong[0]].as_py()
+        raise InvalidInput(
+            f"the embedding of item {item!r} in {column} is not {width} numbers, or they are all 0"
+        )
+    return width
 
 
 def _chunks(items: pa.Table) -> list[pa.Table]:

@@ -7,7 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from espalier.arrays import Floats, Ints
+from espalier.models.builtin.network import Shape
 
+LOOKALIKES = 16  # For each item.
 # A new item sits beside its anchor, the most similar known item: it has the anchor's SID, with the last code
 # moved up by one, two or three strides. The generator gives each of these spare SIDs a part of the anchor's mass.
 SPARE_SHARES = (0.02, 0.0175, 0.015)
@@ -35,6 +37,26 @@ class KnownItems:
     def free_sid(self) -> Ints:
         """A SID whose first code no known item has."""
         return np.array([self.sids[:, 0].max() + 1] + [0] * (self.sids.shape[1] - 1), np.int32)
+
+    def check(self, shape: Shape) -> None:
+        """Raise ValueError unless kernels, which check no index, can read these arrays safely."""
+        size = len(self.ids)
+        shapes = self.vectors.shape, self.biases.shape, self.lookalikes.shape, self.similarity.shape
+        if (
+            shapes != ((size, shape.width), (size,), (size, LOOKALIKES), (size, LOOKALIKES))
+            or len(self.sids) != size
+        ):
+            raise ValueError("the item arrays differ in shape")
+        if self.lookalikes.min() < 0 or self.lookalikes.max() >= size:
+            raise ValueError("a lookalike is not an item")
+        if (
+            self.sids.min() < 0
+            or self.sids.shape[1] <= len(shape.group_codes)
+            or self.free_sid[0] >= shape.group_codes[0]
+        ):
+            raise ValueError("the SIDs do not fit the network")
+        if (np.diff(self.groups(shape.group_codes)[1]) <= 0).any():
+            raise ValueError("the items are not in SID order")
 
     def groups(self, group_codes: tuple[int, ...]) -> tuple[Ints, Ints]:
         """Each group's key, ascending, and the rows at which groups start, with one more for the end.

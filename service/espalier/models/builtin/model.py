@@ -4,14 +4,15 @@ import json
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from espalier.arrays import Ints
@@ -21,11 +22,12 @@ from espalier.models.base import Model, Placement
 from espalier.models.builtin.content import Content, Rows, Source
 from espalier.models.builtin.items import SPARE_SHARES, KnownItems
 from espalier.models.builtin.network import Network, Shape
-from espalier.models.builtin.tensor_decoder import TensorDecoder, TensorHistories, TensorWeights
+from espalier.models.builtin.tensor_decoder import TensorDecoder, TensorWeights, pack_histories
 from espalier.models.builtin.cpu_decoder import CpuDecoder, CpuWeights
 from espalier.models.builtin.arrivals import PROFILE_WIDTH, Links, link, profile, spare_sids
 from espalier.models.folder import FORMAT, KIND
 from espalier.search.decoder import Decoder
+from espalier.search.gpu.deferred import DeferredDecoder, Reader
 
 _ITEM_ARRAYS = ("sids", "vectors", "biases", "lookalikes", "similarity")
 
@@ -51,6 +53,9 @@ class BuiltinModel(Model):
         self.vocab_sizes = (*group_codes, *middle.tolist(), known.stride * (1 + len(SPARE_SHARES)))
         self._links: dict[int, Links] = {}
 
+    def on(self, device: str, *, half: bool) -> Self:
+        return type(self)(self.network, self.known, self.content, self.sid_map, self.record, device, half)
+
     def place(self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None) -> Placement:
         inputs = (
             pc.index_in(items["id"].cast(pa.large_string()), self.known.ids).fill_null(-1).to_numpy().copy()
@@ -73,14 +78,18 @@ class BuiltinModel(Model):
         return Placement(sids, inputs, profiles[anchors >= 0])
 
     def encode(self, placement: Placement, histories: Sequence[Ints], exact: Sequence[bool]) -> Decoder:
-        links, histories = self.links(placement), [rows[-self.window :] for rows in histories]
-        if self.device == "cpu" and not self.half:
-            return CpuDecoder(self._cpu_weights, links, histories)
-        return TensorDecoder(
-            self.tensor_weights, TensorHistories.gather(links, histories, self.window).to(self.device)
+        if self.device != "cpu" or self.half:
+            return self.tensor_decoder(placement, histories)
+        return CpuDecoder(
+            self._cpu_weights, self._links_of(placement), [rows[-self.window :] for rows in histories]
         )
 
-    def links(self, placement: Placement) -> Links:
+    def tensor_decoder(self, placement: Placement, histories: Sequence[Ints]) -> Decoder:
+        """As `encode`, in plain torch on any device."""
+        packed = pack_histories(self._links_of(placement), histories, self.window)
+        return DeferredDecoder(self._reader, packed, normalized=True)
+
+    def _links_of(self, placement: Placement) -> Links:
         """Made at a placement's first use, and kept for as long as it lives."""
         links = self._links.get(id(placement))
         if links is None:
@@ -89,8 +98,9 @@ class BuiltinModel(Model):
         return links
 
     @cached_property
-    def tensor_weights(self) -> TensorWeights:
-        return TensorWeights(self.network, self.known, self.vocab_sizes, self.device, self.half)
+    def _reader(self) -> Reader:
+        weights = TensorWeights(self.network, self.known, self.vocab_sizes, self.device, self.half)
+        return partial(TensorDecoder, weights)
 
     @cached_property
     def _cpu_weights(self) -> CpuWeights:
@@ -129,8 +139,10 @@ def load(path: Path, manifest: Mapping[str, Any], device: str, half: bool) -> Bu
             Source(**manifest["content"]), terms["directions"], _unpack(terms), terms["rarity"], rows
         )
         record = json.loads((path / "training.json").read_bytes())
+        known.check(network.shape)
+        content.check(len(known.ids))
         return BuiltinModel(network, known, content, manifest["sid_map"], record, device, half)
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (LookupError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         raise Damaged(f"{path} is not a consistent model: {' '.join(str(error).split())}") from error
 
 

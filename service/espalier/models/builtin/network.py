@@ -15,6 +15,7 @@ from torch.nn import functional
 
 NORM_EPSILON = 1e-5
 MAX_LOG_ODDS = 20.0
+_DROPOUT = 0.4
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,11 @@ class Shape:
 
 
 class Network(nn.Module):
-    def __init__(self, shape: Shape, dropout: float = 0.0) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
         width, hidden = shape.width, shape.hidden
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = nn.Dropout(_DROPOUT)
 
         # One causal attention layer. Its bias by age starts out favouring recent items.
         self.start = nn.Parameter(torch.randn(width))

@@ -6,17 +6,18 @@ Shapes depend only on the numbers of requests and rows, and nothing is read back
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from espalier.arrays import Ints
-from espalier.models.builtin.arrivals import Links
+from espalier.models.builtin.arrivals import LIST_LENGTH, Links
 from espalier.models.builtin.items import FLOOR, SPARE_SHARES, WITH_SPARES, KnownItems
 from espalier.models.builtin.network import Network
 from espalier.search.decoder import Decoder
+
+_FIXED_POINT = 2**30
 
 
 class TensorWeights:
@@ -39,30 +40,26 @@ class TensorWeights:
         self.shares = torch.tensor([1, *SPARE_SHARES], device=device)
 
 
-class TensorHistories(NamedTuple):
-    """A batch of histories, oldest first and padded to the window. Nothing else of a placement is read."""
+def pack_histories(links: Links, histories: Sequence[Ints], window: int) -> Ints:
+    """int32 [requests, window * fields], oldest first: all that a `TensorDecoder` needs of a placement.
 
-    items: Tensor  # int32 [requests, window]: known items, then -1.
-    sids: Tensor  # int32 [requests, window, depth]
-    new_sids: Tensor  # int32 [requests, window, new lookalikes, depth]
-    new_likeness: Tensor  # float32 [requests, window, new lookalikes]
-
-    @classmethod
-    def gather(cls, links: Links, histories: Sequence[Ints], window: int) -> Self:
-        """On the host."""
-        rows = np.concatenate(histories).astype(np.int64, copy=False)
-        owners = np.arange(len(histories)).repeat([len(history) for history in histories])
-        readable = links.items[rows] >= 0
-        filled = np.arange(window) < np.bincount(owners[readable], minlength=len(histories))[:, None]
-        rows = rows[readable]
-        items, lists = np.full(filled.shape, -1, np.int32), np.zeros(filled.shape, np.int32)
-        sids = np.zeros((*filled.shape, links.sids.shape[1]), np.int32)
-        items[filled], lists[filled], sids[filled] = links.items[rows], links.lists[rows], links.sids[rows]
-        new = (table.take(lists, 0) for table in (links.list_sids, links.list_likeness))
-        return cls(*map(torch.from_numpy, (items, sids, *new)))
-
-    def to(self, device: str) -> Self:
-        return type(self)(*(tensor.to(device) for tensor in self))
+    The fields are the known item (-1 for padding), its SID, its new lookalikes' SIDs, and their likeness.
+    """
+    rows = np.concatenate(histories, dtype=np.int64)
+    owners = np.arange(len(histories)).repeat([len(history) for history in histories])
+    readable = links.items[rows] >= 0
+    rows, lengths = rows[readable], np.bincount(owners[readable], minlength=len(histories))
+    lists = links.lists[rows]
+    fields = [
+        links.items[rows, None],
+        links.sids[rows],
+        links.list_sids.reshape(len(links.list_sids), -1).take(lists, 0),
+        (links.list_likeness.take(lists, 0) * _FIXED_POINT).astype(np.int32),
+    ]
+    packed = np.zeros((len(histories), window, sum(field.shape[1] for field in fields)), np.int32)
+    packed[:, :, 0] = -1
+    packed[np.arange(window) < lengths[:, None]] = np.hstack(fields)
+    return packed.reshape(len(histories), -1)
 
 
 class TensorDecoder(Decoder):
@@ -73,18 +70,26 @@ class TensorDecoder(Decoder):
 
     normalized = True
 
-    def __init__(self, weights: TensorWeights, histories: TensorHistories) -> None:
+    def __init__(self, weights: TensorWeights, packed: Tensor) -> None:
+        """`packed` is from `pack_histories`."""
         self._weights = weights
-        items = histories.items.clamp(min=0)
+        fields = packed.unflatten(1, (weights.network.shape.window, -1))  # [requests, window, fields]
+        items, lengths = fields[:, :, 0].clamp(min=0), (fields[:, :, 0] >= 0).sum(1)
+        listed_sids = fields[:, :, 1:-LIST_LENGTH].unflatten(2, (1 + LIST_LENGTH, -1)).int()
+        new_likeness = fields[:, :, -LIST_LENGTH:] / _FIXED_POINT
+
         states, odds = weights.network.read(weights.vectors[items])
-        requests, last = torch.arange(len(items), device=items.device), (histories.items >= 0).sum(1)
-        self._states = states[requests, last]  # [requests, width]
-        repeat, alike = odds[requests, :, last, :, None].float().exp().unbind(1)  # [requests, window, 1] each
-        sids = [histories.sids[:, :, None], weights.sids[weights.lookalikes[items]], histories.new_sids]
-        masses = [repeat, alike * weights.likeness[items], alike * histories.new_likeness]
-        self._pointer_sids, self._pointer_masses = (
-            torch.cat(parts, 2).flatten(1, 2) for parts in (sids, masses)
+        requests = torch.arange(len(items), device=items.device)
+        self._states = states[requests, lengths]  # [requests, width]
+        repeat, alike = (
+            odds[requests, :, lengths, :, None].float().exp().unbind(1)
+        )  # [requests, window, 1] each
+        self._pointer_sids = torch.cat([listed_sids, weights.sids[weights.lookalikes[items]]], 2).flatten(
+            1, 2
         )
+        self._pointer_masses = torch.cat(
+            [repeat, alike * new_likeness, alike * weights.likeness[items]], 2
+        ).flatten(1)
 
     def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterator[Tensor]:
         weights = self._weights

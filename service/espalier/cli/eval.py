@@ -1,0 +1,105 @@
+"""`espalier eval`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from espalier.cli.file_options import EVENT_FLAGS, ITEM_FLAGS, file_flags
+from espalier.cli.train import Device, EventsFile, ItemsFile, progress_bars
+from espalier.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from espalier.catalog.files import FileOptions
+
+
+@file_flags(ITEM_FLAGS, EVENT_FLAGS)
+def command(
+    *,
+    folder: Annotated[Path, typer.Option("--model", help="The model folder.")],
+    events: EventsFile,
+    items: ItemsFile = None,
+    split: Annotated[
+        Literal["last", "time"] | None,
+        typer.Option(
+            help="Test each user's last event, or the newest of all. By default, as it was trained."
+        ),
+    ] = None,
+    cold: Annotated[
+        float, typer.Option(help="Rank only this share of items, the newest by `added`, untrained on them.")
+    ] = 0.0,
+    sample: Annotated[int, typer.Option(min=1, help="The most events to test.")] = 100_000,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    report: Annotated[Path | None, typer.Option(help="Also write an HTML page, with charts.")] = None,
+    half: Annotated[
+        bool, typer.Option("--half", help="Use half precision, and compare its rankings with full precision.")
+    ] = False,
+    device: Device = "auto",
+    files: "FileOptions",
+) -> None:
+    """Rank held-out events through the serving engine, beside simple baselines."""
+    from espalier.catalog.files import read_events, read_items
+    from espalier.models.builtin.model import BuiltinModel
+    from espalier.models.folder import load_model
+    from espalier.serving.devices import choose_device
+    from espalier.training.evaluation import Trial, compare_rankings, evaluate, sweep_beams
+    from espalier.training.events import Events, Split
+    from espalier.training.fit import train
+    from espalier.training.ranking import Ranker
+    from espalier.training.report import page
+    from espalier.training.settings import Settings
+
+    if report and (report.suffix.lower() not in (".html", ".htm") or not report.parent.is_dir()):
+        raise InvalidInput(f"--report takes an .html file in a folder that exists, not {report}")
+    device = choose_device(device)
+    model = load_model(folder, device)
+    trained = Settings.of(model.record) if isinstance(model, BuiltinModel) else Settings()
+    tested = Split(split or trained.split or "last")
+    wanted = replace(trained, split=tested, cold=cold)
+    log, catalog = read_events(events, files), read_items(items, files) if items else None
+    trial = Trial.of(Events.of(log, catalog), tested, cold, sample)
+
+    with progress_bars() as progress:
+        if cold and isinstance(model, BuiltinModel) and wanted != trained:
+            progress.console.print(f"{folder} was not trained with --cold {cold}: training a copy that is.")
+            model = train(log, catalog, wanted, device=device, progress=progress).on(device, half=False)
+        progress.add_task("Ranking", total=None)
+        ranker = exact = Ranker.of(model, trial.events, trial.eligible, device)
+        if half:
+            halved = (
+                model.on(device, half=True)
+                if isinstance(model, BuiltinModel)
+                else load_model(folder, device, half=True)
+            )
+            ranker = exact.with_model(halved)
+        result = evaluate(ranker, trial)
+        if half:
+            result["half"] = compare_rankings(ranker, exact, trial)
+        if report:
+            result["beams"] = sweep_beams(ranker, trial)
+    _show(result, as_json)
+    if report:
+        placement, curve = (
+            ranker.index.placement,
+            model.record.get("curve", []) if isinstance(model, BuiltinModel) else [],
+        )
+        report.write_text(
+            page(f"Evaluation of {folder.resolve().name}", result, curve, placement.sids[placement.placed]),
+            "utf-8",
+        )
+
+
+def _show(result: dict[str, Any], as_json: bool) -> None:
+    from espalier.training.report import summary, tables
+
+    if as_json:
+        typer.echo(json.dumps(result, indent=1))
+    else:
+        typer.echo("\n".join(summary(result)))
+        for table in tables(result):
+            lines = (f"{name:<24}" + "".join(f"{cell:>17}" for cell in cells) for name, *cells in table)
+            typer.echo("\n" + "\n".join(lines))
+    for warning in result["warnings"]:
+        typer.echo(f"warning: {warning}", err=True)

@@ -1,0 +1,125 @@
+"""`espalier train`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from espalier.cli.file_options import EVENT_FLAGS, ITEM_FLAGS, file_flags
+from espalier.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from espalier.catalog.files import FileOptions, SidMap
+    from espalier.models.builtin.model import BuiltinModel
+
+EventsFile = Annotated[Path, typer.Option(help="Who took which item, and when.")]
+ItemsFile = Annotated[Path | None, typer.Option(help="The catalog. Its text is what places new items.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+
+
+@file_flags(ITEM_FLAGS, EVENT_FLAGS)
+def command(
+    *,
+    events: EventsFile,
+    items: ItemsFile = None,
+    out: Annotated[Path, typer.Option(help="The model folder to write.")],
+    sids: Annotated[Path | None, typer.Option(help="Your own SIDs, in place of learned ones.")] = None,
+    previous: Annotated[
+        Path | None, typer.Option("--from", help="A model to refresh. Its items keep their SIDs.")
+    ] = None,
+    epochs: Annotated[int | None, typer.Option(min=1, help="By default, chosen from the data.")] = None,
+    holdout: Annotated[
+        bool, typer.Option("--holdout", help="Keep each user's last two events for validation and test.")
+    ] = False,
+    split: Annotated[
+        Literal["last", "time"] | None,
+        typer.Option(
+            help="What to hold out: each user's last events, or the newest of all. Implies --holdout."
+        ),
+    ] = None,
+    cold: Annotated[
+        float, typer.Option(help="Also hold out this share of items, the newest by `added`, for eval --cold.")
+    ] = 0.0,
+    text_columns: Annotated[
+        str | None,
+        typer.Option(metavar="A,B", help="What describes an item. By default, all text and lists."),
+    ] = None,
+    embedding_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A column of your own vectors, such as [0.1, 0.2].")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    device: Device = "auto",
+    files: "FileOptions",
+) -> None:
+    """Train a model on an event log. The folder always holds the best model so far."""
+    from espalier.catalog.files import read_events, read_items
+    from espalier.catalog.files.sheet import snake_case
+    from espalier.folders import check_replaceable
+    from espalier.models.folder import KIND
+    from espalier.serving.devices import choose_device
+    from espalier.training.events import Split
+    from espalier.training.fit import train
+    from espalier.training.settings import Settings
+
+    check_replaceable(out, KIND)
+    device, origin = choose_device(device), _origin(sids, previous, files)
+    settings = Settings(
+        split=Split(split or "last") if holdout or split or cold else None,
+        cold=cold,
+        epochs=epochs,
+        seed=seed,
+        text_columns=None
+        if text_columns is None
+        else tuple(filter(None, map(snake_case, text_columns.split(",")))),
+        embedding_column=embedding_column and snake_case(embedding_column),
+    )
+    log, catalog = read_events(events, files), read_items(items, files) if items else None
+    saved = []
+
+    def save(model: "BuiltinModel") -> None:
+        model.save(out)
+        saved.append(model.record["epoch"])
+
+    try:
+        with progress_bars() as progress:
+            model = train(
+                log, catalog, settings, origin=origin, device=device, progress=progress, on_best=save
+            )
+    except KeyboardInterrupt:
+        kept = f"{out} holds the best model so far, from epoch {saved[-1]}" if saved else "no epoch had ended"
+        typer.echo(f"Interrupted: {kept}.", err=True)
+        raise typer.Exit(130) from None
+    figures = "".join(
+        f", validation {name} {value:.4f}" for name, value in model.record.get("validation", {}).items()
+    )
+    typer.echo(
+        f"Wrote {out}: {len(model.known.ids):,} items, {model.record['events']:,} events, epoch {saved[-1]}{figures}."
+    )
+
+
+def progress_bars() -> "Progress":
+    """On stderr, so that stdout holds the result alone."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    return Progress(console=Console(stderr=True, highlight=False, markup=False), transient=True)
+
+
+def _origin(sids: Path | None, previous: Path | None, files: "FileOptions") -> "SidMap | BuiltinModel | None":
+    from espalier.catalog.files import read_sids
+    from espalier.folders import read_manifest
+    from espalier.models.builtin.model import load
+    from espalier.models.folder import FORMAT, KIND
+
+    if previous is None:
+        return read_sids(sids, files) if sids else None
+    if sids:
+        raise InvalidInput("--from keeps the model's own SIDs, so it cannot go with --sids")
+    manifest = read_manifest(previous, KIND, FORMAT)
+    if manifest.get("family") != "builtin":
+        raise InvalidInput(
+            f"--from needs a model that espalier train made, and {previous} is an imported one"
+        )
+    return load(previous, manifest, "cpu", False)

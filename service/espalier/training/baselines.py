@@ -1,0 +1,84 @@
+"""Simple recommenders that a model has to beat. Each sees the same training events and histories as it does."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from espalier.arrays import Bools, Ints
+from espalier.models.builtin.content import Content, Source
+from espalier.training.events import Events, sample
+from espalier.training.features import as_matrix
+from espalier.training.metrics import ndcg
+
+_DECAYS = (0.7, 0.3, 0.9, 0.99)  # What each step back in a history multiplies an item's weight by.
+_LEAST_WEIGHT = 0.01
+_TUNING_EVENTS = 2000
+_CHUNK = 500
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """An item's score is its affinity with the history, newest first. Popularity settles ties and fills up."""
+
+    events: Events
+    affinity: sparse.csr_array  # [history item, item]
+    popular: Ints  # The eligible items, most popular first.
+
+    def tune(self, validation: Ints, filter_seen: bool) -> float:
+        """The decay that does best on validation events."""
+        cases = sample(validation, _TUNING_EVENTS)
+        wanted = self.events.items[cases]
+        return max(
+            _DECAYS, key=lambda decay: ndcg(self.rank(cases, 10, filter_seen, decay), wanted, 10).sum()
+        )
+
+    def rank(self, cases: Ints, k: int, filter_seen: bool, decay: float) -> Ints:
+        """[cases, k]: rows of the catalog, best first, then -1."""
+        affinity = self.affinity[:, self.popular]  # Columns are now places in the order of popularity.
+        places = np.full(len(self.events.catalog), len(self.popular))
+        places[self.popular] = np.arange(len(self.popular))
+        barred = np.zeros(len(self.popular) + 1, bool)
+        ranked = np.full((len(cases), k), -1)
+        for first in range(0, len(cases), _CHUNK):
+            histories = [self.events.history(case) for case in cases[first : first + _CHUNK]]
+            scores = self._weights(histories, decay) @ affinity
+            for row, history in enumerate(histories):
+                seen = places[history] if filter_seen else history[:0]
+                cells = slice(scores.indptr[row], scores.indptr[row + 1])
+                barred[seen] = True
+                free = ~barred[scores.indices[cells]]
+                scored, values = scores.indices[cells][free], scores.data[cells][free]
+                if len(values) > k:
+                    high = values >= np.partition(values, -k)[-k]
+                    scored, values = scored[high], values[high]
+                best = scored[np.lexsort((scored, -values))]
+                barred[best] = True
+                filling = np.flatnonzero(~barred[: min(k + len(seen), len(self.popular))])
+                barred[seen] = barred[best] = False
+                chosen = self.popular[np.concatenate([best, filling])[:k]]
+                ranked[first + row, : len(chosen)] = chosen
+        return ranked
+
+    def _weights(self, histories: list[Ints], decay: float) -> sparse.csr_array:
+        reach = int(np.log(_LEAST_WEIGHT) / np.log(decay)) + 1
+        recent = [history[::-1][:reach] for history in histories]
+        ages = np.concatenate([np.arange(len(items)) for items in recent])
+        rows = np.arange(len(recent)).repeat([len(items) for items in recent])
+        cells = ((decay**ages).astype(np.float32), (rows, np.concatenate(recent)))
+        return sparse.csr_array(cells, (len(recent), len(self.events.catalog)))
+
+
+def by_popularity(training: Events, eligible: Bools) -> Ints:
+    """Equally popular items come in a random order, since a file's own order may give the answers away."""
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(eligible))
+    counts = np.bincount(training.items, minlength=len(eligible))
+    return rows[np.argsort(-counts[rows], kind="stable")]
+
+
+def text_affinity(catalog: pa.Table, source: Source, eligible: Bools) -> sparse.csr_array:
+    """The cosine of each item's TF-IDF vector with each eligible item's."""
+    content = Content.fit(catalog, source)
+    vectors = as_matrix(content.known, len(content.vocabulary))
+    return sparse.csr_array(vectors @ (sparse.diags_array(eligible.astype(np.float32)) @ vectors).T)

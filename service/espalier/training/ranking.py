@@ -1,0 +1,72 @@
+"""Rankings for held-out events, from the same engine that serves requests."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from espalier.arrays import Bools, Ints
+from espalier.catalog.table import ItemTable
+from espalier.engine.index import Index, build_index
+from espalier.engine.recommend import recommend
+from espalier.engine.requests import Request
+from espalier.engine.snapshot import Snapshot
+from espalier.models.base import Model
+from espalier.training.events import Events
+
+_BATCH = 64
+
+
+@dataclass(frozen=True)
+class Rankings:
+    items: Ints  # [events, k]: rows of the catalog, best first, then -1.
+    certified: Bools  # [events]
+
+
+@dataclass(frozen=True)
+class Ranker:
+    model: Model
+    index: Index
+    events: Events
+    device: str
+
+    @classmethod
+    def of(cls, model: Model, events: Events, eligible: Bools, device: str) -> Self:
+        """Rank the `eligible` rows of the events' catalog, whether or not they are in stock today."""
+        listed = pa.table({"id": events.catalog["id"], "available": eligible})
+        return cls(
+            model,
+            build_index(model, ItemTable.from_arrow(listed), model.place(events.catalog)),
+            events,
+            device,
+        )
+
+    def with_model(self, model: Model) -> Self:
+        """For another model that places items as this one does."""
+        return replace(self, model=model)
+
+    def rank(self, cases: Ints, k: int, *, filter_seen: bool, beam: int | None = None) -> Rankings:
+        """The top `k` for the moment before each of the events at `cases`."""
+        snapshot = Snapshot(self.model, self.index, device=self.device)
+        ids = self.events.catalog["id"].to_numpy()
+        row_of = {id: row for row, id in enumerate(ids)}
+        rankings = Rankings(np.full((len(cases), k), -1), np.zeros(len(cases), bool))
+        for first in range(0, len(cases), _BATCH):
+            histories = map(self.events.history, cases[first : first + _BATCH])
+            requests = [self._request(ids, history, k, filter_seen, beam) for history in histories]
+            for at, page in enumerate(recommend(snapshot, requests).pages, first):
+                if isinstance(page, Exception):
+                    raise page
+                rankings.items[at, : len(page.items)] = [row_of[item.id] for item in page.items]
+                rankings.certified[at] = page.certified
+        return rankings
+
+    def _request(
+        self, ids: np.ndarray, history: Ints, k: int, filter_seen: bool, beam: int | None
+    ) -> Request:
+        """What lies far beyond the model's window only needs excluding, and each item of it only once."""
+        older, recent = history[: -2 * self.model.window], history[-2 * self.model.window :]
+        exclude: Sequence[str] = ids[np.unique(older)].tolist() if filter_seen and len(older) else ()
+        return Request(ids[recent].tolist(), k, exclude=exclude, exclude_history=filter_seen, beam=beam)
