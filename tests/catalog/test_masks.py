@@ -93,6 +93,16 @@ def test_now_is_never_a_second_stale_and_needs_no_new_scan():
     assert masks.has(released)
 
 
+def test_an_item_added_after_the_scan_ages_out_just_past_the_bound():
+    items, now = shop(2), micros(START)
+    masks, fresh = MaskCache(items, 2, 1 << 20, lambda: now), parse("added >= now() - 5s", None, SCHEMA)
+    assert len(masks.get(fresh)) == 0
+    change(items, Change("a1", {"added": now}))
+    for seconds, expected in [(0, 1), (5, 1), (6, 0)]:
+        now = micros(START) + seconds * SECOND
+        assert len(masks.get(fresh)) == expected
+
+
 @pytest.mark.parametrize("batch", [1, 3, 5, 20])
 def test_a_mask_that_the_journal_has_left_behind_is_rebuilt(monkeypatch, batch):
     monkeypatch.setattr(journal, "KEPT_ROWS", 4)

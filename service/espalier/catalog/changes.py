@@ -79,7 +79,8 @@ def _read(
         return None, ["a change needs an id"]
     if not is_text(record["id"]) or not record["id"]:
         return None, [f"id: expected text that is not empty, got {shown(record['id'])}"]
-    change, problems, suspect = Change(record["id"]), [], False
+    change, suspect = Change(record["id"]), False
+    problems: list[str] = []
     for name, value in record.items():
         if strict and problems:
             break

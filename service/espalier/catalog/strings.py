@@ -129,7 +129,7 @@ class StringPool:
         return found
 
     def _rehash(self) -> None:
-        # Open addressing, at most half full at first. A slot holds code + 1, and 0 is empty.
+        # Open addressing, at most half full at first. A slot holds a tag and code + 1, or 0 if empty.
         slots = np.zeros(1 << (2 * self._count + 16).bit_length(), np.int32)
         repeated = _enter(0, self._count, self._data, self._offsets, slots, _SEED)
         if repeated >= 0:
@@ -139,21 +139,35 @@ class StringPool:
 
 
 @inline
-def _probe(count: int, data: Ints, offsets: Ints, slots: Ints, seed: int, key: Any, at: int, end: int) -> int:
-    """The slot that holds key[at:end] among the first `count` strings, or the empty one where it belongs."""
-    state = seed
+def _hash(seed: int, key: Any, at: int, end: int) -> int:
+    state: Any = seed
     for i in range(at, end):
         state = (state ^ np.int64(key[i])) * 0x100000001B3
-    slot = ((state ^ state >> 29) * 0x2545F4914F6CDD1D >> 32) & (len(slots) - 1)
+    return int((state ^ state >> 29) * 0x2545F4914F6CDD1D >> 1) & (2**62 - 1)
+
+
+@inline
+def _tag(hashed: int, slots: Ints) -> int:
+    """The bits of a hash that fit above a code in its slot. They spare most reads of the wrong string."""
+    return hashed & (2**31 - len(slots))
+
+
+@inline
+def _probe(
+    count: int, data: Ints, offsets: Ints, slots: Ints, hashed: int, key: Any, at: int, end: int
+) -> int:
+    """The slot that holds key[at:end] among the first `count` strings, or the empty one where it belongs."""
+    last, tag = len(slots) - 1, _tag(hashed, slots)
+    slot = hashed >> 31 & last
     while slots[slot]:
-        code = slots[slot] - 1
+        code = (slots[slot] ^ tag) - 1  # Past `count` unless the tags agree.
         if code < count and offsets[code + 1] - offsets[code] == end - at:
             start, same = offsets[code], 0
             while same < end - at and data[start + same] == key[at + same]:
                 same += 1
             if same == end - at:
                 break
-        slot = (slot + 1) & (len(slots) - 1)
+        slot = (slot + 1) & last
     return slot
 
 
@@ -162,18 +176,26 @@ def _find(
     count: int, data: Ints, offsets: Ints, slots: Ints, seed: int, keys: bytes, bounds: Ints, codes: Ints
 ) -> None:
     for i in range(len(codes)):
-        code = slots[_probe(count, data, offsets, slots, seed, keys, bounds[i], bounds[i + 1])] - 1
+        hashed = _hash(seed, keys, bounds[i], bounds[i + 1])
+        slot = _probe(count, data, offsets, slots, hashed, keys, bounds[i], bounds[i + 1])
+        code = (slots[slot] & (len(slots) - 1)) - 1
         codes[i] = code if code < count else -1  # Another thread may just have filled the empty slot.
 
 
 @kernel
 def _enter(first: int, stop: int, data: Ints, offsets: Ints, slots: Ints, seed: int) -> int:
     """Give slots to codes [first, stop). Returns the first that repeats an earlier string, or -1."""
-    for code in range(first, stop):
-        slot = _probe(code, data, offsets, slots, seed, data, offsets[code], offsets[code + 1])
-        if slots[slot]:
-            return code
-        slots[slot] = code + 1
+    hashes = np.empty(1024, np.int64)  # Hashing apart from probing lets the probes' cache misses overlap.
+    for block in range(first, stop, len(hashes)):
+        codes = range(block, min(block + len(hashes), stop))
+        for code in codes:
+            hashes[code - block] = _hash(seed, data, offsets[code], offsets[code + 1])
+        for code in codes:
+            hashed = hashes[code - block]
+            slot = _probe(code, data, offsets, slots, hashed, data, offsets[code], offsets[code + 1])
+            if slots[slot]:
+                return code
+            slots[slot] = _tag(hashed, slots) | (code + 1)
     return -1
 
 

@@ -151,8 +151,13 @@ def _one_of(column: Column, values: list[Any], negated: bool) -> Test:
 
 
 def _among(cells: Cells, wanted: Cells, negated: bool) -> Bools:
-    nearest = wanted[0] if len(wanted) == 1 else wanted.take(wanted.searchsorted(cells), mode="clip")
-    return np.asarray(cells != nearest if negated else cells == nearest)
+    if len(wanted) > 8:  # Sorted. Below this, a vectorised pass for each value is quicker than a search.
+        found: Bools = cells == wanted.take(wanted.searchsorted(cells), mode="clip")
+    else:
+        found = cells == wanted[0]
+        for value in wanted[1:]:
+            found |= cells == value
+    return ~found if negated else found
 
 
 def _where_present(column: Column, holds: Callable[[Cells, int], Bools]) -> Test:

@@ -71,9 +71,10 @@ def read_syntax(text: str) -> Syntax:
         return _PARSER.parse(text)
     except UnexpectedCharacters as error:
         hint = "".join(f": {hint}" for marks, hint in _STRAY_HINTS.items() if error.char in marks)
-        raise InvalidFilter(f"unexpected {shown(error.char)}{hint}", error.pos_in_stream + 1) from None
+        raise InvalidFilter(f"unexpected {shown(error.char)}{hint}", (error.pos_in_stream or 0) + 1) from None
     except UnexpectedToken as error:
-        wanted = _wanted(error.interactive_parser.accepts() or {"$END"})  # Lark lists none once complete.
+        accepted = error.interactive_parser.accepts()  # type: ignore[no-untyped-call]
+        wanted = _wanted(accepted or {"$END"})  # Lark lists nothing once the filter is complete.
         if error.token.type == "$END":
             raise InvalidFilter(f"the filter ends early: expected {wanted}", len(text.rstrip()) + 1) from None
         raise InvalidFilter(

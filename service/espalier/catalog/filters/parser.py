@@ -61,7 +61,7 @@ def parse(
     return entry[0]
 
 
-@cached(LRUCache(1 << 17, getsizeof=lambda entry: entry[1]), lock=_lock)  # type: ignore[untyped-decorator]
+@cached(LRUCache(1 << 17, getsizeof=lambda entry: entry[1]), lock=_lock)
 def _syntax(text: str) -> tuple[Syntax, int]:
     if not text.strip():
         raise InvalidFilter("the filter is empty; leave it out to allow every item", 1)
