@@ -119,7 +119,8 @@ class _Binder:
 
 def _spliced(operand: Attribute | Given) -> list[Attribute | Given]:
     if isinstance(operand, Given) and isinstance(operand.value, list | tuple):
-        return [Given(value, operand.column, operand.parameter) for value in operand.value]
+        distinct = {repr(value): value for value in operand.value}.values()
+        return [Given(value, operand.column, operand.parameter) for value in distinct]
     return [operand]
 
 
