@@ -1,0 +1,120 @@
+"""`espalier events`."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from espalier.cli.file_options import EVENT_FLAGS, file_flags
+from espalier.cli.service_options import DEFAULT_URL, Key, Url
+from espalier.errors import EspalierError, InvalidInput
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from espalier.catalog.files import FileOptions
+    from espalier.serving.messages import Event
+
+app = typer.Typer(help="Load and erase stored histories.", no_args_is_help=True)
+
+_LONGEST_ID = 1024
+
+
+@app.command()
+@file_flags(EVENT_FLAGS)
+def push(
+    file: Annotated[Path, typer.Argument(help="An event file, as `espalier train` takes.")],
+    *,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    batch_size: Annotated[int, typer.Option(help="Events in one call.", min=1)] = 2000,
+    files: "FileOptions",
+) -> None:
+    """Add a file's events to users' stored histories. Pushing it again adds nothing."""
+    import pyarrow.compute as pc
+
+    from espalier.api.client import Client
+    from espalier.catalog.files import read_events
+
+    with Client(url, key) as client:
+        client.add_events([])  # A wrong address or key shows before a long file is read.
+        table = read_events(file, files)
+        _check(table, file)
+        events, sent = _events(table), 0
+        while batch := list(islice(events, batch_size)):
+            try:
+                client.add_events(batch)
+            except EspalierError as error:
+                error.args = (
+                    f"{error} ({sent:,} of {len(table):,} events are in; it is safe to push again)",
+                )
+                raise
+            sent += len(batch)
+    typer.echo(f"Pushed {sent:,} events for {pc.count_distinct(table['user']).as_py():,} users.")
+
+
+@app.command()
+def erase(
+    user: Annotated[str, typer.Argument(help="A user ID.")], url: Url = DEFAULT_URL, key: Key = None
+) -> None:
+    """Erase a user's stored history."""
+    from espalier.api.client import Client
+
+    if not user:
+        raise InvalidInput("the user ID is empty")
+    with Client(url, key) as client:
+        client.erase_user(user)
+    typer.echo("Erased.")
+
+
+def _check(table: "pa.Table", file: Path) -> None:
+    """Refuse now what the service would refuse halfway through."""
+    import pyarrow.compute as pc
+
+    from espalier.catalog.schema import shown
+    from espalier.catalog.values import now_micros
+    from espalier.serving.histories.records import check_time
+
+    for name in ("user", "item"):
+        if len(long := table[name].filter(pc.greater(pc.utf8_length(table[name]), _LONGEST_ID))):
+            raise InvalidInput(
+                f"{file}: the {name} {shown(long[0].as_py())} is over {_LONGEST_ID:,} characters"
+            )
+    if "time" in table.column_names:
+        try:
+            check_time(pc.max(table["time"]).value, now_micros())
+        except InvalidInput as error:
+            raise error.at(str(file)) from None
+
+
+def _events(table: "pa.Table") -> Iterator["Event"]:
+    """By user, so that each history is written once, and with IDs by which a second push is recognised.
+
+    A timed event is known by its item and time, so exports may overlap. With no times, only the same
+    events in the same order can be told to be a repeat.
+    """
+    from espalier.serving.messages import Event
+
+    timed = "time" in table.column_names
+    source = "" if timed else _digest(table)
+    user, seen = None, Counter[str]()
+    for batch in table.sort_by("user").to_batches(10_000):  # The sort is stable.
+        for row in batch.to_pylist():
+            if row["user"] != user:
+                user, seen = row["user"], Counter()
+            name = f"{row['time'].isoformat() if timed else source} {row['item']}"
+            seen[name] += 1
+            id = hashlib.blake2s(f"{seen[name]} {name}".encode(), digest_size=12).hexdigest()
+            yield Event(row["user"], row["item"], row.get("time"), id)
+
+
+def _digest(table: "pa.Table") -> str:
+    digest = hashlib.blake2s()
+    for batch in table.to_batches(10_000):
+        for pair in zip(batch["user"].to_pylist(), batch["item"].to_pylist(), strict=True):
+            digest.update(repr(pair).encode())
+    return digest.hexdigest()

@@ -1,0 +1,293 @@
+"""One contract, on both stores."""
+
+import asyncio
+import sqlite3
+import time
+import uuid
+from contextlib import closing
+from datetime import UTC, datetime, timedelta, timezone
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from espalier.errors import Damaged, InvalidInput, StoreUnavailable
+from espalier.serving.histories import HISTORY_FILE, open_histories
+from espalier.serving.messages import Event
+from tests.support.redis import RedisServer
+
+DAY = 86_400
+NOON = datetime(2020, 5, 1, 12, tzinfo=UTC)
+
+
+@pytest.fixture(scope="module")
+def shared_redis(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis"), durable=False) as server:
+        yield server
+
+
+@pytest.fixture
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture
+def connect(run, tmp_path, monkeypatch):
+    """Opens a worker's view of this test's store. A busy machine must not pass for a stalled store."""
+    monkeypatch.setattr("espalier.serving.histories.reader.PATIENCE", 30)
+    opened, own = [], uuid.uuid4().hex
+
+    def connect(redis=None, items=200, seconds=DAY, namespace=own):
+        opened.append(open_histories(str(tmp_path), redis and redis.url, namespace, items, seconds))
+        return opened[-1]
+
+    yield connect
+    for histories in opened:
+        run(histories.close())
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def worker(request, connect):
+    redis = request.getfixturevalue("shared_redis") if request.param == "redis" else None
+    return lambda **retention: connect(redis, **retention)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """`clock(seconds)` sets the workers' clock that far from the real one."""
+
+    def shift(seconds):
+        now = lambda: int((time.time() + seconds) * 1e6)  # noqa: E731
+        monkeypatch.setattr("espalier.serving.histories.histories.now_micros", now)
+
+    return shift
+
+
+def at(minutes):
+    return NOON + timedelta(minutes=minutes)
+
+
+def untimed(items, user="u"):
+    return [Event(user, item) for item in items]
+
+
+def test_another_worker_reads_what_one_appended(worker, run):
+    one, other = worker(), worker()
+    assert run(other.read("u")) == []
+    run(one.append([*untimed("CAB"), Event("v", "Z"), Event("u", "A")]))
+    run(one.append([]))
+    assert (run(other.read("u")), run(other.read("v"))) == (list("CABA"), ["Z"])
+
+
+def test_events_are_in_order_of_time_and_then_of_arrival(worker, run):
+    histories = worker()
+    run(histories.append([Event("u", "now"), Event("u", "z", at(5)), Event("u", "y", at(5))]))
+    berlin, zoneless = at(3).astimezone(timezone(timedelta(hours=2))), at(4).replace(tzinfo=None)
+    run(histories.append([Event("u", "x", at(5)), Event("u", "utc", zoneless), Event("u", "berlin", berlin)]))
+    run(histories.append([Event("u", "ancient", datetime(1, 1, 1, tzinfo=UTC))]))
+    assert run(histories.read("u")) == ["ancient", "berlin", "utc", "z", "y", "x", "now"]
+
+
+def test_an_event_with_no_time_comes_last_on_a_worker_whose_clock_is_behind(worker, run, clock):
+    histories = worker()
+    run(histories.append(untimed("A")))
+    clock(-60)
+    run(histories.append(untimed("B")))
+    assert run(histories.read("u")) == ["A", "B"]
+
+
+def test_only_the_newest_are_kept(worker, run):
+    histories = worker(items=3)
+    run(histories.append([Event("u", item, at(minute)) for minute, item in enumerate("ABCDE")]))
+    run(histories.append([Event("u", "late", at(1))]))
+    assert run(histories.read("u")) == list("CDE")
+    assert run(worker(items=2).read("u")) == list("DE")
+    assert run(worker(items=9).read("u")) == list("CDE")
+
+
+def test_each_event_expires_by_when_it_was_received(worker, run, clock):
+    histories = worker(seconds=100)
+    run(histories.append([Event("u", "A", at(9), "a")]))
+    clock(60)
+    run(histories.append([Event("u", "B", at(0)), Event("u", "A", at(9), "a")]))
+    assert run(histories.read("u")) == ["B", "A"]
+    clock(120)
+    assert run(histories.read("u")) == ["B"]
+    clock(180)
+    assert run(histories.read("u")) == []
+
+
+def test_an_event_id_counts_once_for_each_user(worker, run):
+    histories = worker()
+    events = [Event("u", "A", None, "1"), Event("u", "B", None, "2"), Event("v", "A", None, "1")]
+    run(histories.append([*events, events[0]]))
+    run(worker().append([*events, Event("u", "other", None, "1")]))
+    assert (run(histories.read("u")), run(histories.read("v"))) == (["A", "B"], ["A"])
+
+
+def test_erasing_leaves_other_users_and_forgets_event_ids(worker, run):
+    histories = worker()
+    run(histories.append([Event("u", "A", None, "1"), Event("v", "B")]))
+    for user in ("u", "u", "never seen"):
+        run(histories.erase(user))
+    assert (run(worker().read("u")), run(histories.read("v"))) == ([], ["B"])
+    run(histories.append([Event("u", "C", None, "1")]))
+    assert run(histories.read("u")) == ["C"]
+
+
+def test_ids_are_kept_byte_for_byte(worker, run):
+    ids = [
+        "7",
+        "007",
+        "7.0",
+        "u",
+        "U",
+        "u ",
+        "u\0",
+        "u\0v",
+        "*",
+        "{x}",
+        "a/b",
+        "é",
+        "e\u0301",
+        "'; --",
+        "😀" * 1024,
+    ]
+    histories = worker()
+    run(histories.append([Event(id, id, None, id) for id in ids]))
+    assert [run(histories.read(id)) for id in ids] == [[id] for id in ids]
+
+
+@pytest.mark.parametrize("when", [datetime.now(UTC) + timedelta(days=1), datetime.max.replace(tzinfo=UTC)])
+def test_a_time_in_the_future_refuses_the_whole_call(worker, run, when):
+    histories = worker()
+    with pytest.raises(InvalidInput, match=r"events\[1\].time: .* more than five minutes ahead"):
+        run(histories.append([Event("u", "A"), Event("v", "B", when)]))
+    assert run(histories.read("u")) == []
+
+
+def test_workers_that_write_at_once_lose_nothing(worker, run):
+    workers = [worker(), worker(), worker()]
+
+    async def click(number):
+        for step in range(10):
+            await workers[number % 3].append(untimed([f"{number}:{step}"]))
+
+    async def all_at_once():
+        await asyncio.gather(*map(click, range(12)))
+
+    run(all_at_once())
+    history = run(workers[0].read("u"))
+    for number in range(12):
+        assert [item for item in history if item.startswith(f"{number}:")] == [
+            f"{number}:{n}" for n in range(10)
+        ]
+
+
+def test_many_users_in_one_call_are_each_read_back(worker, run):
+    histories, users = worker(), [f"u{number}" for number in range(700)]
+    run(histories.append([Event(user, f"for {user}") for user in users]))
+
+    async def read_all():
+        return await asyncio.gather(*(histories.read(user, 30) for user in users))
+
+    assert run(read_all()) == [[f"for {user}"] for user in users]
+
+
+@settings(max_examples=40)
+@given(minutes=st.lists(st.integers(0, 3), max_size=12), timed=st.booleans(), size=st.integers(1, 12))
+def test_neither_a_replay_nor_the_size_of_calls_changes_a_history(worker, run, minutes, timed, size):
+    histories, user = worker(items=4), uuid.uuid4().hex
+    events = [Event(user, f"i{n}", at(minute) if timed else None, str(n)) for n, minute in enumerate(minutes)]
+    expected = [event.item_id for event in sorted(events, key=lambda event: event.time or NOON)][-4:]
+    for step in (size, 5):
+        for start in range(0, len(events), step):
+            run(histories.append(events[start : start + step]))
+        assert run(histories.read(user)) == expected
+
+
+def test_redis_keys_expire_and_keep_to_their_namespace(connect, shared_redis, run):
+    run(connect(shared_redis, seconds=500, namespace="shop").append(untimed("A")))
+    assert run(connect(shared_redis, namespace="other").read("u")) == []
+    with shared_redis.client() as client:
+        assert 400 < client.ttl("{shop:feed}:history:u") <= 500
+
+
+@pytest.mark.parametrize(
+    "record", [b"\x02from a later release", b"\x01\x93cut short", b"\x01\x91\x94\xa1\xff\x00\xc0\x00"]
+)
+def test_an_unreadable_record_costs_only_its_user_and_is_not_overwritten(connect, shared_redis, run, record):
+    histories = connect(shared_redis, namespace="damaged")
+    with shared_redis.client() as client:
+        client.set("{damaged:feed}:history:u", record)
+    with pytest.raises(Damaged):
+        run(histories.append(untimed("A")))
+    with pytest.raises(StoreUnavailable, match="a stored history"):
+        run(histories.read("u"))
+    assert run(histories.read("v")) == []
+    run(histories.erase("u"))
+    assert run(histories.read("u")) == []
+
+
+def test_a_redis_that_is_down_refuses_every_call_until_it_is_back(connect, run, tmp_path):
+    with RedisServer(tmp_path / "redis") as redis:
+        histories = connect(redis)
+        run(histories.append(untimed("A")))
+        redis.kill()
+        for call in (histories.read("u"), histories.append(untimed("B")), histories.erase("u")):
+            with pytest.raises(StoreUnavailable, match="holds histories is unavailable"):
+                run(call)
+        redis.start()
+        assert run(histories.read("u")) == ["A"]
+
+
+def test_a_stalled_redis_is_waited_for_once_and_then_not_at_all(connect, shared_redis, run, monkeypatch):
+    monkeypatch.setattr("espalier.inventory.redis_log.TIMEOUT_SECONDS", 0.4)
+    histories = connect(shared_redis)
+    run(histories.append(untimed("A")))
+    monkeypatch.setattr("espalier.serving.histories.reader.PATIENCE", 0.1)
+    with shared_redis.stalled():
+        with pytest.raises(StoreUnavailable):
+            run(histories.read("u"))
+        with pytest.raises(StoreUnavailable):
+            run(histories.append(untimed("B", "v")))
+        for _ in range(8):  # Past the socket's own timeout, too.
+            run(asyncio.sleep(0.1))
+            with pytest.raises(StoreUnavailable):
+                histories.read("u").send(None)  # It fails without yielding to the loop.
+
+    async def recovered():
+        while True:
+            try:
+                return await histories.read("u")
+            except StoreUnavailable:
+                await asyncio.sleep(0.02)
+
+    assert run(asyncio.wait_for(recovered(), 30)) == ["A"]
+
+
+def test_a_bad_url_is_refused_without_its_password(tmp_path):
+    with pytest.raises(InvalidInput, match="--history-redis") as refused:
+        open_histories(str(tmp_path), "http://me:secret@localhost", "shop", 200, DAY)
+    assert "secret" not in str(refused.value)
+
+
+def test_an_erased_or_expired_user_is_gone_from_the_disk(connect, run, tmp_path):
+    histories = connect()
+    run(connect(seconds=0.001).append(untimed(["expired-item"], "expired-user")))
+    time.sleep(0.01)
+    for _ in range(40):
+        run(
+            histories.append([*untimed(["erased-item" * 20], "erased-user"), Event("kept-user", "kept-item")])
+        )
+    run(histories.erase("erased-user"))
+    stored = b"".join(path.read_bytes() for path in tmp_path.glob(f"{HISTORY_FILE}*"))
+    assert b"kept-item" in stored and b"erased-" not in stored and b"expired-" not in stored
+
+
+def test_a_file_from_a_later_release_is_refused(connect, tmp_path):
+    with closing(sqlite3.connect(tmp_path / HISTORY_FILE)) as db:
+        db.execute("PRAGMA user_version = 2")
+    with pytest.raises(Damaged, match="history format 2"):
+        connect()
