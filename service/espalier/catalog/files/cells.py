@@ -126,7 +126,9 @@ def _parse_booleans(column: Column) -> pa.ChunkedArray:
         flags(quantities.is_valid()) & ~looks_like_number(quantities),
         "is not yes or no, in stock or out of stock, or a quantity",
     )
-    return pc.if_else(words, yes, pc.match_substring_regex(quantities, "^[^-\N{MINUS SIGN}(]*[1-9][^-]*$"))
+    return pc.if_else(
+        words, yes, pc.match_substring_regex(quantities, "(?i)^[^-\N{MINUS SIGN}(e]*[1-9](?:.*[^-])?$")
+    )
 
 
 def _parse_lists(column: Column) -> pa.ChunkedArray:

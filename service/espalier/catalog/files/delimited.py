@@ -5,6 +5,7 @@ DuckDB sees only a temporary copy of the sample, so a user's path is never taken
 
 import csv
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -24,9 +25,9 @@ from espalier.errors import InvalidInput
 _MAX_CELL_CHARACTERS = 1 << 24
 _MAX_COLUMNS = 10_000
 _MAX_TITLE_ROWS = 50
+_SNIFFED_CHARACTERS = 1 << 16  # Of any one line.
 _BATCH_ROWS = 1 << 13
-_SNIFF = """SELECT Delimiter, Quote, Escape
-    FROM sniff_csv(?, all_varchar = true, ignore_errors = true, comment = '', max_line_size = 33554432)"""
+_SNIFF = "SELECT Delimiter, Quote, Escape FROM sniff_csv(?, all_varchar = true, comment = '')"
 
 
 def read_delimited(
@@ -39,9 +40,10 @@ def read_delimited(
 ) -> Sheet:
     """`lines` is the whole file, and `sample` its start."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
-    dialect, above = _find_header(sample, keys)
-    records = _records(path, lines, dialect)
-    header = next(islice(records, above, None), [])
+    above = _find_header(sample, keys)
+    dialect = _dialect(sample[above:])
+    records = _records(path, islice(lines, above, None), dialect, above)
+    header = next(records, [])
     if len(header) > _MAX_COLUMNS:
         raise InvalidInput(f"{path} has {len(header):,} columns; the limit is {_MAX_COLUMNS:,}")
     headers = _distinct(path, header)
@@ -54,50 +56,61 @@ def read_delimited(
     return Sheet(path, options, layout, headers, cells, rows)
 
 
-def _find_header(sample: list[str], keys: Sequence[Role]) -> tuple[dict[str, Any], int]:
-    """The dialect, and the number of rows above the header: the first row that names the key columns.
+def _find_header(sample: list[str], keys: Sequence[Role]) -> int:
+    """The number of lines above the header, which is the first full row that names the key columns.
 
-    Titles mislead the sniffer, so it is shown the file from each possible header on.
+    A spreadsheet pads its title rows with separators, so their shape does not give them away.
     """
-    names = [name for key in keys for name in ([key.given] if key.given else key.usual)]
+    names = [letters(name) for key in keys for name in ([key.given] if key.given else key.usual)]
     for above, line in enumerate(sample[:_MAX_TITLE_ROWS]):
-        if any(letters(name) in letters(line[:100_000]) for name in names):
-            dialect = _sniff(sample[above:])
+        spelled = letters(line[:_SNIFFED_CHARACTERS])
+        if any(name in spelled for name in names):
             with suppress(csv.Error):
-                header = next(csv.reader(sample[above:], **dialect))
-                if all(key.find(header) for key in keys):
-                    return dialect, above
-    return _sniff(sample), next(above for above, line in enumerate(sample) if line.strip())
+                rows = csv.reader(sample[above:], delimiter=_sniff([line])[0], skipinitialspace=True)
+                header, *below = ([cell for cell in row if cell.strip()] for row in islice(rows, 6))
+                full = len(header) > 2 or all(len(row) <= 2 * len(header) for row in below)
+                if full and all(key.find(header) for key in keys):
+                    return above
+    return next(above for above, line in enumerate(sample) if line.strip())
 
 
-def _sniff(sample: list[str]) -> dict[str, Any]:
-    text = "".join(line.rstrip("\r\n") + "\n" for line in sample)
-    found = None
+def _dialect(sample: list[str]) -> dict[str, Any]:
+    """The header gives the separator, since cells hold `|` and `;` too. Quoting is standard if that fits."""
+    delimiter = _sniff(sample[:1])[0]
+    spaced = 0 < sample[0].count(delimiter) == sample[0].count(f"{delimiter} ")
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
+    try:
+        deque(csv.reader(sample, **dialect), maxlen=0)
+    except csv.Error as error:
+        if "end of data" not in str(error):  # The sample may end inside a cell.
+            _, quote, escape = _sniff(sample)
+            if escape == "\\":
+                dialect["escapechar"] = escape
+            elif delimiter == "\t" and quote != '"':
+                dialect["quoting"] = csv.QUOTE_NONE
+    return dialect
+
+
+def _sniff(lines: list[str]) -> tuple[str, str, str]:
+    """The separator, the quote and the escape."""
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as database:
         copy = Path(folder, "sample.csv")
+        text = "".join(line.rstrip("\r\n")[:_SNIFFED_CHARACTERS] + "\n" for line in lines)
         copy.write_text(text, "utf-8")
         with suppress(duckdb.Error):  # Then the parser names the row that is at fault.
-            found = database.execute(_SNIFF, [str(copy)]).fetchone()
-    delimiter, quote, escape = found or (",", '"', '"')
-    return {
-        "delimiter": delimiter,
-        "skipinitialspace": f"{delimiter} " in sample[0],
-        "escapechar": "\\" if escape == "\\" else None,
-        "quoting": csv.QUOTE_NONE
-        if delimiter == "\t" and quote != '"' and '"' in text
-        else csv.QUOTE_MINIMAL,
-        "strict": True,
-    }
+            delimiter, quote, escape = database.execute(_SNIFF, [str(copy)]).fetchall()[0]
+            return delimiter, quote, escape
+    return ",", '"', '"'
 
 
-def _records(path: Path, lines: Iterable[str], dialect: dict[str, Any]) -> Iterator[list[str]]:
-    number = 0
+def _records(path: Path, lines: Iterable[str], dialect: dict[str, Any], row: int) -> Iterator[list[str]]:
     try:
-        for number, record in enumerate(csv.reader(lines, **dialect), 1):  # noqa: B007
+        for record in csv.reader(lines, **dialect):
+            row += 1
             yield record
     except csv.Error as error:
         problem = f"a quote is not closed, or is not doubled inside a quoted cell ({error})"
-        raise InvalidInput(f"{path}, row {number + 1}: {problem}") from None
+        raise InvalidInput(f"{path}, row {row + 1}: {problem}") from None
 
 
 def _distinct(path: Path, header: list[str]) -> list[str]:

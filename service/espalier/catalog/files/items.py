@@ -1,6 +1,5 @@
 """Item files: a catalog, or a file of changes to one."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,28 +8,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.arrays import Bools
-from espalier.catalog.files.cells import as_kind, as_text
+from espalier.catalog.files.cells import as_kind
+from espalier.catalog.files.ids import as_ids, read_item_rows
 from espalier.catalog.files.kinds import typed
-from espalier.catalog.files.numbers import looks_like_number
 from espalier.catalog.files.options import DEFAULTS, FileOptions
-from espalier.catalog.files.sheet import Column, Role, Sheet, blank, flags, letters, snake_case
-from espalier.catalog.files.sids import codes_in, id_role
-from espalier.catalog.files.sources import read_sheet
+from espalier.catalog.files.sheet import Column, Role, Sheet, flags, letters, snake_case
+from espalier.catalog.files.sids import codes_in
 from espalier.catalog.schema import BUILT_IN, Kind, Schema, shown, suggestion
 from espalier.errors import InvalidInput
 
 _STATUS_NAMES = ("available", "availability", "is_available", "in_stock", "is_in_stock", "stock_status")
 _QUANTITY_NAMES = ("stock", "stock_quantity", "inventory", "inventory_quantity", "quantity", "qty")
 _CONTROLS = {"_delete": Kind.BOOLEAN, "_as_of": Kind.TIME, "_sid": None, "_sid_map": Kind.TEXT}
-_TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt", re.IGNORECASE)
 
 
 def read_items(path: Path, options: FileOptions = DEFAULTS, schema: Schema | None = None) -> pa.Table:
     """A catalog: `id`, `available`, then the attributes. Those that `schema` has are read as its kinds."""
-    sheet = _item_rows(path, options)
+    key = read_item_rows(path, options)
+    sheet = key.sheet
     if controls := [header for header in sheet.headers if header in _CONTROLS]:
         raise sheet.error(f"column {controls[0]!r} belongs in a file of changes, not in a whole catalog")
-    columns, _ = _item_columns(sheet, schema)
+    columns, _ = _item_columns(key, schema)
     columns["available"] = pc.fill_null(columns["available"], True)
     return pa.table(columns)
 
@@ -42,8 +40,9 @@ def read_changes(
 
     A row does not set `available` or a `_` field that it leaves blank, nor a key that its JSON lacks.
     """
-    sheet = _item_rows(path, options)
-    columns, headers = _item_columns(sheet, schema)
+    key = read_item_rows(path, options)
+    sheet = key.sheet
+    columns, headers = _item_columns(key, schema)
     for name, kind in _CONTROLS.items():
         if name in sheet.headers:
             columns[name] = as_kind(sheet.column(name), kind) if kind else codes_in(sheet.column(name))
@@ -52,62 +51,18 @@ def read_changes(
     return pa.table(columns), named
 
 
-def _item_rows(path: Path, options: FileOptions) -> Sheet:
-    """The file's rows that are items, each ID once."""
-    key = id_role(options)
-    sheet = read_sheet(path, options, [key])
-    sheet = sheet.skip(blank(as_text(sheet.required(key))), "with no ID")
-    sheet = sheet.skip(_total_row(sheet), "of totals")
-    sheet = sheet.skip(_repeated_rows(sheet.required(key)), "that an earlier row says already")
-    if not len(sheet.rows):
-        raise InvalidInput(f"{path} holds no items")
-    return sheet
-
-
-def _total_row(sheet: Sheet) -> Bools:
-    """A spreadsheet's last row, when it holds the word `Total` and nothing else but numbers."""
-    totals = np.zeros(len(sheet.rows), np.bool_)
-    last = [column[-1].as_py() for column in sheet.cells.columns] if len(totals) > 1 else []
-    cells = [cell.strip() for cell in last if isinstance(cell, str) and cell.strip()]
-    if len(cells) > 1 and _TOTAL.fullmatch(cells[0]):
-        totals[-1] = looks_like_number(pa.chunked_array([cells[1:]])).all()
-    return totals
-
-
-def _repeated_rows(column: Column) -> Bools:
-    """Rows that copy an earlier one. Two different rows for one ID are refused: either could be right."""
-    sheet, ids = column.sheet, as_text(column)
-    first = pc.index_in(ids, ids).to_numpy()
-    repeated: Bools = first != np.arange(len(ids))
-    later = np.flatnonzero(repeated)
-    for header in sheet.headers if len(later) else ():
-        cells = sheet.cells[header]
-        these, those = (
-            pc.fill_null(as_text(Column(sheet, header, cells.take(rows))), "")
-            for rows in (later, first[later])
-        )
-        if (differs := flags(pc.not_equal(these, those))).any():
-            index = int(later[differs.argmax()])
-            raise InvalidInput(
-                f"{column.place(index)}: {shown(ids[index].as_py())} is also in row {sheet.rows[first[index]]},"
-                f" with another {shown(header)}; an item needs one row"
-            )
-    return repeated
-
-
-def _item_columns(sheet: Sheet, schema: Schema | None) -> tuple[dict[str, pa.ChunkedArray], dict[str, str]]:
+def _item_columns(key: Column, schema: Schema | None) -> tuple[dict[str, pa.ChunkedArray], dict[str, str]]:
     """The typed columns, with `available` null where the file is silent, and each attribute's header."""
-    options, known = sheet.options, schema or Schema()
-    key = sheet.required(id_role(options))
+    sheet, known = key.sheet, schema or Schema()
     stock = sheet.optional(
-        Role("--available-column", options.available_column, _STATUS_NAMES + _QUANTITY_NAMES)
+        Role("--available-column", sheet.options.available_column, _STATUS_NAMES + _QUANTITY_NAMES)
     )
     spent = {key.header, *_CONTROLS}
     if stock is not None and not _is_attribute_too(stock, known):
         spent.add(stock.header)
     headers = _attribute_names(sheet, [header for header in sheet.headers if header not in spent], known)
     _check_types(sheet, headers)
-    columns = {"id": as_text(key), "available": _availability(sheet, stock)}
+    columns = {"id": as_ids(key), "available": _availability(sheet, stock)}
     columns |= {name: typed(sheet.column(header), name, known) for name, header in headers.items()}
     return columns, headers
 
@@ -125,9 +80,8 @@ def _availability(sheet: Sheet, stock: Column | None) -> pa.ChunkedArray:
     except InvalidInput as error:
         raise InvalidInput(f"{error} (--available-column names the column that gives availability)") from None
     if sheet.options.available_column is None and letters(stock.header) in map(letters, _QUANTITY_NAMES):
-        stock.notice(
-            f"taken for stock, which leaves {flags(pc.invert(available)).sum():,} of the items unavailable"
-        )
+        sold_out = flags(pc.invert(available)).sum()
+        stock.notice(f"taken for stock, which leaves {sold_out:,} of the items unavailable")
     return available
 
 

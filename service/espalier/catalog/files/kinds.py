@@ -8,19 +8,17 @@ import pyarrow.compute as pc
 
 from espalier.catalog.files.cells import BRACKETED, MISSING, as_kind, bracketed_list, stored_kind, trimmed
 from espalier.catalog.files.numbers import looks_like_code, looks_like_measure, looks_like_number
-from espalier.catalog.files.sheet import Column, Layout, flags, letters, log, matches
+from espalier.catalog.files.sheet import Column, Layout, flags, letters, matches
 from espalier.catalog.files.times import looks_like_count_of_time, looks_like_time
 from espalier.catalog.schema import Kind, shown
 from espalier.errors import InvalidInput
 
 # Names decide only where the cells cannot: a column of 0 and 1, of day numbers, or of nothing.
+TIME_NAME = re.compile(r"(.*_)?(date|time|timestamp|added|created|updated|released)(_.*)?|.*_(at|on)")
 _BOOLEAN_NAME = re.compile(r"(is|has|on|in)_.*")
-_TIME_NAME = re.compile(r"(.*_)?(date|time|timestamp|added|created|updated|released)(_.*)?|.*_at")
-_NUMBER_NAME = re.compile(
-    r"(.*_)?(price|cost|amount|qty|quantity|stock|weight|length|width|height|rating)(_.*)?"
-)
+_NUMBER_NAME = re.compile(r"(.*_)?(price|cost|qty|quantity|stock|weight|length|width|height)(_.{1,3})?")
 _PROSE_NAME = re.compile(r"(.*_)?(title|name|description|summary|text|body|html|note|notes)(_.*)?")
-_VECTOR = r"(?:\[[-+e\d.,\s]*|[-+e\d.|]*\|-?)\d\.\d{4}[-+e\d.,|\s]*\]?"
+_VECTOR = r"\[?[-+e\d.,|\s]*\.\d{4}[-+e\d.,|\s]*\]?"
 _LIST_SHARE = 0.05  # Of cells with a `|`. Below it, they are more likely slips in a text column.
 
 
@@ -43,32 +41,26 @@ def _guess(column: Column, name: str) -> Kind:
     stored = stored_kind(column.cells.type)
     if stored is not None and column.sheet.layout is Layout.EXPORTED:
         return stored
-    if stored not in (None, Kind.TEXT) and not pa.types.is_integer(column.cells.type):
-        return stored or Kind.TEXT
+    if stored is not None and stored is not Kind.TEXT and not pa.types.is_integer(column.cells.type):
+        return stored
     column = trimmed(column)
     text = column.cells.filter(~matches(column.cells, MISSING)).drop_null()
-    yes_or_no = bool(_BOOLEAN_NAME.fullmatch(name)) or column.header.endswith("?")
     if not len(text):
-        return (
-            Kind.TEXT if len(column.cells.drop_null()) and not _hinted(name) else _hinted(name) or Kind.TEXT
-        )
+        hints = {Kind.BOOLEAN: _BOOLEAN_NAME, Kind.TIME: TIME_NAME, Kind.NUMBER: _NUMBER_NAME}
+        return next((kind for kind, hint in hints.items() if hint.fullmatch(name)), Kind.TEXT)
+    yes_or_no = bool(_BOOLEAN_NAME.fullmatch(name)) or column.header.endswith("?")
     if matches(text, "true|false|yes|no|y|n|in.?stock|out.?of.?stock" + "|0|1" * yes_or_no).all():
         return Kind.BOOLEAN
-    if _TIME_NAME.fullmatch(name) and looks_like_count_of_time(text).all():
+    if TIME_NAME.fullmatch(name) and looks_like_count_of_time(text).all():
         return Kind.TIME
-    if matches(text[:1000], _VECTOR).all():
-        return Kind.TEXT  # An embedding, which only training takes apart.
     if _is_list(column, name, text):
         return Kind.LIST
     return _number_or_time(column, name, text)
 
 
-def _hinted(name: str) -> Kind | None:
-    hints = ((_BOOLEAN_NAME, Kind.BOOLEAN), (_TIME_NAME, Kind.TIME), (_NUMBER_NAME, Kind.NUMBER))
-    return next((kind for pattern, kind in hints if pattern.fullmatch(name)), None)
-
-
 def _is_list(column: Column, name: str, text: pa.ChunkedArray) -> bool:
+    if matches(text[:1000], _VECTOR).all():
+        return False  # An embedding stays one text, which only training takes apart.
     bracketed = text.filter(matches(text, BRACKETED))
     arrays = len(bracketed) * all(bracketed_list(cell) is not None for cell in bracketed[:100].to_pylist())
     if arrays == len(text):
@@ -84,9 +76,9 @@ def _is_list(column: Column, name: str, text: pa.ChunkedArray) -> bool:
 
 def _number_or_time(column: Column, name: str, text: pa.ChunkedArray) -> Kind:
     """Text, unless every cell is a number or every cell a time. A near miss is pointed out."""
-    if looks_like_code(text).any() and not pa.types.is_integer(column.cells.type):
+    if looks_like_code(text).any():
         return Kind.TEXT
-    if not _TIME_NAME.fullmatch(name) and matches(text, r"\d\d?[-.]\d\d?[-.]\d\d").all():
+    if not TIME_NAME.fullmatch(name) and matches(text, r"\d\d?[-.]\d\d?[-.]\d\d").all():
         return Kind.TEXT  # As likely a version or a size as a date.
     for kind, looks_right in ((Kind.NUMBER, looks_like_number), (Kind.TIME, looks_like_time)):
         if not looks_right(text[:1000]).any():
@@ -97,7 +89,7 @@ def _number_or_time(column: Column, name: str, text: pa.ChunkedArray) -> Kind:
             odd = (
                 flags(column.cells.is_valid()) & ~looks_right(column.cells) & ~matches(column.cells, MISSING)
             )
-            log.warning("%s", column.about(odd, f"is not a {kind}, so the whole column is read as text"))
+            column.point_out(odd, f"is not a {kind}, so the whole column is read as text")
             return Kind.TEXT
     if looks_like_measure(text[:1000]).all():
         column.notice(f"read as text because of its units; --types {name}=number drops them")

@@ -115,6 +115,10 @@ class Column:
         if wrong.any():
             raise InvalidInput(self.about(wrong, problem))
 
+    def point_out(self, odd: Bools, problem: str) -> None:
+        if odd.any():
+            log.warning("%s", self.about(odd, problem))
+
     def notice(self, text: str) -> None:
         log.warning("%s, column %s: %s", self.sheet.path, shown(self.header), text)
 

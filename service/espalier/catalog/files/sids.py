@@ -10,18 +10,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from espalier.catalog.files.cells import as_text, trimmed
+from espalier.catalog.files.cells import trimmed
+from espalier.catalog.files.ids import as_ids, read_item_rows
 from espalier.catalog.files.options import DEFAULTS, FileOptions
 from espalier.catalog.files.sheet import Column, Layout, Role, Sheet, blank, flags, matches
-from espalier.catalog.files.sources import as_cell, read_json, read_sheet
+from espalier.catalog.files.sources import as_cell, read_json_object
 from espalier.catalog.schema import shown
 from espalier.errors import InvalidInput
 
 _MAX_DEPTH = 64
 _GAP = r"""[\s,;|"'\[\]()]"""
 _TOKEN = r"<[^<>\s]*[^<>\s\d]\d{1,9}\|?>|<\d{1,9}>|\d{1,9}"
-_WRAPPER = r"<[^<>\d]*>"  # Such as <|sid_begin|>: the prompt template's business, and not a code.
-_SID = Role("a column of that name", None, ("sid", "semantic_id", "codes", "tokens", "sids"))
+# Tokens around a SID, such as <|sid_begin|>, belong to the prompt template. A final -1 is padding.
+_NOT_CODES = rf"^{_GAP}*<[^<>\d]*>|(?:<[^<>\d]*>|(?:{_GAP}+-1)+){_GAP}*$"
+_SID = Role("", None, ("sid", "semantic_id", "codes", "tokens", "sids"))
 _LEVEL = re.compile(r"(?:sid|code|level|token|c|l)_?(\d+)")
 
 
@@ -32,15 +34,11 @@ class SidMap:
     spellings: list[dict[int, str]]  # For each level, code to token. Empty where the file has bare numbers.
 
 
-def id_role(options: FileOptions) -> Role:
-    return Role("--id-column", options.id_column, ("id", "item_id", "sku", "product_id", "item", "asin"))
-
-
 def read_sids(path: Path, options: FileOptions = DEFAULTS) -> SidMap:
     key, column = _read_index(path, options) or _read_table(path, options)
     if not len(key.cells):
         raise InvalidInput(f"{path} holds no SIDs")
-    ids = as_text(key)
+    ids = as_ids(key)
     key.refuse(blank(ids), "is not an ID")
     key.refuse(pc.index_in(ids, ids).to_numpy() != np.arange(len(ids)), "has a SID in an earlier row too")
     tokens = _tokens(column).combine_chunks()
@@ -67,8 +65,7 @@ def codes_in(column: Column) -> pa.ChunkedArray:
 def _read_index(path: Path, options: FileOptions) -> tuple[Column, Column] | None:
     if not path.name.lower().removesuffix(".gz").endswith(".json"):
         return None
-    pairs = read_json(path, options.encoding)
-    if not isinstance(pairs, tuple):
+    if (pairs := read_json_object(path, options.encoding)) is None:
         return None
     columns = {"id": [id for id, _ in pairs], "sid": [as_cell(sid) for _, sid in pairs]}
     try:
@@ -81,11 +78,10 @@ def _read_index(path: Path, options: FileOptions) -> tuple[Column, Column] | Non
 
 def _read_table(path: Path, options: FileOptions) -> tuple[Column, Column]:
     """IDs, with SIDs in one column or in a numbered column for each level."""
-    key = id_role(options)
-    sheet = read_sheet(path, options, [key])
-    sheet = sheet.skip(blank(as_text(sheet.required(key))), "with no ID")
+    key = read_item_rows(path, options)
+    sheet = key.sheet
     if (column := sheet.optional(_SID)) is not None:
-        return sheet.required(key), column
+        return key, column
     every = map(sheet.column, sheet.headers)
     by_level = {int(found[1]): column for column in every if (found := _LEVEL.fullmatch(column.name))}
     if not by_level:
@@ -99,12 +95,12 @@ def _read_table(path: Path, options: FileOptions) -> tuple[Column, Column]:
         )
     # A data frame writes 7.0 in a column that has blanks.
     parts = [pc.replace_substring_regex(pc.fill_null(level.cells, ""), r"\.0$", "") for level in levels]
-    return sheet.required(key), levels[0].holding(pc.binary_join_element_wise(*parts, " "))
+    return key, levels[0].holding(pc.binary_join_element_wise(*parts, " "))
 
 
 def _tokens(column: Column) -> pa.ChunkedArray:
     """Each cell's tokens, from `<a_1><b_2>`, `1 2`, `1|2`, `1-2` or a JSON list."""
-    text = pc.replace_substring_regex(trimmed(column).cells, _WRAPPER, " ")
+    text = pc.replace_substring_regex(trimmed(column).cells, _NOT_CODES, "")
     text = pc.replace_substring_regex(text, r"(\d)-", r"\1 ")
     text = pc.replace_substring_regex(text, "(<[^<>]*>)", r" \1 ")
     wrong = flags(text.is_valid()) & ~matches(text, f"{_GAP}*(?:(?:{_TOKEN})(?:{_GAP}+|$))*")

@@ -52,10 +52,14 @@ def read_sheet(
             return read_delimited(path, options, sample, lines, keys, wanted)
 
 
-def read_json(path: Path, encoding: str) -> Any:
-    """One JSON document, with each object as a tuple of pairs, so that a repeated key is not lost."""
-    with _open_bytes(path) as file, _decoded(path, file, encoding) as text:
-        return _parse(path, text.read(), decode=json.JSONDecoder(object_pairs_hook=tuple).decode)
+def read_json_object(path: Path, encoding: str) -> tuple[tuple[str, Any], ...] | None:
+    """The pairs of a file that is one JSON object, repeated keys included. None if it is rows of JSON."""
+    with _open_bytes(path) as file, _decoded(path, file, encoding) as lines:
+        text = lines.read().rstrip()
+    decoder = json.JSONDecoder(object_pairs_hook=tuple)
+    start = len(text) - len(text.lstrip())
+    pairs, end = _parse(path, text, decode=lambda text: decoder.raw_decode(text, start))
+    return pairs if isinstance(pairs, tuple) and end == len(text) else None
 
 
 def as_cell(value: object) -> str | None:
@@ -90,7 +94,7 @@ def _decoded(path: Path, file: Any, encoding: str) -> Iterator[TextIO]:
     try:
         codec = codecs.lookup(encoding).name
         text = io.TextIOWrapper(file, "utf-8-sig" if codec == "utf-8" else codec, newline="")
-    except LookupError:
+    except (LookupError, ValueError):
         raise InvalidInput(f"--encoding {shown(encoding)} is not a known text encoding") from None
     try:
         yield text

@@ -30,8 +30,10 @@ _DATE = (
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _CLOCK = r"\d\d?:\d\d(?::\d\d)?"
 _ENDING = r"\pZ?(?:[ap]m)? ?(?:z|utc|gmt)?(?:[-+]\d\d(?::?\d\d)?)?"
-_TIME = rf"{_WEEKDAY}(?P<day>{_DATE})(?:(?:t|,? +| at )(?P<clock>{_CLOCK})(?:[.,](?P<fraction>\d+))?(?P<ending>{_ENDING}))?"
+_TIME_OF_DAY = rf"(?P<clock>{_CLOCK})(?:[.,](?P<fraction>\d+))?(?P<ending>{_ENDING})"
+_TIME = rf"{_WEEKDAY}(?P<day>{_DATE})(?:(?:t|,? +| at ){_TIME_OF_DAY})?"
 
+_ADVICE = "pass --date-order day or --date-order month"
 _DAY_FORMATS = {
     order: ("%Y %m %d", f"{numbers} %Y", f"{numbers} %y", "%d %b %Y", "%d %b %y", "%b %d %Y", "%b %d %y")
     for order, numbers in (("day", "%d %m"), ("month", "%m %d"))
@@ -40,6 +42,10 @@ _DAY_FORMATS = {
 
 def looks_like_time(text: pa.ChunkedArray) -> Bools:
     return matches(text, _TIME)
+
+
+def looks_like_time_of_day(text: pa.ChunkedArray) -> Bools:
+    return matches(text, _TIME_OF_DAY)
 
 
 def looks_like_count_of_time(text: pa.ChunkedArray) -> Bools:
@@ -80,6 +86,8 @@ def _from_words(column: Column, given: Bools) -> pa.ChunkedArray:
 def _days(column: Column, text: pa.ChunkedArray, given: Bools) -> pa.ChunkedArray:
     """The start of each day, in the one order of day and month that fits the whole column."""
     order = column.sheet.options.date_order
+    if order is None:
+        column.refuse(matches(text, r"\d\d-\d\d-\d\d"), f"may start with the year; if it does not, {_ADVICE}")
     if order is None and not matches(text, r"\d\d?[-/]\d\d?[-/]\d+").any():
         order = "day"  # No country puts the month first in 01.02.2024, and the other spellings need no order.
     orders = ("day", "month") if order is None else (order,)
@@ -88,8 +96,7 @@ def _days(column: Column, text: pa.ChunkedArray, given: Bools) -> pa.ChunkedArra
     column.refuse(given & flags(best.is_null()), "is not a date, with day and month in the order of the rest")
     if readings[0].null_count == readings[-1].null_count:
         column.refuse(
-            flags(pc.not_equal(readings[0], readings[-1])),
-            "may have the day or the month first; pass --date-order day or --date-order month",
+            flags(pc.not_equal(readings[0], readings[-1])), f"may have the day or the month first; {_ADVICE}"
         )
     return best
 
