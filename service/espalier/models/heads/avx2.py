@@ -1,0 +1,152 @@
+"""The int8 product for x86 CPUs: 32 multiplications an instruction, summed in 16 bits.
+
+`vpmaddubsw` multiplies unsigned by signed bytes and adds neighbours, so rows are stored plus LARGEST. A 16-bit
+lane sums half of a block's dimensions. It may wrap on the way, but it starts at minus what the added LARGEST
+will contribute, so it ends on the true sum, which Cauchy-Schwarz keeps within LONGEST_LANE^2 < 2^15.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from espalier.arrays import Floats, Ints
+from espalier.jit import inline, vector_kernel
+
+TILE = 128  # Rows that share one bound.
+BLOCK = 64  # Dimensions summed in 16 bits.
+LARGEST = 90  # Of a code. A pair of products is at most 2 x 180 x 90 < 2^15, and so never saturates.
+LONGEST_LANE = 181  # The norm of the codes that one lane sums.
+
+_ROWS, _STATES = 16, 4  # What one pass over the dimensions keeps in registers.
+
+# On [0, 1] this quadratic lies between 1.0002 and 1.0038 times 2^f, which leaves room for rounding either way.
+_C0, _C1, _C2 = (np.float32(1.002 * c) for c in (1.001725, 0.657636, 0.337189))
+_LOG2_E = np.float32(1 / math.log(2))
+EXCESS = 0.004
+
+
+def available() -> bool:
+    return "+avx2" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
+def pack(codes: Ints) -> Ints:
+    """int8 [rows, width] as uint8 [rows / _ROWS, width / 4, _ROWS, 4], the order in which they are read."""
+    unsigned = codes.view(np.uint8) + np.uint8(LARGEST)
+    return np.ascontiguousarray(unsigned.reshape(-1, _ROWS, codes.shape[1] // 4, 4).swapaxes(1, 2))
+
+
+def _products(_: Any, rows: Any, states: Any, starts: Any, blocks: Any, out: Any) -> Any:
+    """Write _STATES x _ROWS int32 products to `out`, whose rows are TILE long. All but `blocks` are addresses."""
+    word, index = ir.IntType(32), ir.IntType(64)
+    bytes32, halves, words = (ir.VectorType(ir.IntType(bits), 256 // bits) for bits in (8, 16, 32))
+    cells = [(state, part) for state in range(_STATES) for part in range(_ROWS // 8)]
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        rows, states, starts, blocks, out = args
+
+        def x86(name: str, result: Any, *operands: Any) -> Any:
+            signature = ir.FunctionType(result, [operand.type for operand in operands])
+            function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.avx2.{name}")
+            return builder.call(function, operands)
+
+        def at(address: Any, kind: Any, step: Any, stride: int, offset: int) -> Any:
+            element = builder.add(builder.mul(step, index(stride)), index(offset))
+            return builder.gep(builder.inttoptr(address, kind.as_pointer()), [element])
+
+        def broadcast(address: Any, step: Any, state: int, kind: Any) -> Any:
+            value = builder.load(at(address, word, step, _STATES, state))
+            first = builder.insert_element(words(None), value, word(0))
+            return builder.bitcast(builder.shuffle_vector(first, first, words(None)), kind)
+
+        def add_to(variable: Any, value: Any) -> None:
+            builder.store(builder.add(builder.load(variable), value), variable)
+
+        totals = {cell: cgutils.alloca_once_value(builder, words(None)) for cell in cells}
+        lanes = {cell: cgutils.alloca_once(builder, halves) for cell in cells}
+        with cgutils.for_range(builder, blocks) as block:
+            for state, part in cells:
+                builder.store(broadcast(starts, block.index, state, halves), lanes[state, part])
+            with cgutils.for_range(builder, index(BLOCK // 4)) as within:
+                step = builder.add(builder.mul(block.index, index(BLOCK // 4)), within.index)
+                for state, part in cells:
+                    row = builder.load(at(rows, bytes32, step, _ROWS // 8, part), align=1)
+                    pairs = x86("pmadd.ub.sw", halves, row, broadcast(states, step, state, bytes32))
+                    add_to(lanes[state, part], pairs)
+            for cell in cells:
+                add_to(totals[cell], x86("pmadd.wd", words, builder.load(lanes[cell]), halves([1] * 16)))
+        for state, part in cells:
+            builder.store(builder.load(totals[state, part]), at(out, words, index(state), TILE // 8, part), 4)
+
+    return types.void(*[types.int64] * 5), emit
+
+
+def _larger(_: Any, a: Any, b: Any) -> Any:
+    """The maximum of two finite float32s, in the form that lets a loop over it vectorise."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        flags = ("nnan", "nsz")
+        return builder.select(builder.fcmp_ordered(">", *args, flags=flags), *args, flags=flags)
+
+    return types.float32(types.float32, types.float32), emit
+
+
+products: Callable[[Any, Any, Any, int, Any], None] = intrinsic(_products)
+larger: Callable[[Any, Any], Any] = intrinsic(_larger)
+
+
+@inline
+def _exp_above(x: Any) -> Any:
+    """For x <= 0, exp(x) overstated by up to EXCESS, or about 1e-30 if that is more. It vectorises."""
+    power = larger(x * _LOG2_E, np.float32(-100))
+    whole = np.floor(power)
+    f = power - whole
+    return np.int32((np.int32(whole) + 127) << 23).view(np.float32) * (_C0 + f * (_C1 + f * _C2))
+
+
+@inline
+def _interleave(codes: Ints) -> tuple[Ints, Ints]:
+    """The states in bundles of _STATES, in the order in which they are read, and their lanes' starting values."""
+    count, width = codes.shape
+    bundles = (count + _STATES - 1) // _STATES
+    states = np.zeros((bundles, width // 4, _STATES, 4), np.int8)
+    starts = np.zeros((bundles, width // BLOCK, _STATES, 2), np.int16)
+    for s in range(count):
+        for d in range(width):
+            states[s // _STATES, d // 4, s % _STATES, d % 4] = codes[s, d]
+            starts[s // _STATES, d // BLOCK, s % _STATES, d // 2 % 2] -= LARGEST * codes[s, d]
+    return states, starts
+
+
+@vector_kernel
+def reduce_tiles(
+    packed: Ints, row_scales: Floats, offsets: Floats, codes: Ints, scales: Floats
+) -> tuple[Floats, Floats]:
+    """[states, tiles] twice: the top logit, and the sum of exp(logit - top), overstated by up to EXCESS."""
+    count, width = codes.shape
+    states, starts = _interleave(codes)
+    tops = np.empty((count, len(offsets) // TILE), np.float32)
+    masses = np.empty_like(tops)
+    sums, logits = np.empty((len(states) * _STATES, TILE), np.int32), np.empty(TILE, np.float32)
+    for tile in range(tops.shape[1]):
+        for r in range(0, TILE, _ROWS):
+            rows = packed.ctypes.data + (tile * TILE + r) * width
+            for b in range(len(states)):
+                bundle = states.ctypes.data + b * states.strides[0]
+                start = starts.ctypes.data + b * starts.strides[0]
+                products(rows, bundle, start, width // BLOCK, sums.ctypes.data + 4 * (b * _STATES * TILE + r))
+        tile_scales, tile_offsets = row_scales[tile * TILE :], offsets[tile * TILE :]
+        for s in range(count):
+            top, mass, scale = np.float32(-3e38), np.float32(0), scales[s]
+            for r in range(TILE):
+                logits[r] = np.float32(sums[s, r]) * scale * tile_scales[r] + tile_offsets[r]
+                top = larger(logits[r], top)
+            for r in range(TILE):
+                mass += _exp_above(logits[r] - top)
+            tops[s, tile], masses[s, tile] = top, mass
+    return tops, masses

@@ -1,0 +1,63 @@
+"""Quantised rows in tiles, and their product with quantised states, reduced to two numbers per tile."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from espalier.models.heads import avx2
+from espalier.models.heads.avx2 import BLOCK, LARGEST, LONGEST_LANE, TILE
+
+_STATES_AT_ONCE = 256
+
+
+def quantize(vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`vectors` [n, a multiple of BLOCK] as int8 codes, a scale each, and the norm of what those miss.
+
+    The scales keep within the limits under which the AVX2 kernel's 16-bit sums cannot overflow.
+    """
+    lanes = torch.linalg.vector_norm(vectors.reshape(len(vectors), -1, BLOCK // 4, 2, 2), dim=(2, 4))
+    rounded_up = math.sqrt(BLOCK // 2) / 2  # The most that rounding adds to a lane's norm.
+    scales = torch.maximum(vectors.abs().amax(1) / LARGEST, lanes.amax((1, 2)) / (LONGEST_LANE - rounded_up))
+    scales = scales.clamp_(min=1e-12)[:, None]  # Below this, the squares in a norm could vanish.
+    codes = (vectors / scales).round_()
+    return codes.to(torch.int8), scales[:, 0], torch.addcmul(vectors, codes, scales, value=-1).norm(dim=1)
+
+
+class Tiles:
+    """Row r's logit is about (codes[r]·state's codes) x scales[r] x the state's scale + offsets[r]."""
+
+    excess = 0.0  # The most by which `reduce` overstates a log mass.
+
+    def __init__(self, codes: Tensor, scales: Tensor, offsets: Tensor) -> None:
+        self._codes, self._scales, self._offsets = codes, scales, offsets
+
+    def reduce(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """[states, tiles] twice: the largest logit, and the log of the sum of exponentials."""
+        tops, masses = [], []
+        for some, their_scales in zip(
+            codes.split(_STATES_AT_ONCE), scales.split(_STATES_AT_ONCE), strict=True
+        ):
+            padded = torch.nn.functional.pad(some, (0, 0, 0, -len(some) % 32))  # CUDA needs over 16 rows.
+            products = torch._int_mm(padded, self._codes.T)[: len(some)]
+            logits = torch.addcmul(self._offsets, products * their_scales[:, None], self._scales)
+            tops.append(logits.unflatten(1, (-1, TILE)).amax(2))
+            masses.append(logits.unflatten(1, (-1, TILE)).logsumexp(2))
+        return torch.cat(tops), torch.cat(masses)
+
+
+class Avx2Tiles(Tiles):
+    """The same without ever storing the logits."""
+
+    excess = avx2.EXCESS
+
+    def __init__(self, codes: Tensor, scales: Tensor, offsets: Tensor) -> None:
+        self._arrays = avx2.pack(codes.numpy()), scales.numpy(), offsets.numpy()
+
+    def reduce(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        top, mass = avx2.reduce_tiles(*self._arrays, codes.contiguous().numpy(), scales.contiguous().numpy())
+        return torch.from_numpy(top), torch.from_numpy(mass).log_().add_(torch.from_numpy(top))
+
+
+def tiles_for(codes: Tensor, scales: Tensor, offsets: Tensor) -> Tiles:
+    return (Avx2Tiles if codes.is_cpu and avx2.available() else Tiles)(codes, scales, offsets)
