@@ -1,8 +1,8 @@
 """The int8 product for x86 CPUs: 32 multiplications an instruction, summed in 16 bits.
 
-`vpmaddubsw` multiplies unsigned by signed bytes and adds neighbours, so rows are stored plus LARGEST. A 16-bit
-lane sums half of a block's dimensions. It may wrap on the way, but it starts at minus what the added LARGEST
-will contribute, so it ends on the true sum, which Cauchy-Schwarz keeps within LONGEST_LANE^2 < 2^15.
+`vpmaddubsw` multiplies unsigned by signed bytes and adds neighbours, so rows are stored plus LARGEST.
+A 16-bit lane sums half of a block's dimensions. It may wrap on the way, but it starts at minus what the added
+LARGEST will contribute, so it ends on the true sum, which Cauchy-Schwarz keeps within LONGEST_LANE^2 < 2^15.
 """
 
 import math
@@ -25,7 +25,7 @@ LONGEST_LANE = 181  # The norm of the codes that one lane sums.
 
 _ROWS, _STATES = 16, 4  # What one pass over the dimensions keeps in registers.
 
-# On [0, 1] this quadratic lies between 1.0002 and 1.0038 times 2^f, which leaves room for rounding either way.
+# On [0, 1] this quadratic lies between 1.0002 and 1.0038 times 2^f, which leaves room for rounding.
 _C0, _C1, _C2 = (np.float32(1.002 * c) for c in (1.001725, 0.657636, 0.337189))
 _LOG2_E = np.float32(1 / math.log(2))
 EXCESS = 0.004
@@ -42,7 +42,7 @@ def pack(codes: Ints) -> Ints:
 
 
 def _products(_: Any, rows: Any, states: Any, starts: Any, blocks: Any, out: Any) -> Any:
-    """Write _STATES x _ROWS int32 products to `out`, whose rows are TILE long. All but `blocks` are addresses."""
+    """Write _STATES x _ROWS int32 products to `out`, in rows of TILE. All but `blocks` are addresses."""
     word, index = ir.IntType(32), ir.IntType(64)
     bytes32, halves, words = (ir.VectorType(ir.IntType(bits), 256 // bits) for bits in (8, 16, 32))
     cells = [(state, part) for state in range(_STATES) for part in range(_ROWS // 8)]
@@ -111,7 +111,7 @@ def _exp_above(x: Any) -> Any:
 
 @inline
 def _interleave(codes: Ints) -> tuple[Ints, Ints]:
-    """The states in bundles of _STATES, in the order in which they are read, and their lanes' starting values."""
+    """The states in bundles of _STATES, in reading order, and their lanes' starting values."""
     count, width = codes.shape
     bundles = (count + _STATES - 1) // _STATES
     states = np.zeros((bundles, width // 4, _STATES, 4), np.int8)

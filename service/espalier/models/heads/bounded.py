@@ -115,7 +115,7 @@ class BoundedHead(Head, ABC):
         return opened - len(self._always) <= _FALLBACK_SHARE * (len(self.layer) - len(self._always))
 
     def _choose(self, who: Tensor, order: Tensor, needed: Tensor, opened: Tensor) -> tuple[Tensor, Tensor]:
-        """Charge `opened` for the groups `order[needed]`. Returns who can afford theirs, and a mask of them."""
+        """Charge `opened` for the groups `order[needed]`. Returns who can afford theirs, and their mask."""
         chosen = needed.new_zeros(len(who), len(self.sizes)).scatter_(1, order, needed)
         opened[who] += (self.sizes[order] * needed).sum(1)
         going_on = self._may_open(opened[who]) & needed.any(1)

@@ -57,7 +57,7 @@ def fit_int8(layer: OutputLayer, always: Tensor, epsilon: float, states: Tensor)
 
 
 def _balanced_bases(of_states: Tensor, of_rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Maps for states and for rows, [width, whole blocks], that keep their products and equate their covariances.
+    """Maps for states and rows, [width, whole blocks], that keep products and equate covariances.
 
     That minimises |w|·|z|, to which the error is proportional. A random rotation then spreads every vector
     evenly over the dimensions, so that no large entry sets a coarse scale.

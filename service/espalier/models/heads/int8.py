@@ -1,8 +1,8 @@
 """A bound from 8-bit arithmetic, which prunes also where rows form no clusters.
 
 With w a row and z a state, both centred and in a basis that suits them, q the quantised row and e the
-quantisation errors, the integer product misses w·z by at most |e_w|·|z| + |q|·|e_z|. That holds for any state.
-Calibration chooses the basis, and so affects only how tight the bound is.
+quantisation errors, the integer product misses w·z by at most |e_w|·|z| + |q|·|e_z|. That holds for any
+state. Calibration chooses the basis, and so affects only how tight the bound is.
 """
 
 import sys

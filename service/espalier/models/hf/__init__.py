@@ -1,0 +1,1 @@
+"""Users' own Hugging Face checkpoints, decoded by our search."""

@@ -1,0 +1,178 @@
+"""The one module that imports transformers. It loads no remote code and no pickles."""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from espalier.errors import InvalidInput
+
+try:
+    import huggingface_hub
+    import transformers
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+except ModuleNotFoundError as missing:
+    raise InvalidInput(f"imported models need {missing.name}: pip install 'espalier-serve[hf]'") from None
+
+Network: TypeAlias = Any  # A transformers model with its output layer.
+Tokenizer: TypeAlias = Any
+
+# (layer, queries, keys, values, scale) -> values mixed. All are [batch, heads, tokens, head width].
+Attend: TypeAlias = Callable[[Any, Tensor, Tensor, Tensor, float], Tensor]
+
+ARCHITECTURES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "t5")
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+_SHARDS = "model.safetensors.index.json"
+_HUB_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
+
+
+def _attention(
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """The library's extension point. A forward pass that was given `attend=` has it do every attention."""
+    if "attend" not in options:
+        return sdpa_attention_forward(layer, query, key, value, mask, **options)[0], None
+    return options["attend"](layer, query, key, value, options["scaling"]).transpose(1, 2), None
+
+
+transformers.AttentionInterface.register("espalier", _attention)
+
+
+class _NoCache(transformers.DynamicCache):  # type: ignore[misc]
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+
+def cross_attention_cache() -> Any:
+    """Keeps the keys and values of an encoder's output, and leaves the decoder's own to `attend`."""
+    return transformers.EncoderDecoderCache(_NoCache(), transformers.DynamicCache())
+
+
+def silence() -> None:
+    """Turn off the library's progress bars and advice, for a command that reports problems itself."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def find_checkpoint(name: str) -> Path:
+    """The folder `name`, or else the local copy of the hub's model of that name."""
+    if Path(name).is_dir():
+        return Path(name)
+    if Path(name).exists():
+        raise InvalidInput(f"{name} is a file; name the folder that holds config.json")
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_HUB_FILES))
+    except Exception as error:  # The hub client's errors have no common base.
+        raise InvalidInput(f"{name} is not a folder, nor a model on the hub: {_reason(error)}") from None
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """The files that define the network."""
+    if not (folder / "config.json").is_file():
+        hint = "; merge the adapter into its base model first" if any(folder.glob("adapter_*")) else ""
+        raise InvalidInput(f"{folder} has no config.json{hint}")
+    if (folder / "model.safetensors").is_file():
+        return [folder / "config.json", folder / "model.safetensors"]
+    if not (folder / _SHARDS).is_file():
+        raise InvalidInput(
+            f"{folder} has no model.safetensors. "
+            "Pickled weights are never read; save_pretrained converts them"
+        )
+    try:
+        shards = sorted(set(json.loads((folder / _SHARDS).read_bytes())["weight_map"].values()))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise InvalidInput(f"{folder / _SHARDS} does not list the weights' files") from None
+    present = [path.name for path in folder.glob("*.safetensors")]
+    for shard in shards:
+        if shard not in present:
+            raise InvalidInput(
+                f"{folder / _SHARDS} names {shard!r}, which is not a safetensors file beside it"
+            )
+    return [folder / name for name in ("config.json", _SHARDS, *shards)]
+
+
+def copy_checkpoint(source: Path, target: Path) -> None:
+    for path in checkpoint_files(source):
+        shutil.copyfile(path, target / path.name)
+
+
+def load_config(folder: Path) -> Any:
+    checkpoint_files(folder)
+    try:
+        fields, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+        if fields.get("model_type") in ARCHITECTURES:
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Whatever the library makes of a user's file.
+        raise InvalidInput(f"cannot read {folder / 'config.json'}: {_reason(error)}") from None
+    raise InvalidInput(
+        f"{folder} has the model type {fields.get('model_type')!r}; supported are {', '.join(ARCHITECTURES)}"
+    )
+
+
+def load_network(folder: Path, device: str, precision: str, *, plain: bool = False) -> Network:
+    """The checkpoint with our attention or, if `plain`, just as the library runs it."""
+    config = load_config(folder)
+    family = (
+        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    )
+    try:
+        network, loading = family.from_pretrained(
+            folder,
+            dtype=PRECISIONS[precision],
+            attn_implementation="sdpa" if plain else "espalier",
+            use_safetensors=True,
+            trust_remote_code=False,
+            generation_config=transformers.GenerationConfig(),  # Sampling settings are no part of a score.
+            ignore_mismatched_sizes=True,  # So that the check below can name them.
+            output_loading_info=True,
+        )
+    except Exception as error:
+        raise InvalidInput(f"cannot load the weights in {folder}: {_reason(error)}") from None
+    if unset := sorted([*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])]):
+        raise InvalidInput(f"{folder} has no weights for {unset[0]} in the shape that config.json gives")
+    return network.to(device).requires_grad_(False)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    if not any(folder.glob("*token*")):  # The library would make up an empty one.
+        raise InvalidInput(f"{folder} has no tokenizer; save it there, or name its folder with --tokenizer")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise InvalidInput(f"cannot load the tokenizer in {folder}: {_reason(error)}") from None
+
+
+def chat_text(tokenizer: Tokenizer, turns: list[dict[str, str]]) -> str:
+    """`turns` and the start of the reply. The library renders the template in Jinja's sandbox."""
+    if not tokenizer.chat_template:
+        raise InvalidInput("--chat needs a tokenizer that has a chat template, and this one has none")
+    try:
+        return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
+    except Exception as error:
+        raise InvalidInput(f"the tokenizer's chat template failed: {_reason(error)}") from None
+
+
+def longest_sequence(config: Any) -> int | None:
+    """How many tokens the network can attend over in full. T5's relative positions have no limit."""
+    limits = [getattr(config, name, None) for name in ("max_position_embeddings", "sliding_window")]
+    return None if config.is_encoder_decoder else min(limit for limit in limits if limit)
+
+
+def plain_log_probs(network: Network, prompt: list[int], start: list[int], answer: list[int]) -> Tensor:
+    """[answer tokens, vocabulary], by one ordinary forward pass. `start` comes before the answer."""
+    if network.config.is_encoder_decoder:
+        inputs = {"input_ids": prompt, "decoder_input_ids": start + answer[:-1]}
+    else:
+        inputs = {"input_ids": prompt + start + answer[:-1]}
+    output = network(**{name: torch.tensor([ids], device=network.device) for name, ids in inputs.items()})
+    log_probs: Tensor = output.logits[0, -len(answer) :].float().log_softmax(1)
+    return log_probs
+
+
+def _reason(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,139 @@
+"""An imported checkpoint as a model, and its folder."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import safetensors.torch
+import torch
+from pyarrow import feather
+
+from espalier.arrays import Ints
+from espalier.folders import new_folder, write_manifest
+from espalier.models.base import Model, Placement
+from espalier.models.folder import FORMAT, KIND
+from espalier.models.heads.cluster import ClusterHead
+from espalier.models.heads.dense import Head, OutputLayer
+from espalier.models.heads.int8 import Int8Head
+from espalier.models.hf import library
+from espalier.models.hf.decoder import ForestDecoder
+from espalier.models.hf.layout import Layout
+from espalier.models.hf.networks import batch_reader
+from espalier.models.hf.prompts import PromptFormat
+
+_BOUNDED_HEADS = {"cluster": ClusterHead, "int8": Int8Head}
+
+
+@dataclass(frozen=True)
+class Scoring:
+    precision: str = "float32"  # Of the network. The head and the scores are always float32.
+    normalize: str = "vocabulary"  # Or "sids": a softmax over the scored tokens alone, which changes scores.
+    epsilon: float = 0.01  # The widest interval around one log Z that a bounded head may return.
+
+
+class CheckpointModel(Model):
+    def __init__(
+        self,
+        checkpoint: Path,
+        network: library.Network,
+        form: PromptFormat,
+        layout: Layout,
+        scoring: Scoring,
+        ids: pa.Array,
+        codes: Ints,
+    ) -> None:
+        """Item `ids[i]` has the SID `codes[i]`. The head starts out dense."""
+        self._checkpoint, self._form, self._ids, self._codes = checkpoint, form, ids, codes
+        self.layout, self.scoring = layout, scoring
+        self.sids = layout.with_ending(codes)
+        self.vocab_sizes = tuple(map(len, layout.tokens))
+        self.window = form.history_length
+        self.sid_map = _digest(ids, self.sids)
+        # Each beam costs a pass through the weights, and holds keys and values until its request is answered.
+        self._budgets = (256, 4096) if network.num_parameters() < 20_000_000 else (64, 1024)
+        with torch.inference_mode():
+            self._read = batch_reader(network, layout)
+        weight = network.get_output_embeddings().weight.float()
+        layer = OutputLayer(weight, weight.new_zeros(len(weight)))  # No supported architecture has a bias.
+        self._levels = [_rows_of(layer, tokens) for tokens in layout.tokens]
+        self.head = Head(_rows_of(layer, layout.scored_tokens) if scoring.normalize == "sids" else layer)
+        self.head_device: str | None = (
+            None  # The kind of device on which the head won, unless it was asked for.
+        )
+
+    def place(self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None) -> Placement:
+        """A checkpoint does not hold the quantiser that made its SIDs, so a new item needs a given one."""
+        inputs = pc.index_in(items["id"], value_set=self._ids).fill_null(-1).to_numpy().astype(np.int32)
+        sids, new = self.sids[inputs], inputs < 0
+        sids[new] = -1 if given is None else self.layout.with_ending(given[new])
+        return Placement(sids, inputs, np.zeros((0, 0), np.float32))
+
+    def encode(self, placement: Placement, histories: Sequence[Ints], exact: Sequence[bool]) -> ForestDecoder:
+        with torch.inference_mode():
+            batch = self._read([self.layout.prompt(placement.sids[history]) for history in histories])
+        decoder = ForestDecoder(batch, self.layout, self._levels, self.head, exact)
+        decoder.proof_width, decoder.exact_width = self._budgets
+        return decoder
+
+    def save(self, path: Path) -> None:
+        with new_folder(path, KIND) as draft:
+            library.copy_checkpoint(self._checkpoint, draft)
+            levels = {str(level): np.ascontiguousarray(codes) for level, codes in enumerate(self._codes.T)}
+            feather.write_feather(pa.table({"id": self._ids, **levels}), draft / "sids.arrow")
+            (draft / "layout.json").write_text(json.dumps(asdict(self.layout)))
+            tensors = {name: tensor.contiguous() for name, tensor in self.head.tensors().items()}
+            (draft / "head.safetensors").write_bytes(safetensors.torch.save(tensors))
+            fields = {
+                "family": "huggingface",
+                "sid_map": self.sid_map,
+                "prompt": asdict(self._form),
+                "scoring": asdict(self.scoring),
+                "head": {"name": self.head.name, "device": self.head_device},
+            }
+            write_manifest(draft, KIND, FORMAT, fields)
+
+
+def load(path: Path, manifest: Mapping[str, Any], device: str, half: bool) -> CheckpointModel:
+    scoring = Scoring(**manifest["scoring"])
+    precision = "bfloat16" if half else scoring.precision
+    table = feather.read_table(path / "sids.arrow")
+    model = CheckpointModel(
+        path,
+        library.load_network(path, device, precision),
+        PromptFormat(**manifest["prompt"]),
+        Layout(**json.loads((path / "layout.json").read_bytes())),
+        scoring,
+        table["id"].combine_chunks(),
+        np.stack([level.to_numpy() for level in table.columns[1:]], 1),
+    )
+    # Bounds hold only for the rows that they were made from, and a timing only for its kind of device.
+    name, won_on = manifest["head"]["name"], manifest["head"]["device"]
+    if (
+        name in _BOUNDED_HEADS
+        and precision == scoring.precision
+        and won_on in (None, torch.device(device).type)
+    ):
+        tensors = safetensors.torch.load_file(path / "head.safetensors", device)
+        model.head = _BOUNDED_HEADS[name](model.head.layer, scoring.epsilon, **tensors)
+        model.head_device = won_on
+    return model
+
+
+def _rows_of(layer: OutputLayer, tokens: list[int]) -> OutputLayer:
+    """The rows of `tokens`, with a logit of -inf where a token is -1."""
+    at = torch.tensor(tokens, device=layer.weight.device)
+    rows = layer.take(at.clamp(min=0))
+    return OutputLayer(rows.weight, rows.bias.masked_fill(at < 0, -torch.inf))
+
+
+def _digest(ids: pa.Array, sids: Ints) -> str:
+    order = pc.sort_indices(ids).to_numpy()
+    return hashlib.sha256(
+        json.dumps(ids.take(order).to_pylist()).encode() + sids[order].tobytes()
+    ).hexdigest()

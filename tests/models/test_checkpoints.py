@@ -1,0 +1,206 @@
+"""Imported checkpoints, through the engine, against brute force by the library's own forward pass."""
+
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+from espalier.catalog.files import read_sids
+from espalier.catalog.table import ItemTable
+from espalier.engine.explain import explain
+from espalier.engine.index import build_index
+from espalier.engine.recommend import recommend
+from espalier.engine.requests import Request
+from espalier.engine.snapshot import Snapshot
+from espalier.models.folder import load_model
+from espalier.models.heads.work import WORK
+from espalier.models.hf import decoder, library
+from espalier.models.hf.importing import HeadOptions, import_checkpoint
+from espalier.models.hf.model import Scoring
+from espalier.models.hf.prompts import PromptFormat
+from espalier.search.tensor import TensorKernel
+from tests.support.checkpoints import KINDS, Checkpoint
+
+ROUNDING = 2e-4
+WINDOW = 5
+HISTORIES = [["item-3", "item-39", "item-0"], [], [f"item-{i}" for i in range(9)], ["item-38"]]
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """(checkpoint, model folder) for a kind of checkpoint, a head and how to score."""
+    checkpoint_of = cache(lambda name: Checkpoint(name, tmp_path_factory.mktemp(name)))
+
+    @cache
+    def make(name, head="dense", **scoring):
+        checkpoint, folder = checkpoint_of(name), tmp_path_factory.mktemp("model")
+        sids = read_sids(checkpoint.sids_path)
+        form = PromptFormat(history_length=WINDOW, **checkpoint.kind.form)
+        heads = HeadOptions(head, calibration_states=200)
+        arguments = sids.ids, sids.codes, sids.spellings, form, Scoring(**scoring), heads
+        import_checkpoint(str(checkpoint.path), *arguments).model.save(folder)
+        return checkpoint, folder
+
+    return make
+
+
+def serve(model, ids, given=None, device="cpu"):
+    table = pa.table({"id": list(ids), "available": [True] * len(ids)})
+    index = build_index(model, ItemTable.from_arrow(table), model.place(table, given=given))
+    return Snapshot(model, index, device=device)
+
+
+def pages(snapshot, histories=HISTORIES, **options):
+    answers = recommend(
+        snapshot, [Request(history, exclude_history=False, **options) for history in histories]
+    )
+    for page in answers.pages:
+        if isinstance(page, Exception):
+            raise page
+    return answers.pages
+
+
+def assert_best(page, expected, k):
+    """The page is the true best k, within its tolerance, and no score is understated."""
+    slack = page.score_tolerance + ROUNDING
+    assert page.certified
+    assert len({item.id for item in page.items}) == k
+    for item, rival in zip(page.items, sorted(expected.values(), reverse=True), strict=False):
+        assert -ROUNDING <= item.score - expected[item.id] <= slack
+        assert expected[item.id] >= rival - slack
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_every_score_is_the_librarys(made, name):
+    checkpoint, folder = made(name)
+    snapshot = serve(load_model(folder), checkpoint.sids)
+    for history, page, short in zip(HISTORIES, pages(snapshot, k=40), pages(snapshot, k=3), strict=True):
+        expected = checkpoint.brute_force(history[-WINDOW:])
+        assert page.score_tolerance == 0
+        assert_best(page, expected, 40)
+        assert_best(short, expected, 3)
+
+
+@pytest.mark.parametrize("name", ["t5-gated", "qwen2"])
+def test_an_answer_does_not_depend_on_its_batch_or_its_chunks(made, name, monkeypatch):
+    checkpoint, folder = made(name)
+    snapshot = serve(load_model(folder), checkpoint.sids)
+    alone = [pages(snapshot, [history], k=5, beam=5)[0] for history in HISTORIES]
+    monkeypatch.setattr(decoder, "_TOKENS_AT_ONCE", 7)
+    for one, batched in zip(alone, pages(snapshot, k=5, beam=5), strict=True):
+        assert [item.id for item in one.items] == [item.id for item in batched.items]
+        assert [item.score for item in one.items] == pytest.approx(
+            [item.score for item in batched.items], abs=ROUNDING
+        )
+
+
+@pytest.mark.parametrize("name", ["t5", "qwen2"])
+@pytest.mark.parametrize(
+    "device",
+    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))],
+)
+def test_the_tensor_kernel_gives_the_same_pages(made, name, device):
+    checkpoint, folder = made(name, "int8", epsilon=0.5)
+    snapshot = serve(load_model(folder, device), checkpoint.sids, device=device)
+    if device == "cpu":
+        snapshot.kernel = TensorKernel(snapshot.trie)
+    for history, page in zip(HISTORIES, pages(snapshot, k=8), strict=True):
+        assert_best(page, checkpoint.brute_force(history[-WINDOW:]), 8)
+
+
+@pytest.mark.parametrize(("name", "head"), [("t5", "int8"), ("qwen2", "int8"), ("qwen2", "cluster")])
+def test_a_bounded_head_keeps_to_its_tolerance_and_exact_has_none(made, name, head):
+    checkpoint, folder = made(name, head, epsilon=0.5)
+    model = load_model(folder)
+    assert model.head.name == head
+    snapshot = serve(model, checkpoint.sids)
+    requests = [Request(HISTORIES[0], k=10, exclude_history=False, exact=exact) for exact in (False, True)]
+    before = WORK.states, WORK.rows_opened
+    loose, exact = recommend(snapshot, requests).pages
+    states, opened = WORK.states - before[0], WORK.rows_opened - before[1]
+    expected = checkpoint.brute_force(HISTORIES[0])
+    assert_best(loose, expected, 10)
+    assert_best(exact, expected, 10)
+    assert exact.score_tolerance == 0
+    assert loose.score_tolerance <= 0.5 * len(model.vocab_sizes)
+    if head == "int8":
+        assert loose.items[0].score > expected[loose.items[0].id] + ROUNDING
+        assert 0 < opened < states * len(model.head.layer)
+
+
+def test_the_prompt_is_read_once_and_each_prefix_once(made, monkeypatch):
+    checkpoint, folder = made("llama")
+    fed = []
+    network = library.load_network(folder, "cpu", "float32")
+    network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    monkeypatch.setattr(library, "load_network", lambda *_: network)
+    model = load_model(folder)
+    placement = model.place(pa.table({"id": list(checkpoint.sids)}))
+    reader = model.encode(placement, [np.array([0, 1])], [False])
+    assert fed == [len("^Bought:"), 1 + 4 + 2 + 4 + len(". Next?\n")]
+    codes = torch.from_numpy(placement.sids).long()
+    for _ in range(2):  # The second pass finds everything computed.
+        list(reader.logits(torch.zeros(40, dtype=torch.int64), codes, range(5)))
+    assert fed[2:] == [
+        len({tuple(sid[:length]) for sid in checkpoint.sids.values() for length in range(1, 5)})
+    ]
+
+
+def test_normalising_over_sid_tokens(made):
+    checkpoint, folder = made("llama", normalize="sids")
+    words = ["</s>", "<a_7>", *{token for sid in checkpoint.sids.values() for token in sid}]
+    expected = checkpoint.brute_force(HISTORIES[0], among=checkpoint.tokenizer.convert_tokens_to_ids(words))
+    assert_best(pages(serve(load_model(folder), checkpoint.sids), HISTORIES[:1], k=40)[0], expected, 40)
+
+
+def test_a_new_item_needs_a_sid_that_the_checkpoint_can_spell(made):
+    checkpoint, folder = made("qwen2")
+    model = load_model(folder)
+    new = {
+        "new": [7, 0, 1],
+        "no-token": [8, 0, 1],
+        "gap": [3, 0, 1],
+        "short": [7, 0],
+        "long": [0] * 5,
+        "none": [],
+    }
+    given = np.array([sid + [-1] * (6 - len(sid)) for sid in [[1, 1, 1]] * 40 + list(new.values())], np.int32)
+    snapshot = serve(model, [*checkpoint.sids, *new], given)
+    assert [snapshot.state(row) for row in snapshot.items.rows(list(new))] == ["indexed"] + ["unplaced"] * 5
+    expected = checkpoint.brute_force(["new"], checkpoint.sids | {"new": ["<a_7>", "<b_0>", "<c_1>"]})
+    assert_best(pages(snapshot, [["new"]], k=41)[0], expected, 41)
+
+    explained = explain(snapshot, Request(["new"]), "new")
+    assert explained.score == pytest.approx(expected["new"], abs=ROUNDING)
+    again = model.place(pa.table({"id": ["copy"]}), given=np.array([[*explained.sid, -1]], np.int32))
+    assert again.sids[0, :5].tolist() == explained.sid
+
+
+def test_one_requests_nan_stays_out_of_the_others(made, monkeypatch):
+    checkpoint, folder = made("qwen2", "int8", epsilon=0.5)
+    network = library.load_network(folder, "cpu", "float32")
+    network.get_input_embeddings().weight[checkpoint.tokenizer.convert_tokens_to_ids("<a_7>")] = torch.nan
+    monkeypatch.setattr(library, "load_network", lambda *_: network)
+    given = np.array([[7, 0, 1, -1, -1, -1]] * 41, np.int32)
+    snapshot = serve(load_model(folder), [*checkpoint.sids, "poison"], given)
+    broken, sound = pages(snapshot, [["poison"] * 4, ["item-1"]], k=5, exclude=["poison"])
+    assert [item.source for item in broken.items] == ["fallback"] * 5
+    assert (broken.certified, broken.score_tolerance) == (False, 0)
+    assert_best(sound, checkpoint.brute_force(["item-1"]), 5)
+
+
+@pytest.mark.parametrize("name", ["t5", "qwen2"])
+def test_half_precision_is_close_and_drops_bounds_made_for_other_rows(made, name):
+    checkpoint, folder = made(name, "int8", epsilon=0.5)
+    model = load_model(folder, half=True)
+    assert model.head.name == "dense"
+    expected = checkpoint.brute_force(HISTORIES[0])
+    page = pages(serve(model, checkpoint.sids), HISTORIES[:1], k=40)[0]
+    assert {item.id: item.score for item in page.items} == pytest.approx(expected, rel=0.02)
+
+
+def test_the_sid_map_names_the_sids_alone(made):
+    assert load_model(made("t5")[1]).sid_map == load_model(made("llama")[1]).sid_map
+    assert load_model(made("t5")[1]).sid_map != load_model(made("qwen2")[1]).sid_map
