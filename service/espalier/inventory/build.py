@@ -1,0 +1,197 @@
+"""Making one version: the first from a seed, the next from the feed, or one with another model."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+import structlog
+
+from espalier.arrays import Ints
+from espalier.catalog.table import ItemTable
+from espalier.catalog.values import now_micros
+from espalier.engine.index import Index, build_index
+from espalier.errors import Conflict, InvalidInput, StoreUnavailable
+from espalier.inventory import entries
+from espalier.inventory.cursor import Cursor
+from espalier.inventory.lease import Fenced, leased
+from espalier.inventory.log import Position
+from espalier.inventory.replica import Reader, Replica
+from espalier.inventory.retention import prune
+from espalier.inventory.settings import Observer
+from espalier.inventory.store import Store
+from espalier.inventory.versions import Identity, Version
+from espalier.models.base import Model, Placement
+
+MOST_UNPLACED = 0.01  # The share of available items that a new model may leave out, unless it is forced.
+
+logger = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the next version is made of."""
+
+    reader: Reader  # The catalog, which no other thread may change meanwhile.
+    parent: str  # The version that must still be active when this one is published.
+    models: tuple[str, ...]
+    reason: str
+    base: Replica | None = None  # The version that `reader` started from. Its SIDs stay if its model does.
+    check: Callable[[Index], None] = lambda _: None  # May refuse the result.
+
+
+@contextmanager
+def building(store: Store, observe: Observer) -> Iterator[str]:
+    """Hold the lease for one build, and report how it ended. Raises Busy if another has the lease."""
+    with leased(store.log, store.settings.build.lease) as holder:
+        start, outcome = time.monotonic(), "failed"
+        try:
+            yield holder
+            outcome = "ok"
+        except Fenced:
+            outcome = "fenced"
+            raise
+        finally:
+            observe("build", outcome, time.monotonic() - start)
+
+
+def build(store: Store, holder: str, plan: Plan) -> Replica:
+    """Index, store and publish a version, and then drop what it makes needless."""
+    model = store.model(plan.models[0])
+    same_model = plan.base is not None and plan.base.version.model == plan.models[0]
+    index = _index(model, plan.reader.items, plan.base.index.placement if plan.base and same_model else None)
+    plan.check(index)
+    version = Version(
+        name=store.folder.next_name(plan.parent),
+        models=plan.models[: store.settings.build.keep_models],
+        sid_map=model.sid_map,
+        cursor=plan.reader.cursor,
+        created=datetime.now(UTC),
+        reason=plan.reason,
+        items=len(index.items) - int(np.count_nonzero(index.items.deleted)),
+        indexed=index.trie.size,
+    )
+    _publish(store, holder, plan.parent, version, index)
+    logger.info("published", version=version.number, reason=version.reason, items=version.items)
+    _tidy(store, version, plan.base.version.cursor.position if plan.base else None)
+    return Replica(store, version, model, index)
+
+
+def seed(store: Store, observe: Observer) -> None:
+    """Make the first version of an empty store from the settings' model and items."""
+    settings = store.settings
+    if settings.model is None:
+        raise InvalidInput(
+            f"{store.folder.location} holds no version yet: give --model and --items to seed it"
+        )
+    with building(store, observe) as holder:
+        if store.reconcile():
+            raise Fenced("another worker has seeded the store")
+        table = settings.items() if settings.items else None
+        name = store.folder.add_model(settings.model)
+        model = store.model(name)
+        if table is None:
+            table = pa.table({"id": model.ids, "available": np.ones(len(model.ids), np.bool_)})
+        # Entries that came before the seed apply on top of it. Adding one of our own gives
+        # the version a count of entries, by which a reader can tell if the log is ever flushed.
+        store.log.append(entries.EPOCH)
+        reader = Reader(store, ItemTable.from_arrow(table), Cursor(sid_map=model.sid_map))
+        reader.catch_up()
+        reader.cursor = replace(reader.cursor, gaps=())
+        build(store, holder, Plan(reader, "", (name,), "seed", check=_require_some_placed))
+
+
+def switch_model(
+    store: Store, observe: Observer, choose: Callable[[Version], tuple[str, ...]], reason: str, force: bool
+) -> Version:
+    """Publish today's catalog with the models that `choose` picks, given the active version."""
+    with building(store, observe) as holder:
+        active = store.reconcile()
+        base = Replica.load_sound(store, active)
+        models = choose(base.version)
+        base.reader.catch_up()
+        plan = Plan(base.reader, active, models, reason, base)
+        if not force and models[0] != base.version.model:
+            plan = replace(plan, check=_require_most_placed)
+        return build(store, holder, plan).version
+
+
+def place(model: Model, items: ItemTable, rows: Ints, known: Placement | None) -> Placement:
+    """Place `rows`, by their `_sid` or their content, clear of the SIDs in `known`."""
+    given = items.given_sids(rows, model.sid_map, len(model.vocab_sizes))
+    return model.place(items.to_arrow(rows), None if known is None else known.sids[known.placed], given)
+
+
+def _index(model: Model, items: ItemTable, known: Placement | None) -> Index:
+    """Index `items`. Those that `known` has placed stay where they are, and the others get another try."""
+    rows = np.arange(len(items))
+    if known is None:
+        placement = place(model, items, rows, None)
+    else:
+        settled = np.zeros(len(items), np.bool_)
+        settled[: len(known.sids)] = known.placed
+        placement, unsettled = known, rows[~settled]
+        if len(unsettled):
+            rows[unsettled] = len(known.sids) + np.arange(len(unsettled))
+            placement = known.extend(place(model, items, unsettled, known)).take(rows)
+    if (expired := items.expired(now_micros())).any():
+        kept = np.flatnonzero(~expired)
+        items, placement = items.take(kept), placement.take(kept)
+    return build_index(model, items, placement)
+
+
+def _publish(store: Store, holder: str, parent: str, version: Version, index: Index) -> None:
+    try:
+        with store.folder.writing(version) as draft:
+            index.save(draft)
+        # A lease that merely lapsed can be taken again, since `publish` also checks the parent.
+        if not store.log.acquire(holder, store.settings.build.lease):
+            raise Fenced("another builder has taken the lease")
+        store_id = store.id if parent else _claim(store)
+    except BaseException:
+        with suppress(StoreUnavailable):
+            store.folder.remove(version.name)
+        raise
+    # If this call fails, the version may be active all the same, so its files must stay.
+    if not store.log.publish(holder, parent, store_id, version.name, entries.activated(version.sid_map)):
+        store.folder.remove(version.name)
+        raise Fenced("another builder has published a version")
+    store.id = store_id
+    store.folder.mark_published(version.name)
+
+
+def _claim(store: Store) -> str:
+    if store.reconcile():
+        raise Fenced("another worker has seeded the store")
+    identity = Identity(secrets.token_hex(8), store.settings.namespace)
+    store.folder.claim(identity)
+    return identity.id
+
+
+def _tidy(store: Store, version: Version, previous: Position | None) -> None:
+    """The log is kept from the previous version on, so that that one can stand in for a damaged `version`."""
+    try:
+        if previous is not None:
+            store.log.trim(previous)
+        prune(store.folder, version, store.settings.build)
+    except StoreUnavailable as error:
+        logger.warning("old versions and entries stay until the next build", cause=str(error))
+
+
+def _require_some_placed(index: Index) -> None:
+    if len(index.items) and not index.trie.size:
+        raise InvalidInput("the model can place none of the items: are their IDs those that it was made for?")
+
+
+def _require_most_placed(index: Index) -> None:
+    available = index.items.available & ~index.items.deleted
+    total, unplaced = np.count_nonzero(available), np.count_nonzero(available[index.trie.size :])
+    if unplaced > MOST_UNPLACED * total:
+        raise Conflict(
+            f"the model cannot place {unplaced:,} of {total:,} available items, which is over "
+            f"{MOST_UNPLACED:.0%}; force it to serve without them"
+        )

@@ -1,0 +1,127 @@
+"""The loop that follows the feed, and builds a version when one is due."""
+
+import math
+import threading
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+import structlog
+
+from espalier.errors import EspalierError
+from espalier.inventory.build import Plan, build, building, place
+from espalier.inventory.entries import Update
+from espalier.inventory.lease import Busy, Fenced
+from espalier.inventory.log import Head
+from espalier.inventory.replica import Replica
+from espalier.inventory.settings import Observer
+from espalier.inventory.store import Store
+
+POLL_SECONDS = 0.1
+LONGEST_RETRY_SECONDS = 10.0
+
+logger = structlog.get_logger()
+
+
+@dataclass
+class _Backlog:
+    """What a replica has applied since its version. Times are monotonic."""
+
+    changes: int = 0
+    first_change: float = math.inf
+    arrivals: set[int] = field(default_factory=set)  # Changed rows that are outside the trie.
+    first_arrival: float = math.inf
+    last_arrival: float = math.inf
+
+
+class Builder:
+    """Any number can run. All follow the feed, and whichever gets the lease builds."""
+
+    def __init__(self, store: Store, observe: Observer) -> None:
+        self._store, self._observe = store, observe
+        self._replica: Replica | None = None
+        self._backlog = _Backlog()
+        self._parent = ""  # The active version, which the replica is unless that is damaged or knows less.
+        self._models: tuple[str, ...] = ()
+
+    def run(self, stop: threading.Event) -> None:
+        """Build until `stop` is set. Nothing that fails is lost, since the log is trimmed only on success."""
+        pause = POLL_SECONDS
+        while not stop.wait(pause):
+            try:
+                self.step()
+                pause = POLL_SECONDS
+            except (Busy, Fenced):
+                pause = POLL_SECONDS
+            except Exception as error:
+                pause = min(2 * pause, LONGEST_RETRY_SECONDS)
+                expected = isinstance(error, EspalierError)
+                logger.error("cannot build", cause=str(error), retry_in=pause, exc_info=not expected)
+
+    def step(self) -> None:
+        """Catch up with the log, and build if a version is due."""
+        replica = self._replica
+        if replica is None or replica.reader.active > self._parent:
+            if not (active := self._store.reconcile()):
+                return  # A worker has yet to seed the store.
+            replica = self._adopt(active)
+        head = self._catch_up(replica, self._backlog)
+        if head.active == self._parent and (reason := self._due(replica, head)):
+            with building(self._store, self._observe) as holder:
+                if self._catch_up(replica, self._backlog).active != self._parent:
+                    raise Fenced("another builder has published a version")
+                plan = Plan(replica.reader, self._parent, self._models, reason, replica)
+                self._replica = build(self._store, holder, plan)
+                self._parent, self._backlog = self._replica.version.name, _Backlog()
+
+    def _adopt(self, active: str) -> Replica:
+        """Go on from the active version, unless it lacks entries that only this builder still has."""
+        loaded, backlog = Replica.load_sound(self._store, active), _Backlog()
+        self._catch_up(loaded, backlog)
+        if self._replica is None or loaded.reader.cursor.covers(self._replica.reader.cursor):
+            self._replica, self._backlog = loaded, backlog
+        self._parent, self._models = active, loaded.version.models
+        return self._replica
+
+    def _catch_up(self, replica: Replica, backlog: _Backlog) -> Head:
+        def note(update: Update) -> None:
+            ids = [change.id for run in update.runs for change in run.changes]
+            if not ids and update.runs[-1].schema == update.runs[0].schema:
+                return
+            now = time.monotonic()
+            backlog.changes += max(1, len(ids))
+            backlog.first_change = min(backlog.first_change, now)
+            rows = replica.index.items.rows(ids)
+            if len(outside := rows[rows >= replica.index.trie.size]):
+                backlog.arrivals.update(outside.tolist())
+                backlog.first_arrival, backlog.last_arrival = min(backlog.first_arrival, now), now
+
+        return replica.reader.catch_up(note).page.head
+
+    def _due(self, replica: Replica, head: Head) -> str | None:
+        """Why a version should be built now, if it should."""
+        policy, backlog, now = self._store.settings.build, self._backlog, time.monotonic()
+        checkpoint = replica.version.cursor
+        if replica.version.name != self._parent or checkpoint.is_cut_off(head):
+            return "repair"  # Only this process's memory can still give today's catalog.
+        if checkpoint.gaps != replica.reader.cursor.gaps:
+            return "gap closed"
+        if now >= min(backlog.last_arrival + policy.debounce, backlog.first_arrival + policy.max_delay):
+            if _any_placeable(replica, sorted(backlog.arrivals)):
+                return "new items"
+            self._backlog = _Backlog(backlog.changes, backlog.first_change)
+        if backlog.changes >= policy.max_changes or now >= backlog.first_change + policy.max_age:
+            return "checkpoint"
+        return None
+
+
+def _any_placeable(replica: Replica, arrivals: list[int]) -> bool:
+    """Whether a build would do anything for these rows. A new price for an unplaced item is no reason."""
+    items, known = replica.index.items, replica.index.placement
+    rows = np.array(arrivals, np.int64)
+    rows = rows[~items.deleted[rows]]
+    if not len(rows):
+        return False
+    if rows[-1] >= len(known.sids) or (known.sids[rows, 0] >= 0).any():
+        return True
+    return bool(place(replica.model, items, rows, None).placed.any())

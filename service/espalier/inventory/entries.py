@@ -1,0 +1,113 @@
+"""What log entries mean. One with an `id` is a change, and the others are named by their one field."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import msgspec
+
+from espalier.catalog.changes import Change, parse_entry, salvage_change
+from espalier.catalog.schema import Schema
+from espalier.errors import InvalidInput
+from espalier.inventory.cursor import Cursor
+from espalier.inventory.log import Entry, Page, Position
+
+EPOCH = {"_epoch": ""}  # Marks where a log begins, or begins again.
+
+_LAST_MILLIS = 253_402_300_799_000  # The end of the year 9999. A producer may choose any ID.
+
+
+def batch(records: Sequence[object]) -> dict[str, str]:
+    """Several changes in one entry, so that they are stored and applied all or none."""
+    return {"_batch": msgspec.json.encode(records).decode()}
+
+
+def declared(attributes: Schema, retype: bool) -> dict[str, str]:
+    return {"_retype" if retype else "_schema": json.dumps(attributes.to_json())}
+
+
+def activated(sid_map: str) -> dict[str, str]:
+    return {"_activated": sid_map}
+
+
+def replaced(since: Position) -> dict[str, str]:
+    return {"_replaced": str(since)}
+
+
+def with_attributes(schema: Schema, attributes: Schema, retype: bool) -> Schema:
+    for name, kind in attributes.items():
+        if schema.get(name, kind) != kind and not retype:
+            raise InvalidInput(f"{name!r} is {schema[name]}; only `feed push --replace` can make it {kind}")
+    return Schema({**schema, **attributes})
+
+
+@dataclass(frozen=True, slots=True)
+class Rejection:
+    """A raw entry that could not be read in full. What could be read was applied."""
+
+    position: str
+    item_id: str
+    problem: str
+
+
+class Run(NamedTuple):
+    """Changes that were logged under one schema and one SID map. Each has its time."""
+
+    schema: Schema
+    sid_map: str
+    changes: list[Change]
+
+
+@dataclass(slots=True)
+class Update:
+    """A page of the log, parsed, so that applying it takes the engine's thread as briefly as can be."""
+
+    page: Page
+    cursor: Cursor  # Where the reader stands afterwards.
+    runs: list[Run]
+    rejections: list[Rejection] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(len(run.changes) for run in self.runs)
+
+
+def parse_page(page: Page, cursor: Cursor, schema: Schema) -> Update:
+    """Read the page that follows `cursor`. Nothing that a producer can log makes this fail."""
+    update = Update(page, cursor.after(page), [Run(schema, cursor.sid_map, [])])
+    for entry in page.entries:
+        try:
+            _add_entry(update, entry)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            update.rejections.append(Rejection(str(entry.position), "", str(error)[:200]))
+    return update
+
+
+def _add_entry(update: Update, entry: Entry) -> None:
+    schema, sid_map, _ = update.runs[-1]
+    logged_at = 1000 * min(entry.position.millis, _LAST_MILLIS)
+    name, body = next(iter(entry.fields.items())) if len(entry.fields) == 1 else (b"", b"")
+    match name:
+        case b"_batch":
+            for record in msgspec.json.decode(body, type=list):
+                _add_change(update, entry.position, *salvage_change(record, schema, logged_at))
+        case b"_schema" | b"_retype":
+            attributes = Schema(msgspec.json.decode(body, type=dict[str, str]))
+            update.runs.append(Run(with_attributes(schema, attributes, name == b"_retype"), sid_map, []))
+        case b"_activated":
+            update.cursor = replace(update.cursor, sid_map=body.decode())
+            update.runs.append(Run(schema, update.cursor.sid_map, []))
+        case b"_replaced":
+            update.cursor = update.cursor.mended(Position.parse(body.decode()))
+        case b"_epoch":
+            pass
+        case _:
+            _add_change(update, entry.position, *parse_entry(entry.fields, schema, logged_at))
+
+
+def _add_change(update: Update, position: Position, change: Change | None, problems: list[str]) -> None:
+    if change is not None:
+        update.runs[-1].changes.append(change)
+    if problems:
+        update.rejections.append(Rejection(str(position), change.id if change else "", "; ".join(problems)))

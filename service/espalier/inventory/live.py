@@ -1,0 +1,233 @@
+"""A worker's inventory: the snapshot that it serves, and every way to change the store behind it."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import structlog
+
+from espalier.catalog import masks
+from espalier.catalog.changes import parse_changes
+from espalier.catalog.schema import Schema
+from espalier.catalog.table import ItemTable
+from espalier.catalog.values import now_micros
+from espalier.engine.snapshot import Snapshot
+from espalier.errors import Conflict, InvalidInput, NotFound, NotReady, StoreUnavailable
+from espalier.inventory import entries
+from espalier.inventory.build import seed, switch_model
+from espalier.inventory.builder import Builder
+from espalier.inventory.follower import RETRY_SECONDS, Follower, OnEngine
+from espalier.inventory.lease import Busy, Fenced
+from espalier.inventory.log import Position
+from espalier.inventory.memory import release_freed
+from espalier.inventory.settings import Observer, Settings
+from espalier.inventory.status import Listed, Status
+from espalier.inventory.store import Store
+from espalier.inventory.versions import Version
+
+CATCH_UP_SECONDS = 1.0  # How long a write waits to learn of attributes that another worker has added.
+SWAP_POLL_SECONDS = 0.02
+
+logger = structlog.get_logger()
+
+
+class Inventory:
+    """Safe to use from any thread. Until `start` returns, calls raise NotReady.
+
+    `snapshot`, `why_unready`, `has_applied`, `when_applied` and `status` never block. The others may.
+    """
+
+    def __init__(self, settings: Settings, on_engine: OnEngine, on_event: Observer) -> None:
+        self._settings, self._observe = settings, on_event
+        self._store = Store(settings)
+        self._stop = threading.Event()
+        self._follower = Follower(self._store, on_engine, on_event, self._stop)
+        self._threads: list[threading.Thread] = []
+        self._starting = threading.Lock()
+        self._not_started: str | None = "loading the active version"
+        self._warnings: list[str] = []
+
+    def start(self) -> None:
+        """Seed the store if it is empty, load its version, catch up with the feed, and follow it."""
+        with self._starting:
+            masks.warm_up()
+            while not self._try_to_begin():
+                if self._stop.wait(RETRY_SECONDS):
+                    raise NotReady("the worker is stopping")
+            loops: dict[str, Callable[[], None]] = {
+                "feed": self._follower.follow,
+                "swaps": self._follower.keep_current,
+            }
+            if self._settings.redis is None:
+                loops["builder"] = lambda: Builder(self._store, self._observe).run(self._stop)
+            for name, loop in loops.items():
+                self._threads.append(threading.Thread(target=loop, name=name, daemon=True))
+                self._threads[-1].start()
+            release_freed()
+            self._not_started = None
+
+    def close(self) -> None:
+        self._stop.set()
+        with self._starting:
+            self._follower.wake()
+            for thread in self._threads:
+                thread.join()
+            self._store.log.close()
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._follower.serving.snapshot
+
+    @property
+    def location(self) -> str:
+        return self._store.folder.location
+
+    def why_unready(self) -> str | None:
+        limit, lag = self._settings.max_staleness, self._follower.progress.lag
+        if self._not_started is None and limit is not None and lag > limit:
+            return f"the feed lag of {lag:.1f} s is past max_staleness"
+        return self._not_started
+
+    def status(self) -> Status:
+        return Status.of(self._follower, self._warnings)
+
+    def has_applied(self, position: str) -> bool:
+        return Position.parse(position) <= self._follower.progress.position
+
+    def when_applied(self, position: str) -> Future[None]:
+        return self._follower.progress.when_applied(Position.parse(position))
+
+    def write(self, records: Sequence[object]) -> str:
+        """Log all of these changes as one entry, or refuse them all. Returns the entry's position."""
+        schema = self.snapshot.items.schema
+        try:
+            parse_changes(records, schema, now_micros())
+        except InvalidInput:
+            if (newer := self._newest_schema()) == schema:
+                raise
+            parse_changes(records, newer, now_micros())
+        return self._append(entries.batch(records)) if records else str(self._follower.progress.position)
+
+    def change_schema(self, attributes: Mapping[str, str], retype: bool = False) -> str:
+        declared = Schema(attributes)
+        entries.with_attributes(self._newest_schema(), declared, retype)
+        return self._append(entries.declared(declared, retype))
+
+    def close_gap(self, since: str) -> str:
+        """Record that the whole catalog has been written again since that position."""
+        position = Position.parse(since)
+        if position > self._store.log.head().last:
+            raise InvalidInput(f"the feed has not reached {position}")
+        return self._append(entries.replaced(position))
+
+    def export(self, number: int | None = None) -> bytes:
+        """The catalog as Parquet, in order of ID: as it is now, or as it was at a version."""
+        if number is None:
+            items = self.snapshot.items
+        else:
+            with self._store.folder.reading(self._find(number).name) as (_, path):
+                items = ItemTable.load(path)
+        by_id = np.argsort(items.id_rank())
+        sink = pa.BufferOutputStream()
+        pq.write_table(items.to_arrow(by_id[~items.deleted[by_id]]), sink)
+        return bytes(sink.getvalue())
+
+    def versions(self) -> list[Listed]:
+        """Newest first."""
+        history = self._store.folder.history()
+        active = max([self._follower.serving.replica.reader.active, *(version.name for version in history)])
+        return [Listed.of(version, active) for version in reversed(history)]
+
+    def publish(self, model: str, force: bool = False) -> Listed:
+        """Serve a model that is in the store, over today's catalog."""
+        self._store.folder.require_model(model)
+        return self._switch(lambda active: _in_front(model, active), "publish", force)
+
+    def activate(self, number: int, force: bool = False) -> Listed:
+        model = self._find(number).model
+        return self._switch(lambda active: _in_front(model, active), f"activate {number}", force)
+
+    def rollback(self, force: bool = False) -> Listed:
+        return self._switch(_earlier_models, "rollback", force)
+
+    def _try_to_begin(self) -> bool:
+        store, settings = self._store, self._settings
+        try:
+            active = store.reconcile()
+            if not active and settings.model is None and settings.redis is not None:
+                return self._wait_for("the store is empty: waiting for a worker with --model to seed it")
+            if not active:
+                seed(store, self._observe)
+            elif settings.model or settings.items:
+                logger.info("the store has a version, so --model and --items are not read")
+            self._warnings = store.log.warnings()
+            if not self._follower.begin(store.reconcile()):
+                return False
+        except (Busy, Fenced):
+            return self._wait_for("waiting for another worker to seed the store")
+        except StoreUnavailable as error:
+            if settings.redis is None:  # A local disk does not come back by itself.
+                raise
+            return self._wait_for(str(error))
+        for warning in self._warnings:
+            logger.warning(warning)
+        return True
+
+    def _wait_for(self, cause: str) -> bool:
+        if cause != self._not_started:
+            logger.warning("not ready", cause=cause)
+        self._not_started = cause
+        return False
+
+    def _append(self, fields: Mapping[str, str]) -> str:
+        if self._not_started:
+            raise NotReady(self._not_started)
+        return str(self._store.log.append(fields))
+
+    def _newest_schema(self) -> Schema:
+        with suppress(StoreUnavailable, TimeoutError):
+            caught_up = self._follower.progress.when_applied(self._store.log.head().last)
+            caught_up.result(CATCH_UP_SECONDS)
+        return self.snapshot.items.schema
+
+    def _find(self, number: int) -> Version:
+        for version in self._store.folder.history():
+            if version.number == number:
+                return version
+        raise NotFound(f"the store keeps no version {number}")
+
+    def _switch(self, choose: Callable[[Version], tuple[str, ...]], reason: str, force: bool) -> Listed:
+        """Build a version as soon as no other is being built, and wait until this worker serves it."""
+        if self._not_started:
+            raise NotReady(self._not_started)
+        while True:
+            try:
+                version = switch_model(self._store, self._observe, choose, reason, force)
+                break
+            except (Busy, Fenced):
+                self._pause()
+        while self._follower.serving.replica.version.name < version.name:
+            if (refusal := self._follower.refusal) and refusal.name >= version.name:
+                raise Conflict(refusal.message)
+            if error := self._follower.progress.error:
+                raise StoreUnavailable(f"version {version.number} is published, but not served yet: {error}")
+            self._pause()
+        return Listed.of(version, version.name)
+
+    def _pause(self) -> None:
+        if self._stop.wait(SWAP_POLL_SECONDS):
+            raise NotReady("the worker is stopping")
+
+
+def _in_front(model: str, active: Version) -> tuple[str, ...]:
+    return (model, *(other for other in active.models if other != model))
+
+
+def _earlier_models(active: Version) -> tuple[str, ...]:
+    if len(active.models) < 2:
+        raise Conflict("there is no earlier model to return to; `feed export --version` undoes a bad feed")
+    return active.models[1:]

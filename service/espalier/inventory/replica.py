@@ -1,0 +1,102 @@
+"""A version plus the changes since. A worker serves that, and a builder makes the next version of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import structlog
+
+from espalier.catalog.apply import apply_changes
+from espalier.catalog.table import ItemTable
+from espalier.engine.index import Index
+from espalier.errors import Damaged
+from espalier.inventory.cursor import Cursor
+from espalier.inventory.entries import EPOCH, Update, parse_page
+from espalier.inventory.store import Store
+from espalier.inventory.versions import Version
+from espalier.models.base import Model
+
+logger = structlog.get_logger()
+
+
+@dataclass
+class Reader:
+    """An item table, and the place in the log that it reflects."""
+
+    store: Store
+    items: ItemTable
+    cursor: Cursor
+    active: str = ""  # The newest version that this reader has seen active.
+
+    def read(self) -> Update:
+        """The next page of the log. If the log has lost its pointer or its end, that is mended first."""
+        log, cursor, schema = self.store.log, self.cursor, self.items.schema
+        while True:
+            page = log.read(cursor.position)
+            if page.head.store_id != self.store.id or page.head.active < self.active:
+                self.store.reconcile(self.active)
+            elif cursor.is_past_the_end(page):
+                logger.error("the log has lost its end", position=str(cursor.position))
+                log.begin_epoch(page.head.epoch, cursor.position, EPOCH)
+            else:
+                self.active = page.head.active
+                return parse_page(page, cursor, schema)
+
+    def apply(self, update: Update) -> None:
+        for schema, sid_map, changes in update.runs:
+            if schema is not self.items.schema and schema != self.items.schema:
+                self.items.declare(schema)
+            if changes:
+                apply_changes(self.items, changes, 0, sid_map)  # Every parsed change has its own time.
+        self.cursor = update.cursor
+
+    def catch_up(self, each: Callable[[Update], None] = lambda _: None) -> Update:
+        """Apply the log to its end, and return the last page."""
+        while True:
+            update = self.read()
+            self.apply(update)
+            each(update)
+            if not update.page.more:
+                return update
+
+    def copy(self) -> Self:
+        return type(self)(self.store, self.items.take(np.arange(len(self.items))), self.cursor, self.active)
+
+
+@dataclass
+class Replica:
+    """A version in memory. Its `reader` keeps the index's items up to date."""
+
+    store: Store
+    version: Version
+    model: Model
+    index: Index
+    reader: Reader = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reader = Reader(self.store, self.index.items, self.version.cursor, self.version.name)
+
+    @classmethod
+    def load(cls, store: Store, name: str) -> Self:
+        with store.folder.reading(name) as (version, path):
+            index = Index.load(path)
+        model = store.model(version.model)
+        if model.sid_map != version.sid_map:
+            raise Damaged(f"version {version.number} was built for another SID map than its model has")
+        return cls(store, version, model, index)
+
+    @classmethod
+    def load_sound(cls, store: Store, active: str) -> Self:
+        """The active version or, if that is damaged, the newest earlier one that is not."""
+        try:
+            return cls.load(store, active)
+        except Damaged as error:
+            logger.error("the active version is damaged", cause=str(error))
+            for name in reversed(store.folder.published()):
+                try:
+                    if name < active:
+                        return cls.load(store, name)
+                except Damaged as earlier:
+                    logger.error("an earlier version is damaged", cause=str(earlier))
+            raise

@@ -1,0 +1,38 @@
+"""Which versions and models are kept."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from espalier.inventory.settings import BuildPolicy
+from espalier.inventory.versions import Version, VersionFolder
+
+
+def retained(history: Sequence[Version], policy: BuildPolicy, now: datetime) -> list[Version]:
+    """The part of `history`, which runs oldest first, that a rollback or an undo may need."""
+    keep = list(history[-max(2, policy.keep_versions) :])
+
+    last_use = {version.model: version for version in history}
+    recent = sorted(last_use.values(), key=lambda version: version.name)[-policy.keep_models :]
+    keep += recent + [last_use[model] for model in history[-1].models if model in last_use]
+
+    # Keeping the version that was active on each hour, not one made within it, means that a catalog
+    # which was quiet for days still has its last good state when a bad feed sets off many builds.
+    hour = now.replace(minute=0, second=0, microsecond=0)
+    for mark in (hour - timedelta(hours=back) for back in range(policy.keep_hours)):
+        keep.append(next((version for version in reversed(history) if version.created <= mark), history[0]))
+    return [version for version in history if version in keep]
+
+
+def prune(folder: VersionFolder, active: Version, policy: BuildPolicy) -> None:
+    """Remove what is not retained, and what failed builds left.
+
+    Nothing newer than `active` is touched, so this is safe even if the lease has passed to another.
+    """
+    history = folder.history()
+    kept = retained(history, policy, active.created)
+    in_use = {model for version in kept for model in (version.model, *history[-1].models)}
+    for model in {version.model for version in history} - in_use:
+        folder.remove_model(model)
+    for name in set(folder.names()) - {version.name for version in kept}:
+        if name < active.name:
+            folder.remove(name)

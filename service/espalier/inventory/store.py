@@ -1,0 +1,92 @@
+"""A log and a version folder that belong together."""
+
+import re
+import threading
+import weakref
+
+import structlog
+
+from espalier.errors import Conflict, Damaged, InvalidInput, NotFound
+from espalier.folders import read_manifest
+from espalier.inventory.log import Log
+from espalier.inventory.redis_log import RedisLog
+from espalier.inventory.settings import Settings
+from espalier.inventory.sqlite_log import SqliteLog
+from espalier.inventory.versions import VersionFolder
+from espalier.models import folder as models
+from espalier.models.base import Model
+
+LOG_FILE = "feed.sqlite"
+
+logger = structlog.get_logger()
+
+
+class Store:
+    def __init__(self, settings: Settings) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,100}", settings.namespace):
+            raise InvalidInput("a namespace is up to 100 letters, digits and any of _ . : -")
+        self.settings = settings
+        self.folder = VersionFolder(settings.data_dir)
+        self.log = _open_log(settings, self.folder)
+        self.id = ""  # Known once `reconcile` has found a version.
+        self._models: weakref.WeakValueDictionary[str, Model] = weakref.WeakValueDictionary()
+        self._loading = threading.Lock()
+
+    def reconcile(self, known: str = "") -> str:
+        """Check that the log and the folder are one store's, and return the active version's name.
+
+        It is empty only if both are. A log that has lost its pointer gets it back from the folder,
+        or from `known`, a version that the caller has seen active.
+        """
+        published = self.folder.published()  # Before the log, so that the pointer is never the older one.
+        head = self.log.head()
+        newest = max([known, *published])
+        if not newest and not head.active:
+            return ""
+        self.id = self._check_identity(head.store_id)
+        if head.active < newest or not head.store_id:
+            logger.warning("restoring the active version from the data folder", version=newest)
+            self.log.restore(self.id, max(head.active, newest))
+        elif head.active not in published and head.active in self.folder.names():
+            self.folder.mark_published(head.active)  # Its builder died between the two steps.
+        return max(head.active, newest)
+
+    def model(self, name: str) -> Model:
+        """A stored model. It is loaded once for all the versions in memory that use it."""
+        with self._loading:
+            if (model := self._models.get(name)) is None:
+                model = self._models[name] = self._load_model(name)
+            return model
+
+    def _load_model(self, name: str) -> Model:
+        try:
+            with self.folder.reading_model(name) as path:
+                manifest = read_manifest(path, models.KIND, models.FORMAT, verify=False)
+                if not manifest["digest"].startswith(name):
+                    raise Damaged(f"{path} holds another model than the one that was published there")
+                return models.load_model(path, self.settings.device, half=self.settings.half)
+        except NotFound as error:
+            raise Damaged(str(error)) from None
+
+    def _check_identity(self, logged_id: str) -> str:
+        identity, location = self.folder.identity(), self.folder.location
+        if identity is None and logged_id:
+            raise Conflict(
+                f"the feed belongs to store {logged_id}, and {location} holds no store: "
+                "give that store's --data-dir, or another --namespace"
+            )
+        if identity is None:
+            raise Damaged(f"{location} holds versions, but its store.json is missing")
+        if identity.namespace != self.settings.namespace:
+            raise Conflict(f"{location} belongs to the namespace {identity.namespace!r}")
+        if logged_id not in ("", identity.id):
+            raise Conflict(f"the feed belongs to store {logged_id}, and {location} to store {identity.id}")
+        return identity.id
+
+
+def _open_log(settings: Settings, folder: VersionFolder) -> Log:
+    if settings.redis is not None:
+        return RedisLog(settings.redis, settings.namespace)
+    if folder.local is None:
+        raise InvalidInput(f"{folder.location} is not a local folder, so it needs --redis")
+    return SqliteLog(folder.local / LOG_FILE)
