@@ -1,8 +1,7 @@
 """The HTTP application: plain ASGI, so that uvicorn or any other host can serve it.
 
 Each route of the table becomes one `Endpoint`. FastAPI finds the endpoint for a path, and serves the
-documentation and the console. A recommend request goes to its endpoint directly, since FastAPI's layers
-would cost it a fifth of its time.
+documentation and the console. A recommend request goes to its endpoint directly, past FastAPI's layers.
 """
 
 import asyncio
@@ -28,7 +27,7 @@ from espalier.api.keys import Keys
 from espalier.api.origins import caller_without_keys
 from espalier.api.problems import problem_of
 from espalier.api.routes import ROUTES, Route
-from espalier.errors import InvalidInput, NotFound, NotReady, Overloaded, TooLarge, WrongMethod
+from espalier.errors import InvalidInput, NotFound, NotReady, TooLarge, WrongMethod
 from espalier.serving.calls import Call
 from espalier.serving.messages import Export, Problem, from_json, from_values
 from espalier.serving.service import Service
@@ -77,7 +76,7 @@ class Endpoint:
         await send({"type": "http.response.body", "body": body})
         seconds = perf_counter() - started
         self._service.metrics.record_call("http", self._name, outcome, seconds)
-        logs.log_call("http", self._name, outcome, call and call.caller, seconds)
+        logs.log_call("http", self._name, outcome, call, seconds)
 
     async def _read(self, scope: Scope, headers: dict[bytes, bytes], receive: Receive) -> Any:
         route, in_path = self._route, scope.get("path_params")
@@ -146,18 +145,10 @@ def create_app(service: Service, keys: Keys, cors_origins: Sequence[str] = ()) -
     """The whole HTTP interface. Starting and closing `service` is the host's job."""
     others = _routed(service, keys)
     recommend = Endpoint(ROUTES[0], service, keys)
-    status, headers, body = _failure(problem_of(Overloaded("the queue holds all that max_queue allows")))
-    headers.append((b"content-length", b"%d" % len(body)))
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("path") != "/v1/recommend" or scope.get("method") != "POST":
-            await others(scope, receive, send)
-        elif not service.batcher.full:
-            await recommend(scope, receive, send)
-        else:  # Under overload every microsecond spent on a refusal is taken from an answer.
-            await send({"type": "http.response.start", "status": status, "headers": headers})
-            await send({"type": "http.response.body", "body": body})
-            service.metrics.record_call("http", "recommend", "overloaded", 0.0)
+        direct = scope.get("path") == "/v1/recommend" and scope.get("method") == "POST"
+        await (recommend if direct else others)(scope, receive, send)
 
     if not cors_origins:
         return app

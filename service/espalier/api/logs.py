@@ -11,7 +11,7 @@ from typing import Any
 
 import structlog
 
-from espalier.serving.calls import Caller
+from espalier.serving.calls import Call
 
 _request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 _PLAIN = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
@@ -61,10 +61,10 @@ def begin_call(given: str | None) -> str:
     return request_id
 
 
-def log_call(transport: str, method: str, status: str, caller: Caller | None, seconds: float) -> None:
+def log_call(transport: str, method: str, status: str, call: Call | None, seconds: float) -> None:
     """Only the error's code is logged, since its message may quote the request."""
     routine = status == "overloaded" or (status == "ok" and method in _ROUTINE)
     level = logging.DEBUG if routine else logging.INFO
     if _calls.isEnabledFor(level):
         fields = {"transport": transport, "method": method, "status": status, "ms": round(1e3 * seconds, 3)}
-        _calls.log(level, "call", extra=fields | {"caller": caller and caller.name})
+        _calls.log(level, "call", extra=fields | {"caller": call and call.caller.name})

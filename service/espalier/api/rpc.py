@@ -1,7 +1,7 @@
 """The gRPC server: the table of routes again, with standard health and reflection."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from time import perf_counter
 from typing import Any
 
@@ -23,7 +23,9 @@ from espalier.v1 import espalier_pb2
 SERVICE = espalier_pb2.DESCRIPTOR.services_by_name["EspalierService"]
 
 
-def create_server(service: Service, keys: Keys) -> tuple[grpc.aio.Server, Callable[[], Awaitable[None]]]:
+def create_server(
+    service: Service, keys: Keys
+) -> tuple[grpc.aio.Server, Callable[[], Coroutine[Any, Any, None]]]:
     """A server with no port yet, and a function that reports the health of `service` until cancelled."""
     options = {
         "grpc.so_reuseport": 0,  # Or a second server would silently share a port that is taken.
@@ -85,7 +87,7 @@ def _handler(route: Route, service: Service, keys: Keys) -> Callable[[bytes, Any
         finally:
             seconds = perf_counter() - started
             service.metrics.record_call("grpc", name, outcome, seconds)
-            logs.log_call("grpc", name, outcome, call and call.caller, seconds)
+            logs.log_call("grpc", name, outcome, call, seconds)
 
     return handle
 

@@ -20,6 +20,7 @@ import uvloop
 from espalier.api import http, rpc
 from espalier.api.keys import Keys
 from espalier.api.origins import is_loopback
+from espalier.api.shedding import shedding_protocol
 from espalier.errors import InvalidInput
 from espalier.serving.service import Service
 
@@ -89,7 +90,7 @@ async def _serve(
         grpc_server, report_health = rpc.create_server(service, keys)
         grpc_address = network.address(_bind_grpc(grpc_server, network))
         url = f"{'https' if network.tls_cert else 'http'}://{network.address(listener.getsockname()[1])}"
-        http_server = _http_server(service, keys, network)
+        http_server = create_http_server(service, keys, network)
 
         async def start() -> None:
             await service.start()
@@ -120,13 +121,13 @@ async def _serve(
     log.info("stopped")
 
 
-def _http_server(service: Service, keys: Keys, network: Network) -> uvicorn.Server:
+def create_http_server(service: Service, keys: Keys, network: Network) -> uvicorn.Server:
     config = uvicorn.Config(
         http.create_app(service, keys, network.cors_origins),
         ssl_certfile=network.tls_cert,
         ssl_keyfile=network.tls_key,
         timeout_graceful_shutdown=max(1, round(network.drain)),
-        **UVICORN,
+        **UVICORN | {"http": shedding_protocol(service)},
     )
     return _Uvicorn(config)
 

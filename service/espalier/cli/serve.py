@@ -90,7 +90,7 @@ def command(
     ] = 0,
     drain: Annotated[float, _flag("drain", "Seconds that calls in progress then get.", NETWORK, min=0)] = 20,
     device: Annotated[str, _flag("device", "auto, cpu, cuda or cuda:N.", ENGINE)] = "auto",
-    half: Annotated[bool, _flag("half", "Run an imported model in half precision.", ENGINE)] = False,
+    half: Annotated[bool, _flag("half", "Run the model in half precision.", ENGINE)] = False,
     threads: Annotated[int, _flag("threads", "Threads for torch. A large model gains.", ENGINE, min=1)] = 1,
     mask_mib: Annotated[int, _flag("mask-mib", "Memory for cached filters.", ENGINE, min=1)] = 256,
     history_redis: Annotated[

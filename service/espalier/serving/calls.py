@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
 
 import structlog
 
@@ -47,19 +47,18 @@ class Deadline:
     """Ends its block with DeadlineExceeded after `seconds`."""
 
     def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+        self.seconds = seconds
         self._timeout = asyncio.timeout(seconds)
 
-    async def __aenter__(self) -> None:
+    async def __aenter__(self) -> Self:
         await self._timeout.__aenter__()
+        return self
 
     async def __aexit__(self, *outcome: Any) -> None:
         try:
             await self._timeout.__aexit__(*outcome)
         except TimeoutError:
-            raise DeadlineExceeded(
-                f"no answer within the deadline of {1e3 * self._seconds:,.0f} ms"
-            ) from None
+            raise DeadlineExceeded(f"no answer within the deadline of {1e3 * self.seconds:,.0f} ms") from None
 
 
 class View(NamedTuple):

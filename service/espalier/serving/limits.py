@@ -25,6 +25,7 @@ class Limits:
     max_body_bytes: int = _limit(4 << 20, "Size of a request's body.")
     max_filter_bytes: int = _limit(8 << 10, "Size of a filter.")
     max_filter_depth: int = _limit(32, "Nesting in a filter.")
+    max_param_bytes: int = _limit(256 << 10, "Size of the parameters that one filter uses.")
     max_queue: int = _limit(1_024, "Requests that may wait for the engine.")
     max_batch: int = _limit(64, "Requests that the engine takes at once.")
     timeout_ms: int = _limit(30_000, "The deadline of a request that sets none.")

@@ -14,6 +14,7 @@ from espalier.engine.requests import Page
 from espalier.errors import NotReady
 from espalier.inventory.live import Inventory
 from espalier.models.heads.work import WORK
+from espalier.search.gpu.counts import COUNTS
 from espalier.serving.messages import Latency
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -110,6 +111,13 @@ class Gauges(Collector):
             ("head_states", "Hidden states that an imported model's head has scored", WORK.states),
             ("head_rows_opened", "Output rows that it scored in full precision", WORK.rows_opened),
             ("head_fallbacks", "States for which its bound gave up", WORK.fallbacks),
+            ("graph_replays", "Search passes replayed from a CUDA graph", COUNTS.graph_replays),
+            ("graph_misses", "Search passes on a GPU that had no graph", COUNTS.graph_misses),
+            (
+                "failed_kernel_checks",
+                "Versions whose fused GPU kernel failed its check",
+                COUNTS.failed_checks,
+            ),
         ):
             yield CounterMetricFamily(f"espalier_{name}", meaning, total)
         try:

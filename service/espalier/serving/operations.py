@@ -23,9 +23,11 @@ from espalier.serving.service import Service
 async def list_items(service: Service, call: Call, query: messages.ItemQuery) -> messages.ItemList:
     service.limits.check("max_k", "limit", query.limit)
     snapshot, view = service.inventory.snapshot, service.view(call)
-    filter = read_filter("filter", query.filter, {}, view.schema, service.limits) if query.filter else None
 
     def find() -> messages.ItemList:
+        filter = (
+            read_filter("filter", query.filter, {}, view.schema, service.limits) if query.filter else None
+        )
         rows, cursor = find_items(
             snapshot.items, query.q, all_of(view.scope, filter), list(view.schema), query.cursor, query.limit
         )
@@ -95,8 +97,9 @@ async def close_gap(service: Service, call: Call, replaced: messages.Replaced) -
 async def _logged(service: Service, call: Call, append: Callable[[], str]) -> messages.Written:
     """Append to the feed, and answer once this worker has applied the entry."""
     async with service.deadline(call):
-        position = await service.in_thread("writes", append)
-        await service.reach(position)
+        with service.waiting_for("their changes"):  # Held throughout: a stored write is never "overloaded".
+            position = await service.in_thread("writes", append)
+            await service.reach(position)
     return messages.Written(position)
 
 

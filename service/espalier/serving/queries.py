@@ -11,7 +11,7 @@ from espalier.errors import StoreUnavailable
 from espalier.serving.batcher import COSTLY, cost_of
 from espalier.serving.calls import Call
 from espalier.serving.messages import ExplainRequest, RecommendRequest, from_values
-from espalier.serving.resolve import check_limits, resolve
+from espalier.serving.resolve import check_limits, is_long, resolve
 from espalier.serving.service import Service
 
 # Up to this many items, a filter's first use costs the engine less than a trip to another thread would.
@@ -19,8 +19,8 @@ _SMALL_CATALOG = 50_000
 
 
 async def recommend(service: Service, call: Call, asked: RecommendRequest) -> Page:
-    async with service.deadline(call, asked.timeout_ms):
-        request, notices = await _prepare(service, call, asked)
+    async with service.deadline(call, asked.timeout_ms) as deadline:
+        request, notices = await _prepare(service, call, asked, deadline.seconds)
         page: Page = await service.batcher.submit(service.run_batch, request, cost_of(request), call)
     page.notices += notices
     service.metrics.record_page(page)
@@ -41,23 +41,33 @@ async def explain(service: Service, call: Call, asked: ExplainRequest) -> Explan
     def work(requests: list[Request]) -> tuple[list[Any], dict[str, float]]:
         return [explaining.explain(service.inventory.snapshot, requests[0], asked.item_id)], {}
 
-    async with service.deadline(call, asked.timeout_ms):
-        request, _ = await _prepare(service, call, asked)
+    async with service.deadline(call, asked.timeout_ms) as deadline:
+        request, _ = await _prepare(service, call, asked, deadline.seconds)
         explanation: Explanation = await service.batcher.submit(work, request, COSTLY, call)
     return explanation
 
 
-async def _prepare(service: Service, call: Call, asked: RecommendRequest) -> tuple[Request, list[str]]:
+async def _prepare(
+    service: Service, call: Call, asked: RecommendRequest, seconds: float
+) -> tuple[Request, list[str]]:
     """Do everything that can wait or be slow before the request takes a place in a batch."""
     check_limits(asked, service.limits)
-    if asked.min_feed_position:
-        await service.reach(asked.min_feed_position)  # First, since that entry may add an attribute.
-    request, notices = resolve(asked, service.view(call), service.limits), []
+    if asked.min_feed_position and not service.inventory.has_applied(asked.min_feed_position):
+        with service.waiting_for("the feed"):
+            await service.reach(asked.min_feed_position)  # First, since that entry may add an attribute.
+    if is_long(asked):
+        request = await service.in_thread("parsing", resolve, asked, service.view(call), service.limits)
+    else:
+        request = resolve(asked, service.view(call), service.limits)
+    notices = []
     if asked.user_id is not None:
         call.caller.require("users")
         try:
             with service.waiting_for("histories"):
-                request.history = [*await service.histories.read(asked.user_id), *asked.history]
+                stored = await service.histories.read(
+                    asked.user_id, seconds / 2
+                )  # Time is left to do without.
+            request.history = [*stored, *asked.history]
         except StoreUnavailable:
             notices.append("history_unavailable")
             service.metrics.histories_missed.inc()

@@ -13,6 +13,8 @@ from espalier.serving import messages
 from espalier.serving.calls import View
 from espalier.serving.limits import Limits
 
+_filter_limits = cache(FilterLimits)
+
 
 def check_limits(asked: messages.RecommendRequest, limits: Limits) -> None:
     limits.check("max_k", "k", asked.k)
@@ -27,6 +29,17 @@ def check_limits(asked: messages.RecommendRequest, limits: Limits) -> None:
         limits.check("max_rules", "the number of boosts, slots and caps", rules)
         for slot in asked.slots:
             limits.check("max_k", "the number of a slot's positions", len(slot.positions))
+
+
+def is_long(asked: messages.RecommendRequest) -> bool:
+    """Whether its filters could take more than a few milliseconds to parse."""
+    size = len(asked.filter or "")
+    for rules in (asked.boosts, asked.slots):
+        for rule in rules:
+            size += len(rule.filter)
+    for value in asked.params.values():
+        size += len(value) if isinstance(value, list) else 1
+    return size > 1000
 
 
 def resolve(asked: messages.RecommendRequest, view: View, limits: Limits) -> Request:
@@ -61,14 +74,10 @@ def resolve(asked: messages.RecommendRequest, view: View, limits: Limits) -> Req
 
 def read_filter(field: str, text: str, params: Mapping[str, Any], schema: Schema, limits: Limits) -> Filter:
     try:
-        return parse(text, params, schema, _filter_limits(limits.max_filter_bytes, limits.max_filter_depth))
+        bounds = _filter_limits(limits.max_filter_bytes, limits.max_filter_depth, limits.max_param_bytes)
+        return parse(text, params, schema, bounds)
     except InvalidInput as error:
         raise error.at(field) from None
-
-
-@cache
-def _filter_limits(size: int, depth: int) -> FilterLimits:
-    return FilterLimits(size=size, depth=depth)
 
 
 def _kind(field: str, name: str, schema: Schema) -> Kind:

@@ -18,10 +18,10 @@ from espalier.serving.limits import Limits
 from espalier.serving.metrics import Gauges, Metrics
 
 Result = TypeVar("Result")
-Chore = Literal["filters", "browsing", "writes", "versions"]
+Chore = Literal["parsing", "filters", "browsing", "writes", "versions"]
 
 # Each kind of slow work has its own threads and its own queue, so that a build delays no stock change.
-_THREADS: dict[Chore, int] = {"filters": 1, "browsing": 1, "writes": 4, "versions": 2}
+_THREADS: dict[Chore, int] = {"parsing": 1, "filters": 2, "browsing": 1, "writes": 4, "versions": 2}
 
 
 class Service:
@@ -70,9 +70,7 @@ class Service:
 
     async def reach(self, position: str) -> None:
         """Wait until this worker has applied the feed up to `position`."""
-        if not self.inventory.has_applied(position):
-            with self.waiting_for("the feed"):
-                await asyncio.wrap_future(self.inventory.when_applied(position))
+        await asyncio.wrap_future(self.inventory.when_applied(position))
 
     @contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:

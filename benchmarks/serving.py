@@ -1,0 +1,268 @@
+"""The service from socket to socket, against a plain stack and an empty route, and the engine at scale.
+
+Servers run on one core and the driver on another. Requests ask for 10 items at beam 32, with a filter, and
+each has a history of its own. Only full pages count.
+"""
+
+import contextlib
+import itertools
+import os
+import resource
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from time import perf_counter
+
+import httpx
+import msgspec
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks import harness
+from benchmarks.load import HttpDriver, Run, grpc_closed_loop, http_request
+from espalier.catalog.files import read_events
+from espalier.catalog.filters.parser import parse
+from espalier.catalog.table import ItemTable
+from espalier.engine.index import build_index
+from espalier.engine.recommend import recommend
+from espalier.engine.requests import Request
+from espalier.engine.snapshot import Snapshot
+from espalier.serving.limits import Limits
+from espalier.training.synthetic import make_shop, random_model
+from espalier.v1.espalier_pb2 import RecommendRequest, RecommendResponse
+from tests.support.server import Server
+
+BEAUTY_ITEMS, K, BEAM = 12_101, 10, 32
+FILTER = "price < 60 AND 'DE' IN regions"
+RULES = {
+    "boosts": [{"filter": "on_sale", "factor": 2.0}],
+    "slots": [{"filter": "category = 'games'", "positions": [2, 5]}],
+    "caps": [{"attribute": "brand", "max": 2}],
+}
+CALLERS = 128  # Enough to keep any of the servers busy.
+CORES = sorted(os.sched_getaffinity(0))
+
+Figures = dict[str, float]
+
+
+def made_up_histories(ids: pa.ChunkedArray, count: int) -> list[list[str]]:
+    """As long as Beauty's, which average eight items."""
+    rng = np.random.default_rng(0)
+    lengths = 3 + rng.geometric(0.2, count)
+    drawn = iter(ids.take(rng.integers(0, len(ids), lengths.sum())).to_pylist())
+    return [list(itertools.islice(drawn, length)) for length in lengths]
+
+
+def workload(folder: Path, model: Path | None, data: Path) -> tuple[Path, Path, list[list[str]]]:
+    """A model, an item file and histories. Attributes are made up, also for a model trained on Beauty."""
+    items = make_shop(BEAUTY_ITEMS, users=1).items
+    if model is None:
+        random_model(items["id"]).save(model := folder / "model")
+        histories = made_up_histories(items["id"], 20_000)
+    else:
+        events = read_events(data / "beauty" / "events.csv")
+        items = items.set_column(0, "id", events["item"].unique())
+        by_user = events.group_by("user", use_threads=False).aggregate([("item", "list")])
+        histories = [history[:-1] for history in by_user["item_list"].to_pylist()]
+    pq.write_table(items, folder / "items.parquet")
+    return model, folder / "items.parquet", histories
+
+
+def on_server_core() -> None:
+    os.sched_setaffinity(0, CORES[-1:])
+
+
+@contextlib.contextmanager
+def plain_stack(model: Path, items: Path) -> Iterator[int]:
+    with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
+        command = [sys.executable, "-m", "benchmarks.plain_stack", model, items, str(listener.fileno())]
+        with subprocess.Popen(command, pass_fds=[listener.fileno()], preexec_fn=on_server_core) as process:
+            try:
+                yield listener.getsockname()[1]
+            finally:
+                process.kill()
+
+
+def check_agreement(ports: tuple[int, int], requests: list[dict]) -> None:
+    with httpx.Client(timeout=120) as client:
+        for request in requests:
+            ours, plain = (
+                client.post(f"http://127.0.0.1:{port}/v1/recommend", json=request).json()["items"]
+                for port in ports
+            )
+            # Scores within rounding of each other may change places, so compare them and not the IDs.
+            scores = [[item["score"] for item in page] for page in (ours, plain)]
+            if len(ours) != K or not np.allclose(*scores, atol=1e-3):
+                raise AssertionError(f"the stacks disagree on {request}: {ours} and {plain}")
+
+
+def in_turns(contenders: dict[str, Callable[[], Run]], rounds: int) -> dict[str, list[Run]]:
+    runs: dict[str, list[Run]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            runs[name].append(run())
+    return runs
+
+
+def median(runs: list[Run], quantile: float | None = None) -> float:
+    """Over rounds: answers a second, or a quantile of latency in ms."""
+    return statistics.median(run.per_second if quantile is None else run.ms(quantile) for run in runs)
+
+
+def over_sockets(
+    server: Server, plain_port: int, histories: list[list[str]], rounds: int, seconds: float
+) -> Figures:
+    port = int(server.url.rpartition(":")[2])
+    requests = [{"history": history, "k": K, "beam": BEAM, "filter": FILTER} for history in histories]
+    check_agreement((port, plain_port), requests[:50])
+
+    def driver(port: int, connections: int, **more: object) -> HttpDriver:
+        sent = [http_request("/v1/recommend", msgspec.json.encode(each | more)) for each in requests]
+        return HttpDriver(port, sent, lambda body: body.count(b'"score"') == K, connections)
+
+    messages = [RecommendRequest(**request).SerializeToString() for request in requests]
+
+    def by_grpc(callers: int, seconds: float) -> Run:
+        def is_full(answer: bytes) -> bool:
+            return len(RecommendResponse.FromString(answer).items) == K
+
+        method = "/espalier.v1.EspalierService/Recommend"
+        return grpc_closed_loop(server.grpc, method, messages, is_full, callers, seconds)
+
+    ours, plain, ruled = driver(port, CALLERS), driver(plain_port, 8), driver(port, 1, **RULES)
+    empty = HttpDriver(plain_port, [http_request("/empty")], lambda body: True, CALLERS)
+    harness.progress("peaks, and one caller's latency")
+    contenders = {
+        "http": lambda: ours.closed_loop(CALLERS, seconds),
+        "empty_route": lambda: empty.closed_loop(CALLERS, seconds),
+        "plain_stack": lambda: plain.closed_loop(8, seconds),
+        "grpc": lambda: by_grpc(CALLERS, seconds),
+        "http_alone": lambda: ours.closed_loop(1, seconds / 4),
+        "rules_alone": lambda: ruled.closed_loop(1, seconds / 4),
+        "plain_stack_alone": lambda: plain.closed_loop(1, seconds / 4),
+        "grpc_alone": lambda: by_grpc(1, seconds / 4),
+    }
+    runs = in_turns(contenders, rounds)
+    figures = {f"{name}_per_second": median(runs[name]) for name in runs if not name.endswith("_alone")}
+    figures |= {f"{name}_p50_ms": median(runs[name], 0.5) for name in runs if name.endswith("_alone")}
+    for each in (ours, plain, ruled, empty):
+        each.close()
+    with contextlib.closing(driver(port, 2 * Limits().max_queue)) as crowd:
+        return figures | under_load(server, crowd, figures["http_per_second"], rounds, seconds)
+
+
+def under_load(server: Server, crowd: HttpDriver, peak: float, rounds: int, seconds: float) -> Figures:
+    harness.progress("open loop, at half the peak and at three times it")
+    half = [crowd.open_loop(peak / 2, seconds) for _ in range(rounds)]
+    flooded, memory = [], []
+    for _ in range(rounds):
+        flooded.append(crowd.open_loop(3 * peak, 2 * seconds))
+        memory.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
+    if others := {status for run in half + flooded for status in run.statuses} - {200, 429}:
+        raise AssertionError(f"under load the service answered {others}")
+    return {
+        "half_load_p50_ms": median(half, 0.5),
+        "half_load_p99_ms": median(half, 0.99),
+        "at_3x_sent_per_second": statistics.median(run.statuses.total() / run.seconds for run in flooded),
+        "at_3x_answers_per_second": median(flooded),
+        "at_3x_p99_ms": median(flooded, 0.99),
+        "at_3x_first_rss_mib": memory[0],
+        "at_3x_last_rss_mib": memory[-1],
+    }
+
+
+def engine_over(size: int) -> tuple[Snapshot, Callable[[], object]]:
+    """A catalog of `size` items, and a function that answers one more request over it."""
+    harness.progress(f"the engine over {size:,} items")
+    items = make_shop(size, users=1).items.select(["id", "available", "price", "regions"])
+    model = random_model(items["id"])
+    snapshot = Snapshot(model, build_index(model, ItemTable.from_arrow(items)))
+    snapshot.warm_up()
+    filter = parse(FILTER, None, snapshot.items.schema)
+    requests = itertools.cycle(
+        [Request(each, K, filter, beam=BEAM) for each in made_up_histories(items["id"], 5000)]
+    )
+
+    def answer() -> None:
+        (page,) = recommend(snapshot, [next(requests)]).pages
+        assert len(page.items) == K
+
+    answer()
+    return snapshot, answer
+
+
+def first_use(snapshot: Snapshot, answer: Callable[[], object]) -> tuple[float, float]:
+    """In ms: a new filter's scan, and the slowest request while another thread scans, as in the service."""
+    filters = (
+        parse(FILTER.replace("60", str(most)), None, snapshot.items.schema) for most in itertools.count(30)
+    )
+    scan = harness.median_ms({"scan": lambda: snapshot.masks.prepare(next(filters))}, 5)["scan"]
+    slowest = []
+    for _ in range(5):
+        scanning, times = (
+            threading.Thread(target=snapshot.masks.prepare, args=[next(filters)]),
+            [perf_counter()],
+        )
+        scanning.start()
+        while len(times) == 1 or scanning.is_alive():
+            answer()
+            times.append(perf_counter())
+        slowest.append(1e3 * np.diff(times).max())
+    return scan, float(statistics.median(slowest))
+
+
+def at_scale(sizes: dict[str, int]) -> tuple[Figures, Figures]:
+    figures, ratios = {}, {}
+    _, small = engine_over(BEAUTY_ITEMS)
+    for name, size in sizes.items():
+        snapshot, large = engine_over(size)
+        times = harness.median_ms({"12k": small, name: large}, rounds=10, calls=100)
+        figures |= {f"p50_{each}_ms": time for each, time in times.items()}
+        ratios[f"p50_{name}_over_12k"] = times[name] / times["12k"]
+        figures[f"first_use_{name}_ms"], figures[f"slowest_meanwhile_{name}_ms"] = first_use(snapshot, large)
+        del snapshot, large
+    return figures, ratios
+
+
+def main() -> None:
+    flags = harness.parser(__doc__)
+    flags.add_argument(
+        "--model", type=Path, help="a model trained on Beauty, to serve with Beauty's histories"
+    )
+    flags.add_argument("--only", choices=["sockets", "scale"], help="run one half")
+    options = flags.parse_args()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
+    harness.use_one_core()
+    sections, ratios = {}, {}
+    if options.only != "scale":
+        with tempfile.TemporaryDirectory() as folder:
+            model, items, histories = workload(Path(folder), options.model, options.data)
+            server = Server(folder, "--model", model, "--items", items, preexec_fn=on_server_core)
+            with plain_stack(model, items) as plain_port, server:
+                rounds, seconds = (2, 0.8) if options.quick else (5, 2.0)
+                got = sections["sockets"] = over_sockets(server, plain_port, histories, rounds, seconds)
+        ratios |= {
+            "vs_plain_stack": got["http_per_second"] / got["plain_stack_per_second"],
+            "share_of_empty_route": got["http_per_second"] / got["empty_route_per_second"],
+            "grpc_over_http": got["grpc_per_second"] / got["http_per_second"],
+            "p99_over_p50": got["half_load_p99_ms"] / got["half_load_p50_ms"],
+            "goodput_at_3x": got["at_3x_answers_per_second"] / got["http_per_second"],
+            "rss_last_over_first": got["at_3x_last_rss_mib"] / got["at_3x_first_rss_mib"],
+            "rules_over_plain": got["rules_alone_p50_ms"] / got["http_alone_p50_ms"],
+        }
+    if options.only != "sockets":
+        sections["engine"], scaling = at_scale({"1m": 10**6} | ({} if options.quick else {"10m": 10**7}))
+        ratios |= scaling
+    harness.report(sections, ratios, options.json)
+
+
+if __name__ == "__main__":
+    main()
