@@ -94,9 +94,8 @@ def command(
     figures = "".join(
         f", validation {name} {value:.4f}" for name, value in model.record.get("validation", {}).items()
     )
-    typer.echo(
-        f"Wrote {out}: {len(model.known.ids):,} items, {model.record['events']:,} events, epoch {saved[-1]}{figures}."
-    )
+    sizes = f"{len(model.known.ids):,} items, {model.record['events']:,} events"
+    typer.echo(f"Wrote {out}: {sizes}, epoch {saved[-1]}{figures}.")
 
 
 def progress_bars() -> "Progress":

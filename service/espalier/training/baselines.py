@@ -1,4 +1,4 @@
-"""Simple recommenders that a model has to beat. Each sees the same training events and histories as it does."""
+"""Simple recommenders that a model has to beat. Each sees the same events as it does."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ _CHUNK = 500
 
 @dataclass(frozen=True)
 class Baseline:
-    """An item's score is its affinity with the history, newest first. Popularity settles ties and fills up."""
+    """An item's score is its affinity with the history, newest first. Popularity settles ties."""
 
     events: Events
     affinity: sparse.csr_array  # [history item, item]

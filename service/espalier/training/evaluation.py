@@ -35,7 +35,7 @@ class Trial:
 
     @classmethod
     def of(cls, events: Events, split: Split, cold: float, most: int) -> Self:
-        """With `cold`, only that share of the items is ranked, the newest, for the events that are one of them."""
+        """With `cold`, only that share of the items is ranked, the newest, and only for their events."""
         division = divide(events, split)
         eligible = newest_items(events.catalog, cold) if cold else np.ones(len(events.catalog), bool)
         validation, test = (
@@ -82,7 +82,7 @@ def evaluate(ranker: Ranker, trial: Trial) -> dict[str, Any]:
 
 
 def sweep_beams(ranker: Ranker, trial: Trial) -> list[dict[str, float]]:
-    """Recall@10 and the share of proved answers, for one plain pass at each width, on a sample of the test."""
+    """Recall@10 and the share of proved answers, for one plain pass at each width, on a sample."""
     cases = sample(trial.test, _SWEEP_EVENTS)
     sweep = []
     for beam in _BEAMS:
@@ -121,8 +121,8 @@ def _warnings(ranker: Ranker, trial: Trial) -> list[str]:
         share = overlap.trained_share(model.record.get("sketch", []), trial.events.fingerprints[trial.test])
         if share > _MOST_OVERLAP:
             warnings.append(
-                f"the model was trained on about {share:.0%} of the events being tested, so its figures are too "
-                f"high; train it with --holdout --split {trial.split}"
+                f"the model was trained on about {share:.0%} of the events being tested, so its figures "
+                f"are too high; train it with --holdout --split {trial.split}"
             )
     if unplaced := int((~ranker.index.placement.placed).sum()):
         warnings.append(f"the model cannot place {unplaced:,} of the items, so it never ranks them")

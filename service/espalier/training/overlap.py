@@ -1,6 +1,6 @@
 """Whether a model was trained on the events that it is tested on, from a small sketch of its training events.
 
-The sketch is their smallest fingerprints. It holds every trained event whose fingerprint is below its largest.
+The sketch is their smallest fingerprints. It holds every trained one that is below its largest.
 """
 
 from collections.abc import Sequence

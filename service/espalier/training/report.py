@@ -14,7 +14,7 @@ Result = Mapping[str, Any]  # From `evaluate`.
 _TABLES = {"seen_filtered": "Seen items filtered", "seen_kept": "Seen items not filtered"}
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 240, 56, 400, 16, 196
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em; color: #1d2420 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; width: 100% }
 th, td { padding: .2em .8em; text-align: right; border-bottom: 1px solid #dde3df }
 tr > :first-child { text-align: left }
@@ -33,8 +33,8 @@ def summary(result: Result) -> list[str]:
     lines = [
         f"Tested on {split}: {result['events']:,} events of {result['users']:,} users, "
         f"ranking {result['items']:,} {'cold ' if result['cold'] else ''}items.",
-        f"{result['repeats']:.1%} of them repeat an item, and {result['certified']:.1%} of answers were certified. "
-        "Margins are 95% intervals.",
+        f"{result['repeats']:.1%} of them repeat an item, and {result['certified']:.1%} of answers were "
+        "certified. Margins are 95% intervals.",
     ]
     if half := result.get("half"):
         lines.append(
@@ -79,7 +79,8 @@ def page(title: str, result: Result, curve: Sequence[Mapping[str, float]], sids:
         "<h2>Code use</h2><p>The perplexity is the number of codes that, used evenly, would say as much.</p>",
         _table(_code_use(sids)),
     ]
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    head += f"<title>{escape(title)}</title>"
     return "\n".join(
         ['<!doctype html><html lang="en">', head, f"<style>{_STYLE}</style>", *parts, "</html>\n"]
     )
@@ -111,7 +112,8 @@ def _chart(title: str, points: Sequence[Mapping[str, float]], across: str, up: s
     low, high = (min(values), max(values)) if max(values) > min(values) else (0, values[0] or 1)
     xs, ys = np.linspace(_LEFT, _RIGHT, len(points)), np.interp(values, [low, high], [_BOTTOM, _TOP])
     shapes = [
-        f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y}" y2="{y}"/><text x="{_LEFT - 8}" y="{y + 4}" text-anchor="end">{value:.3g}</text>'
+        f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y}" y2="{y}"/>'
+        f'<text x="{_LEFT - 8}" y="{y + 4}" text-anchor="end">{value:.3g}</text>'
         for y, value in zip(np.linspace(_BOTTOM, _TOP, 4), np.linspace(low, high, 4), strict=True)
     ]
     shapes.append(

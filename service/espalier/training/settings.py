@@ -37,7 +37,7 @@ def plan_batch(events: Events) -> int:
 
 
 def plan_epochs(events: Events, refreshing: bool) -> int:
-    """Fewer for a longer log, so that time grows with its square root, and fewer again from a trained model."""
+    """Fewer for a longer log, so that time grows with its square root, and fewer again in a refresh."""
     epochs = min(6000 / math.sqrt(len(events)), 20)
     return max(3, round(epochs / 2 if refreshing else epochs))
 

@@ -1,4 +1,4 @@
-"""The model that training starts from: its items' content and SIDs, and a network that is new or inherited."""
+"""The model that training starts from: its items' content and SIDs, and a new or inherited network."""
 
 import hashlib
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
 """Items that arrive after training: where they sit, and how a history points to them.
 
-Each history item has a fixed allowance for new lookalikes, and what they leave of it goes to a SID that no item
-has. So a new item never changes the score of a known one.
+Each history item has a fixed allowance for new lookalikes, and what they leave of it goes to a SID that no
+item has. So a new item never changes the score of a known one.
 """
 
 from dataclasses import replace

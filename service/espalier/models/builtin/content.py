@@ -130,7 +130,7 @@ class Content:
     def nearest(self, queries: Rows, count: int) -> tuple[Ints, Floats]:
         """For each query, the most similar known items and their cosines, best first. A blank is item 0 at 0.
 
-        Candidates come from a query's weightiest terms, within a budget that keeps large catalogs linear in time.
+        Candidates come from a query's weightiest terms, within a budget that keeps the time linear.
         """
         size = len(self.known.starts) - 1
         budget = int(np.clip(4e8 / size, 1000, 20_000))

@@ -77,12 +77,16 @@ def _score_level(
     head: HeadWeights, reading: Reading, owners: Ints, codes: Ints, level: int, out: Floats
 ) -> None:
     group_levels, size = len(head.first_code) - 1, out.shape[1]
-    hidden = np.empty(head.code_prefix.shape[1], np.float32)
-    scratch = np.empty(head.widest, np.float32)
+    hidden, scratch = np.empty(head.code_prefix.shape[1], np.float32), np.empty(head.widest, np.float32)
     pointed, reached = np.zeros(size, np.float32), np.empty(size + 1, np.int64)
+    roots, roots_total, roots_owner = (
+        np.empty(head.first_code[1], np.float32),
+        0.0,
+        -1,
+    )  # An owner's rows share them.
     for row in range(len(owners)):
         state, prefix, logs = reading.states[owners[row]], codes[row, :level], out[row]
-        # `logs` holds log masses, in any unit. The generator's mass on the prefix's group levels is exp(unit).
+        # `logs` holds log masses, where exp(unit) is the generator's mass on the prefix's group codes.
         if level < group_levels:
             unit = _code_logits(head, state, prefix, hidden, logs) - math.log(WITH_SPARES)
             total = WITH_SPARES
@@ -92,10 +96,15 @@ def _score_level(
         count = _gather_pointers(reading, owners[row], prefix, pointed, reached)
         if count:
             log_generated = 0.0
-            for earlier in range(min(level, group_levels)):
-                logits = scratch[: head.first_code[earlier + 1] - head.first_code[earlier]]
-                log_generated -= _code_logits(head, state, prefix[:earlier], hidden, logits)
-                log_generated += logits[prefix[earlier]]
+            if level:
+                if roots_owner != owners[row]:
+                    roots_total, roots_owner = (
+                        _code_logits(head, state, prefix[:0], hidden, roots),
+                        owners[row],
+                    )
+                log_generated = (
+                    roots[prefix[0]] - roots_total + _log_chance(head, state, prefix, hidden, scratch)
+                )
             scale = math.exp(-log_generated)
             for code in reached[:count]:
                 logs[code] = unit + math.log(math.exp(logs[code] - unit) + scale * pointed[code])
@@ -128,11 +137,22 @@ def _code_logits(head: HeadWeights, state: Floats, prefix: Ints, hidden: Floats,
     return log_sum_exp(logits.reshape(1, len(logits)), 0)
 
 
+@inline
+def _log_chance(head: HeadWeights, state: Floats, prefix: Ints, hidden: Floats, scratch: Floats) -> float:
+    """The generator's log-probability of the group codes in `prefix` that follow its first."""
+    total = 0.0
+    for level in range(1, min(len(prefix), len(head.first_code) - 1)):
+        logits = scratch[: head.first_code[level + 1] - head.first_code[level]]
+        total -= _code_logits(head, state, prefix[:level], hidden, logits)
+        total += logits[prefix[level]]
+    return total
+
+
 @vector_kernel
 def _member_logits(
     head: HeadWeights, state: Floats, prefix: Ints, scores: Floats, logs: Floats
 ) -> tuple[float, float]:
-    """Fill in the log masses of a group's members after `prefix`. Returns their unit, and their total in it."""
+    """Fill in the log masses of a group's members after `prefix`. Returns their unit, and their total."""
     level, group_levels = len(prefix), len(head.first_code) - 1
     logs[:] = -np.inf
     key = 0
@@ -171,7 +191,7 @@ def _member_logits(
 
 @vector_kernel
 def _gather_pointers(reading: Reading, owner: int, prefix: Ints, pointed: Floats, reached: Ints) -> int:
-    """Sum the pointers that continue `prefix` by their next code. Lists those codes, and returns their number."""
+    """Sum the pointers that continue `prefix` by their next code. Lists those codes, and counts them."""
     level, count = len(prefix), 0
     first, end = (prefix[0], prefix[0] + 1) if level else (0, len(pointed))
     for chain in range(first, end):

@@ -1,4 +1,4 @@
-"""`Network.read` for a CPU: one compiled call for a batch, which computes each history's last position only."""
+"""`Network.read` for a CPU: one compiled call a batch, for each history's last position only."""
 
 import math
 from typing import NamedTuple, Self
@@ -16,7 +16,7 @@ from espalier.models.builtin.network import MAX_LOG_ODDS, NORM_EPSILON, Network
 class Reading(NamedTuple):
     """What a batch of histories leaves for decoding. Pointers are chained by owner and first code."""
 
-    states: Floats  # float32 [requests, width + hidden]: the state, then its part of the code head's hidden layer.
+    states: Floats  # float32 [requests, width + hidden]: the state, then its part of the code head's input.
     chains: Ints  # int32 [requests, first codes]: the first pointer of each chain, or -1.
     pointers: Ints  # int32 [pointers, 1 + depth]: the next in the chain or -1, then the SID.
     masses: Floats  # float32 [pointers]
@@ -78,7 +78,7 @@ def matrix(weight: torch.Tensor, bias: torch.Tensor | None = None) -> Floats:
 
 @vector_kernel
 def affine(x: Floats, weights: Floats, out: Floats) -> None:
-    """out = x @ weights[:-1] + weights[-1]. It takes four inputs at a time, and passes over those that are 0."""
+    """out = x @ weights[:-1] + weights[-1]. It takes four inputs at a time, and skips zeros."""
     for o in range(len(out)):
         out[o] = weights[len(x), o]
     waiting, a, b, c = 0, 0, 0, 0

@@ -11,7 +11,7 @@ from espalier.models.builtin.network import Shape
 
 LOOKALIKES = 16  # For each item.
 # A new item sits beside its anchor, the most similar known item: it has the anchor's SID, with the last code
-# moved up by one, two or three strides. The generator gives each of these spare SIDs a part of the anchor's mass.
+# moved up by one, two or three strides. Each of these spare SIDs gets a share of the anchor's mass.
 SPARE_SHARES = (0.02, 0.0175, 0.015)
 WITH_SPARES = 1 + sum(SPARE_SHARES)
 # The least log-probability of a code, so that every SID has a finite score.

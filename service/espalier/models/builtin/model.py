@@ -19,12 +19,12 @@ from espalier.arrays import Ints
 from espalier.errors import Damaged
 from espalier.folders import new_folder, write_manifest
 from espalier.models.base import Model, Placement
+from espalier.models.builtin.arrivals import PROFILE_WIDTH, Links, link, profile, spare_sids
 from espalier.models.builtin.content import Content, Rows, Source
+from espalier.models.builtin.cpu_decoder import CpuDecoder, CpuWeights
 from espalier.models.builtin.items import SPARE_SHARES, KnownItems
 from espalier.models.builtin.network import Network, Shape
 from espalier.models.builtin.tensor_decoder import TensorDecoder, TensorWeights, pack_histories
-from espalier.models.builtin.cpu_decoder import CpuDecoder, CpuWeights
-from espalier.models.builtin.arrivals import PROFILE_WIDTH, Links, link, profile, spare_sids
 from espalier.models.folder import FORMAT, KIND
 from espalier.search.decoder import Decoder
 from espalier.search.gpu.deferred import DeferredDecoder, Reader

@@ -1,0 +1,113 @@
+"""What training minimises for a batch of windows."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from espalier.models.builtin.network import Network
+
+_TAUGHT = (
+    0.7  # How far the first code's target is the generator's own opinion, rather than the one true code.
+)
+
+
+class Windows(NamedTuple):
+    """Stretches of histories, [windows, length, ...]. Each item is predicted from those before it."""
+
+    items: Tensor  # -1 is padding.
+    vectors: Tensor  # [..., width + 1]: the last column is the bias.
+    codes: Tensor  # [..., group levels]
+    lookalikes: Tensor
+    similarity: Tensor
+
+
+class Negatives(NamedTuple):
+    """A sample that stands in for the whole catalog."""
+
+    items: Tensor  # Distinct and ascending, so that their first codes ascend too.
+    vectors: Tensor
+    first_codes: Tensor
+    log_weights: Tensor  # How many items each stands for.
+
+
+def loss(network: Network, windows: Windows, negatives: Negatives) -> Tensor:
+    """Per event: the mixture's loss with a softmax over all items as its generator, plus the code head's.
+
+    That softmax, cut down to one group, is what later scores the group's members.
+    """
+    real = windows.items >= 0
+    targets, wanted, codes = windows.items[real], windows.vectors[real], windows.codes[real]
+    states, odds = network.read(windows.vectors[:, :-1, :-1])
+    states = states[real]
+
+    right = (states * wanted[:, :-1]).sum(1) + wanted[:, -1]
+    log_total, shares = _SampledSoftmax.apply(states, negatives.vectors, targets, negatives)
+    generated = functional.logsigmoid(right - log_total)
+    on_target, in_all = (mass[real] for mass in _pointer_masses(network, windows, odds))
+    mixed = torch.logaddexp(generated, (on_target + 1e-30).log())
+
+    # True codes count as far as the generator is what explains the event. Alone, they are soon memorised.
+    with torch.no_grad():
+        credit, sure = (generated - mixed).exp()[:, None], generated.exp()[:, None]
+        aim = _by_first_code(shares, negatives.first_codes, network.shape.group_codes[0]) * (
+            _TAUGHT * (1 - sure)
+        )
+        aim.scatter_add_(1, codes[:, :1], _TAUGHT * sure + (1 - _TAUGHT) * credit)
+    coded = -(aim * network.code_logits(states, codes, 0).log_softmax(1)).sum(1)
+    for level in range(1, codes.shape[1]):
+        logits = network.code_logits(states, codes, level)
+        coded = coded + credit[:, 0] * functional.cross_entropy(logits, codes[:, level], reduction="none")
+    return (in_all.log1p() - mixed + coded).mean()
+
+
+def _pointer_masses(network: Network, windows: Windows, odds: Tensor) -> tuple[Tensor, Tensor]:
+    """[windows, length] each: the mass of the pointers to each position's own item, and of them all."""
+    items, earlier = windows.items.int(), slice(0, -1)
+    similarity = windows.similarity[:, earlier]
+    # [windows, position, earlier position]
+    same = items[:, None, earlier] == items[:, :, None]
+    cosine = torch.einsum(
+        "wpek,wek->wpe", (windows.lookalikes[:, None, earlier] == items[:, :, None, None]).float(), similarity
+    )
+    repeat, alike = odds.exp().unbind(1)
+    on_target = repeat * same + alike * network.likeness(cosine)
+    in_all = repeat + alike * network.likeness(similarity).sum(2)[:, None]
+    return on_target.sum(2), in_all.sum(2)
+
+
+def _by_first_code(shares: Tensor, first_codes: Tensor, size: int) -> Tensor:
+    """Sum the columns of `shares` [events, negatives] by first code."""
+    return shares.new_zeros(len(shares), size).scatter_add_(1, first_codes.expand_as(shares), shares)
+
+
+class _SampledSoftmax(torch.autograd.Function):
+    """Each event's log-sum-exp over the negatives but its own target, and their shares of it.
+
+    This is the largest tensor of a step. Autograd would pass over it five times, where this needs two.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, states: Tensor, vectors: Tensor, targets: Tensor, negatives: Negatives
+    ) -> tuple[Tensor, Tensor]:
+        logits = torch.addmm(vectors[:, -1] + negatives.log_weights, states, vectors[:, :-1].T)
+        column = torch.searchsorted(negatives.items, targets).clamp(max=len(vectors) - 1)[:, None]
+        logits.scatter_add_(1, column, -1e4 * (negatives.items[column] == targets[:, None]))
+        shares = logits.softmax(1)
+        context.save_for_backward(states, vectors, shares)
+        context.mark_non_differentiable(shares)
+        context.set_materialize_grads(False)
+        return logits.amax(1) - shares.amax(1).log(), shares
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        states, vectors, shares = context.saved_tensors
+        scale = gradients[0][:, None]
+        return (
+            scale * (shares @ vectors[:, :-1]),
+            shares.T @ torch.cat([scale * states, scale], 1),
+            None,
+            None,
+        )
