@@ -1,0 +1,91 @@
+// Start-up, the key, and the poll that keeps every panel current.
+
+import { call, hasKey, useKey } from "./api.js";
+import { startCatalog } from "./catalog.js";
+import { byId, note, show } from "./dom.js";
+import { startRequest } from "./request.js";
+import { startResults } from "./results.js";
+import { drawStatus, startService } from "./service.js";
+import { emit, may, state } from "./state.js";
+import { startWhy } from "./why.js";
+
+const POLL_MS = 1500;
+const POLL_TIMEOUT_MS = 10_000;
+
+let started = false;
+let seen; // The version and feed position that the page reflects.
+let schema;
+
+const poll = (path) => call(path, undefined, AbortSignal.timeout(POLL_TIMEOUT_MS));
+
+function start(scopes) {
+  started = true;
+  state.scopes = scopes;
+  startService();
+  if (may("query")) {
+    for (const startPanel of [startCatalog, startRequest, startResults, startWhy]) startPanel();
+  } else {
+    for (const id of ["catalog", "timings"]) byId(id).hidden = true;
+    show(byId("workbench"), note("This key lacks the scope “query”, so it can neither search nor recommend."));
+  }
+  document.querySelector("main").hidden = false;
+}
+
+/** Ask again after any change to the catalog, from whatever source. */
+async function follow(status) {
+  const now = `${status.version} ${status.feed_position}`;
+  if (now === seen) return;
+  const { answer, problem } = await poll("schema");
+  if (problem) return showOutage(problem);
+  seen = now;
+  state.attributes = answer.attributes;
+  const known = schema;
+  schema = JSON.stringify(answer.attributes);
+  emit(schema === known ? "request" : "attributes");
+}
+
+function showHealth(text, tone) {
+  show(byId("health"), text);
+  byId("health").className = `badge ${tone}`;
+}
+
+function showOutage(problem) {
+  seen = schema = undefined;
+  byId("outage").hidden = false;
+  show(byId("outage"), problem.detail);
+}
+
+function askForKey(refusal) {
+  show(byId("key-notes"), refusal && note(refusal, "bad"));
+  byId("forget-key").hidden = !hasKey();
+  byId("sign-in").showModal();
+}
+
+async function watch() {
+  const { answer: status, problem } = await poll("status");
+  byId("change-key").hidden = !hasKey() && problem?.code !== "unauthenticated";
+  if (problem?.code === "unauthenticated") {
+    document.querySelector("main").hidden = byId("outage").hidden = true;
+    showHealth("Locked", "warn");
+    return askForKey(hasKey() && "That key is not known.");
+  }
+  if (problem) {
+    showHealth(problem.code === "not_ready" ? "Not ready" : "Offline", "bad");
+    showOutage(problem);
+  } else {
+    if (!started) start(status.scopes);
+    showHealth(...(status.ready ? ["Ready", "good"] : ["Not ready", "warn"]));
+    drawStatus(status);
+    await follow(status);
+    byId("outage").hidden = seen !== undefined;
+  }
+  setTimeout(() => requestAnimationFrame(watch), POLL_MS); // A hidden tab gets no frames, so it rests.
+}
+
+byId("change-key").addEventListener("click", () => askForKey());
+byId("forget-key").addEventListener("click", () => useKey(null));
+byId("key-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  useKey(byId("key").value.trim());
+});
+watch();

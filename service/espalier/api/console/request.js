@@ -1,0 +1,145 @@
+// The request panel: its inputs, the request that they spell, and a refusal shown at its cause.
+
+import { button, byId, debounced, el, show } from "./dom.js";
+import { nameOf, shownFields } from "./items.js";
+import { emit, may, on, state } from "./state.js";
+
+const form = byId("request");
+
+const field = (label, width, input) => el(`label.field.${width}`, {}, label, input);
+const filterInput = () => el("input.code", { spellcheck: false, autocapitalize: "off" });
+
+function attributeSelect() {
+  const names = Object.keys(state.attributes).filter((name) => state.attributes[name] !== "list");
+  const options = names.map((name) => new Option(name, name, false, name === "brand"));
+  return el("select", {}, options);
+}
+
+// For each kind of rule: its two inputs, the name of the first, and the rule that their values spell.
+const RULES = {
+  boosts: {
+    subject: "filter",
+    fields: () => [
+      field("Boost items where", "wide", filterInput()),
+      field("Factor", "narrow", el("input", { type: "number", min: 1e-9, step: "any", value: 2, required: "" })),
+    ],
+    read: (filter, factor) => ({ filter, factor: Number(factor) }),
+  },
+  slots: {
+    subject: "filter",
+    fields: () => [
+      field("Keep slots for items where", "wide", filterInput()),
+      field("Positions", "narrow", el("input", { pattern: "[ ,]*([1-9][0-9]*([ ,]+|$))+", value: "2, 5", required: "" })),
+    ],
+    read: (filter, positions) => ({ filter, positions: positions.match(/\d+/g).map(Number) }),
+  },
+  caps: {
+    subject: "attribute",
+    fields: () => [
+      field("Cap items with the same", "wide", attributeSelect()),
+      field("At most", "narrow", el("input", { type: "number", min: 1, value: 2, required: "" })),
+    ],
+    read: (attribute, max) => ({ attribute, max: Number(max) }),
+  },
+};
+
+function addRule(kind) {
+  const rule = el("div.inputs", { "data-kind": kind }, RULES[kind].fields());
+  const remove = button("Remove", "Remove this rule", "remove", () => {
+    rule.remove();
+    form.querySelector(`[data-rule=${kind}]`).focus();
+    emit("request");
+  });
+  rule.append(remove);
+  byId("rules").append(rule);
+  rule.querySelector("input, select").focus();
+  emit("request");
+}
+
+/** The request, or null while an input holds something that it cannot take. */
+export function readRequest() {
+  const invalid = form.querySelector("input:invalid");
+  if (invalid) {
+    markFault(invalid, invalid.validationMessage);
+    return null;
+  }
+  const request = {
+    history: state.history.map((item) => item.id),
+    user_id: byId("user").value || undefined,
+    k: Number(byId("k").value),
+    filter: byId("filter").value.trim() ? byId("filter").value : undefined,
+    ...JSON.parse(byId("effort").value),
+    fields: shownFields(),
+  };
+  for (const rule of byId("rules").children) {
+    const { kind } = rule.dataset;
+    const [subject, amount] = rule.querySelectorAll("input, select");
+    delete subject.dataset.field;
+    if (!subject.value.trim()) continue;
+    request[kind] ??= [];
+    subject.dataset.field = `${kind}[${request[kind].length}].${RULES[kind].subject}`;
+    request[kind].push(RULES[kind].read(subject.value, amount.value));
+  }
+  return request;
+}
+
+/** Show a refusal under the input that caused it. False if it names none. */
+export function showFault(problem) {
+  const input = [...form.querySelectorAll("[data-field]")].find((each) => each.dataset.field === problem.field);
+  if (input) markFault(input, problem.detail.replace(`${problem.field}: `, ""), problem.column);
+  return Boolean(input);
+}
+
+export function clearFault() {
+  byId("fault")?.remove();
+  for (const input of form.querySelectorAll("[aria-invalid]")) {
+    input.removeAttribute("aria-invalid");
+    input.removeAttribute("aria-errormessage");
+  }
+}
+
+function markFault(input, message, column) {
+  clearFault();
+  input.setAttribute("aria-invalid", true);
+  input.setAttribute("aria-errormessage", "fault");
+  const fault = el("p.note.bad", { id: "fault", role: "alert" }, column && excerpt(input.value, column), message);
+  input.closest(".inputs").append(fault);
+}
+
+/** The text, with the word at `column` marked. Columns count code points, from 1. */
+function excerpt(text, column) {
+  const characters = [...text];
+  const [, word, rest] = characters.slice(column - 1).join("").match(/^(\S*)(.*)$/s);
+  return el("code", {}, characters.slice(0, column - 1).join(""), el("mark", {}, word || " "), rest);
+}
+
+function drawHistory() {
+  const chips = state.history.map((item, place) => {
+    const remove = button("×", `Remove from history: ${nameOf(item)}`, `remove ${place} ${item.id}`, () => {
+      state.history.splice(place, 1);
+      emit("history");
+    });
+    return el("li.chip", {}, el("bdi.name", {}, nameOf(item)), remove);
+  });
+  show(byId("history"), chips.length ? chips : el("li.muted", {}, "Empty, as for a new visitor. Add items from the catalog."));
+}
+
+function drawAttributes() {
+  const entries = Object.entries(state.attributes);
+  const first = (wanted) => entries.find(([name, kind]) => kind === wanted && /^[a-z_]\w*$/.test(name))?.[0];
+  const example = [first("number") && `${first("number")} < 50`, first("boolean")].filter(Boolean).join(" AND ");
+  byId("filter").placeholder = example || "id != 'A'";
+  const names = [["id", "text"], ...entries].flatMap(([name, kind]) => [" ", el("code", { title: kind }, name)]);
+  show(byId("attributes"), "Filter by", names);
+}
+
+export function startRequest() {
+  byId("user-field").hidden = !may("users");
+  form.addEventListener("input", debounced(() => emit("request")));
+  for (const add of form.querySelectorAll("[data-rule]")) {
+    add.addEventListener("click", () => addRule(add.dataset.rule));
+  }
+  on("attributes", drawAttributes);
+  on("history", drawHistory);
+  drawHistory();
+}

@@ -1,0 +1,100 @@
+// The worker's figures, and the store's versions.
+
+import { call, latestOnly } from "./api.js";
+import { badge, button, byId, count, el, facts, milliseconds, note, show } from "./dom.js";
+import { may } from "./state.js";
+
+const fetchVersions = latestOnly();
+let listed; // The active version when the list was drawn.
+let building = false;
+
+export function drawStatus(status) {
+  const { latency_ms: latency, feed_lag_seconds: lag } = status;
+  show(
+    byId("figures"),
+    facts([
+      ["Version", status.version],
+      ["Feed lag", lag < 1 ? `${Math.round(1000 * lag)} ms` : `${count(Math.round(lag))} s`],
+      ["Latency p50", latency ? milliseconds(latency.p50) : "—"],
+      ["Latency p99", latency ? milliseconds(latency.p99) : "—"],
+    ]),
+  );
+  const counts = {
+    "Indexed items": status.indexed,
+    Pending: status.pending,
+    Unplaced: status.unplaced,
+    "Rejected entries": status.rejected_entries,
+    "Queued requests": status.queue_depth,
+  };
+  const visible = Object.entries(counts).filter(([, value]) => Number.isFinite(value));
+  show(byId("counts"), facts(visible.map(([name, value]) => [name, count(value)])));
+  show(byId("catalog-size"), Number.isFinite(status.items) && `${count(status.items)} items`);
+  show(byId("warnings"), warningsOf(status).map((text) => note(text, "warn")));
+  if (may("admin") && listed !== status.active_version) drawVersions(status.active_version);
+}
+
+function warningsOf(status) {
+  return [
+    !status.feed_connected && "The feed is out of reach, so stock may be stale.",
+    status.feed_gap && "Part of the feed was lost. Push the catalog with --replace.",
+    status.refused_version && `A version was refused: ${status.refused_version}`,
+    ...status.warnings,
+    ...status.recent_rejections.slice(-3).map((entry) => `Feed entry ${entry.position}: ${entry.problem}`),
+  ].filter(Boolean);
+}
+
+async function drawVersions(active) {
+  listed = active;
+  const result = await fetchVersions("versions");
+  if (!result) return;
+  const { answer, problem } = result;
+  if (problem?.code === "forbidden") return; // A key that sees only part of the catalog.
+  byId("versions").hidden = false;
+  if (problem) {
+    listed = undefined;
+    return show(byId("version-list"), el("li.muted", {}, problem.detail));
+  }
+  const serving = answer.versions.find((version) => version.active)?.model;
+  show(byId("version-list"), answer.versions.map((version) => row(version, serving)));
+}
+
+function row({ number, active, model, created, reason }, serving) {
+  const when = new Date(created).toLocaleString("en-GB", { day: "numeric", month: "short", hour: "2-digit", minute: "2-digit" });
+  const activate = () => swap(`versions/${number}/activate`, `Serve the model of version ${number}?`);
+  return el(
+    "li",
+    {},
+    el(
+      "div.item",
+      {},
+      el("div", {}, el("span.name", {}, `Version ${number}`), el("code", { title: `Model ${model}` }, model.slice(0, 7))),
+      el("span.muted", { title: reason }, `${when} · ${reason}`),
+    ),
+    active && badge("active", "good"),
+    model !== serving && button("Activate", `Activate version ${number}`, `activate ${number}`, activate),
+  );
+}
+
+function confirmed(question) {
+  const dialog = byId("confirm");
+  show(byId("confirm-title"), question);
+  dialog.returnValue = "no";
+  dialog.showModal();
+  return new Promise((resolve) => {
+    dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true });
+  });
+}
+
+async function swap(path, question) {
+  if (building || !(await confirmed(question))) return;
+  building = true;
+  show(byId("versions-notes"), note("Building the new version…"));
+  const { answer, problem } = await call(path, {});
+  building = false;
+  const outcome = problem ? note(problem.detail, "bad") : note(`Version ${answer.version.number} is live.`, "good");
+  show(byId("versions-notes"), outcome);
+}
+
+export function startService() {
+  byId("rollback").addEventListener("click", () => swap("versions/rollback", "Roll back to the previous model?"));
+}

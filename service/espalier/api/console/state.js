@@ -1,0 +1,17 @@
+// What the panels share, and how they tell each other that it changed.
+
+export const state = {
+  scopes: [],
+  attributes: {}, // Name to kind, as this key sees them.
+  history: [], // Items, oldest first.
+  written: undefined, // The feed position of this tab's last change, which its requests wait for.
+};
+
+export const may = (scope) => state.scopes.includes(scope);
+
+const events = new EventTarget();
+
+/** "request": ask again. "history" and "attributes": those changed. "stock": this tab changed an item. */
+export const emit = (name, detail) => events.dispatchEvent(new CustomEvent(name, { detail }));
+
+export const on = (name, listener) => events.addEventListener(name, (event) => listener(event.detail));
