@@ -174,6 +174,8 @@ def _select(
             count = _sparse_children(
                 children, logits, row, least, codes, offsets[parent], offsets[parent + 1]
             )
+        if mask:
+            count = _within_mask(children, count, mask, starts)
         for at in range(count):
             node = children[at]
             code = codes[node]
@@ -269,6 +271,17 @@ def _sparse_children(
         children[count] = node
         count += (codes[node] == END) | (not logits[row, max(codes[node], 0)] < least)
     return count
+
+
+@inline
+def _within_mask(children: Ints, count: int, mask: int, starts: Ints) -> int:
+    """Keep the children with an item in `mask`. With no branch between them, their cache misses overlap."""
+    kept = 0
+    for at in range(count):
+        node = children[kept] = children[at]
+        low, high = (starts[node], starts[node + 1]) if len(starts) else (node, node + 1)
+        kept += rank(mask, high) > rank(mask, low)
+    return kept
 
 
 @inline
