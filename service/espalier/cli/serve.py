@@ -24,7 +24,7 @@ class Level(StrEnum):
     ERROR = "error"
 
 
-def _flag(name: str, help: str, panel: str, **options: Any) -> Any:
+def flag(name: str, help: str, panel: str, **options: Any) -> Any:
     variable = f"ESPALIER_{name.upper().replace('-', '_')}"
     return typer.Option(f"--{name}", envvar=variable, help=help, rich_help_panel=panel, **options)
 
@@ -38,7 +38,7 @@ def _limit_flags(function: Callable[..., None]) -> Callable[..., None]:
             inspect.Parameter.KEYWORD_ONLY,
             default=field.default,
             annotation=Annotated[
-                int, _flag(field.name.replace("_", "-"), field.metadata["help"], "Limits", min=1)
+                int, flag(field.name.replace("_", "-"), field.metadata["help"], "Limits", min=1)
             ],
         )
         for field in fields
@@ -62,43 +62,39 @@ STORE, NETWORK, ENGINE, USERS = "Store", "Network", "Engine", "Stored histories"
 @file_flags(ITEM_FLAGS, environment=True)
 def command(
     *,
-    model: Annotated[Path | None, _flag("model", "A model folder, to seed an empty store.", STORE)] = None,
-    items: Annotated[Path | None, _flag("items", "An item file, to seed an empty store.", STORE)] = None,
-    data_dir: Annotated[str, _flag("data-dir", "Where versions and models live.", STORE)] = "espalier-data",
+    model: Annotated[Path | None, flag("model", "A model folder, to seed an empty store.", STORE)] = None,
+    items: Annotated[Path | None, flag("items", "An item file, to seed an empty store.", STORE)] = None,
+    data_dir: Annotated[str, flag("data-dir", "Where versions and models live.", STORE)] = "espalier-data",
     redis: Annotated[
-        str | None, _flag("redis", "A Redis URL. Without one, the feed is embedded.", STORE)
+        str | None, flag("redis", "A Redis URL. Without one, the feed is embedded.", STORE)
     ] = None,
     namespace: Annotated[
-        str, _flag("namespace", "The prefix of this store's Redis keys.", STORE)
+        str, flag("namespace", "The prefix of this store's Redis keys.", STORE)
     ] = "espalier",
     max_staleness: Annotated[
-        float | None, _flag("max-staleness", "Turn unready at this feed lag, in seconds.", STORE, min=0)
+        float | None, flag("max-staleness", "Turn unready at this feed lag, in seconds.", STORE, min=0)
     ] = None,
-    keys: Annotated[Path | None, _flag("keys", "A JSON list of API keys.", NETWORK)] = None,
-    host: Annotated[str, _flag("host", "Any address but loopback needs --keys.", NETWORK)] = "127.0.0.1",
-    http_port: Annotated[int, _flag("http-port", "0 takes any free port.", NETWORK, min=0, max=65535)] = 8080,
-    grpc_port: Annotated[
-        int, _flag("grpc-port", "0 takes any free port.", NETWORK, min=0, max=65535)
-    ] = 50051,
+    keys: Annotated[Path | None, flag("keys", "A JSON list of API keys.", NETWORK)] = None,
+    host: Annotated[str, flag("host", "Any address but loopback needs --keys.", NETWORK)] = "127.0.0.1",
+    http_port: Annotated[int, flag("http-port", "0 takes any free port.", NETWORK, min=0, max=65535)] = 8080,
+    grpc_port: Annotated[int, flag("grpc-port", "0 takes any free port.", NETWORK, min=0, max=65535)] = 50051,
     cors_origin: Annotated[
-        list[str] | None, _flag("cors-origin", "An origin whose pages may call. Repeat for more.", NETWORK)
+        list[str] | None, flag("cors-origin", "An origin whose pages may call. Repeat for more.", NETWORK)
     ] = None,
-    tls_cert: Annotated[Path | None, _flag("tls-cert", "A PEM certificate, for both ports.", NETWORK)] = None,
-    tls_key: Annotated[Path | None, _flag("tls-key", "Its private key.", NETWORK)] = None,
+    tls_cert: Annotated[Path | None, flag("tls-cert", "A PEM certificate, for both ports.", NETWORK)] = None,
+    tls_key: Annotated[Path | None, flag("tls-key", "Its private key.", NETWORK)] = None,
     linger: Annotated[
-        float, _flag("linger", "Seconds to serve on, unready, after SIGTERM.", NETWORK, min=0)
+        float, flag("linger", "Seconds to serve on, unready, after SIGTERM.", NETWORK, min=0)
     ] = 0,
-    drain: Annotated[float, _flag("drain", "Seconds that calls in progress then get.", NETWORK, min=0)] = 20,
-    device: Annotated[str, _flag("device", "auto, cpu, cuda or cuda:N.", ENGINE)] = "auto",
-    half: Annotated[bool, _flag("half", "Run the model in half precision.", ENGINE)] = False,
-    threads: Annotated[int, _flag("threads", "Threads for torch. A large model gains.", ENGINE, min=1)] = 1,
-    mask_mib: Annotated[int, _flag("mask-mib", "Memory for cached filters.", ENGINE, min=1)] = 256,
-    history_redis: Annotated[
-        str | None, _flag("history-redis", "Another server than --redis.", USERS)
-    ] = None,
-    history_items: Annotated[int, _flag("history-items", "Events kept for a user.", USERS, min=1)] = 200,
-    history_days: Annotated[float, _flag("history-days", "How long they are kept.", USERS, min=1e-6)] = 90,
-    log_level: Annotated[Level, _flag("log-level", "`debug` logs every call.", "Options")] = Level.INFO,
+    drain: Annotated[float, flag("drain", "Seconds that calls in progress then get.", NETWORK, min=0)] = 20,
+    device: Annotated[str, flag("device", "auto, cpu, cuda or cuda:N.", ENGINE)] = "auto",
+    half: Annotated[bool, flag("half", "Run the model in half precision.", ENGINE)] = False,
+    threads: Annotated[int, flag("threads", "Threads for torch. A large model gains.", ENGINE, min=1)] = 1,
+    mask_mib: Annotated[int, flag("mask-mib", "Memory for cached filters.", ENGINE, min=1)] = 256,
+    history_redis: Annotated[str | None, flag("history-redis", "Another server than --redis.", USERS)] = None,
+    history_items: Annotated[int, flag("history-items", "Events kept for a user.", USERS, min=1)] = 200,
+    history_days: Annotated[float, flag("history-days", "How long they are kept.", USERS, min=1e-6)] = 90,
+    log_level: Annotated[Level, flag("log-level", "`debug` logs every call.", "Options")] = Level.INFO,
     limits: Limits,
     files: "FileOptions",
 ) -> None:

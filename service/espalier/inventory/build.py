@@ -15,6 +15,7 @@ from espalier.arrays import Ints
 from espalier.catalog.table import ItemTable
 from espalier.catalog.values import now_micros
 from espalier.engine.index import Index, build_index
+from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, InvalidInput, StoreUnavailable
 from espalier.inventory import entries
 from espalier.inventory.cursor import Cursor
@@ -65,6 +66,8 @@ def build(store: Store, holder: str, plan: Plan) -> Replica:
     same_model = plan.base is not None and plan.base.version.model == plan.models[0]
     index = _index(model, plan.reader.items, plan.base.index.placement if plan.base and same_model else None)
     plan.check(index)
+    if not same_model:
+        _require_servable(model, index, store.settings.device)
     version = Version(
         name=store.folder.next_name(plan.parent),
         models=plan.models[: store.settings.build.keep_models],
@@ -180,6 +183,14 @@ def _tidy(store: Store, version: Version, previous: Position | None) -> None:
         prune(store.folder, version, store.settings.build)
     except StoreUnavailable as error:
         logger.warning("old versions and entries stay until the next build", cause=str(error))
+
+
+def _require_servable(model: Model, index: Index, device: str) -> None:
+    """Running workers would refuse such a version, but none that started later could serve at all."""
+    try:
+        Snapshot(model, index, device=device).warm_up()
+    except Exception as error:
+        raise Conflict(f"the model failed a trial request: {' '.join(str(error).split())}") from error
 
 
 def _require_some_placed(index: Index) -> None:

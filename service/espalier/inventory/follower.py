@@ -13,7 +13,7 @@ from espalier.errors import Conflict, EspalierError, InvalidFilter, NotReady, St
 from espalier.inventory.build import Plan, build, building
 from espalier.inventory.entries import Update
 from espalier.inventory.lease import Busy, Fenced
-from espalier.inventory.log import Head
+from espalier.inventory.log import Head, Page
 from espalier.inventory.memory import release_freed
 from espalier.inventory.progress import IDLE_SECONDS, Progress
 from espalier.inventory.replica import Reader, Replica
@@ -74,7 +74,8 @@ class Follower:
     def follow(self) -> None:
         while not self._stop.is_set():
             try:
-                self._follow_once()
+                if (page := self._follow_once()) is not None:
+                    self._await_more(page)
             except Exception as error:
                 if not isinstance(error, EspalierError):
                     logger.exception("a change could not be applied")
@@ -101,7 +102,8 @@ class Follower:
         self._news.set()
         self.progress.close()
 
-    def _follow_once(self) -> None:
+    def _follow_once(self) -> Page | None:
+        """Read the next page, and return it if it was applied."""
         serving, started = self.serving, time.monotonic()
         reader = serving.replica.reader
         update = reader.read()
@@ -113,10 +115,10 @@ class Follower:
         if new_gaps and head.active > version.name and not self._is_refused(head.active):
             # That version may hold the missing entries. To go on would claim that they were applied.
             self._stop.wait(RETRY_SECONDS / 10)
-            return
+            return None
         with self._changing:
             if serving is not self._serving:
-                return
+                return None
             if update.cursor != reader.cursor:
                 self._on_engine(lambda: _apply(serving, update))
             self.progress.note_rejections(update)
@@ -124,9 +126,13 @@ class Follower:
         for gap in new_gaps:
             logger.error("entries are missing from the feed; run `feed push --replace`", gap=str(gap))
             self._observe("feed", "gap", 0)
-        if not update.page.entries:
-            self._store.log.wait(update.cursor.position, IDLE_SECONDS)
-        elif not update.page.more and self.progress.wanted.wait(GATHER_SECONDS):
+        return update.page
+
+    def _await_more(self, page: Page) -> None:
+        """This holds no version, so a swap meanwhile frees the old one at once."""
+        if not page.entries:
+            self._store.log.wait(page.head.last, IDLE_SECONDS)
+        elif not page.more and self.progress.wanted.wait(GATHER_SECONDS):
             self.progress.wanted.clear()
 
     def _swap_or_repair(self) -> None:

@@ -21,7 +21,7 @@ import msgspec
 from fsspec.implementations.local import LocalFileSystem
 
 from espalier.catalog.schema import shown
-from espalier.errors import Damaged, InvalidInput, NotFound, StoreUnavailable
+from espalier.errors import Damaged, EspalierError, InvalidInput, NotFound, StoreUnavailable
 from espalier.folders import MANIFEST, new_folder, read_manifest, write_manifest
 from espalier.inventory.cursor import Cursor
 from espalier.models import folder as models
@@ -177,7 +177,7 @@ class VersionFolder:
 
     @contextmanager
     def _draft(self, key: str, kind: str) -> Iterator[Path]:
-        with self._reachable():
+        with self._reachable(OSError):
             if self.local:
                 with new_folder(self.local / key, kind) as draft:
                     yield draft
@@ -186,18 +186,21 @@ class VersionFolder:
                 yield Path(scratch)
                 files = [file for file in Path(scratch).rglob("*") if file.is_file()]
                 for file in sorted(files, key=lambda file: file.name == MANIFEST):
-                    self._fs.put_file(str(file), f"{self._root}/{key}/{file.relative_to(scratch)}")
+                    with self._reachable():
+                        self._fs.put_file(str(file), f"{self._root}/{key}/{file.relative_to(scratch)}")
 
     @contextmanager
     def _fetched(self, key: str) -> Iterator[Path]:
         with self._reachable():
             if not self._fs.exists(f"{self._root}/{key}/{MANIFEST}"):
                 raise Damaged(f"{self.location}/{key}/{MANIFEST} is missing")
+        with self._reachable(OSError):
             if self.local:
                 yield self.local / key
                 return
             with tempfile.TemporaryDirectory(prefix="espalier-") as scratch:
-                self._fs.get(f"{self._root}/{key}/", scratch, recursive=True)
+                with self._reachable():
+                    self._fs.get(f"{self._root}/{key}/", scratch, recursive=True)
                 try:
                     yield Path(scratch)
                 except Damaged as error:
@@ -232,8 +235,11 @@ class VersionFolder:
             self._fs.rm(f"{self._root}/{key}", recursive=True)
 
     @contextmanager
-    def _reachable(self) -> Iterator[None]:
+    def _reachable(self, failures: type[Exception] = Exception) -> Iterator[None]:
+        """Each object store's library has errors of its own, so any error of a call to one is an outage."""
         try:
             yield
-        except OSError as error:
+        except EspalierError:
+            raise
+        except failures as error:
             raise StoreUnavailable(f"{self.location} cannot be used: {error}") from None

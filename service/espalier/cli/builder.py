@@ -1,0 +1,88 @@
+"""`espalier builder`."""
+
+import signal
+import threading
+from contextlib import closing, suppress
+from typing import Annotated
+
+import typer
+
+from espalier.cli.serve import STORE, Level, flag
+from espalier.errors import StoreUnavailable
+from espalier.inventory.settings import BuildPolicy, Observer, Settings
+
+WHEN, KEEP, METRICS = "When to build", "What to keep", "Metrics"
+
+
+def command(
+    *,
+    redis: Annotated[str, flag("redis", "The workers' Redis URL.", STORE)],
+    data_dir: Annotated[str, flag("data-dir", "Where versions and models live.", STORE)] = "espalier-data",
+    namespace: Annotated[
+        str, flag("namespace", "The prefix of this store's Redis keys.", STORE)
+    ] = "espalier",
+    lease: Annotated[
+        float, flag("lease", "Seconds for which a dead builder holds up the others.", STORE, min=0.1)
+    ] = BuildPolicy.lease,
+    debounce: Annotated[
+        float, flag("debounce", "Build once no new item has come for this many seconds.", WHEN, min=0)
+    ] = BuildPolicy.debounce,
+    max_delay: Annotated[
+        float, flag("max-delay", "Or once a new item has waited this many seconds.", WHEN, min=0)
+    ] = BuildPolicy.max_delay,
+    checkpoint_changes: Annotated[
+        int, flag("checkpoint-changes", "Or after this many other changes.", WHEN, min=1)
+    ] = BuildPolicy.max_changes,
+    checkpoint_age: Annotated[
+        float, flag("checkpoint-age", "Or once the first of those is this many seconds old.", WHEN, min=0)
+    ] = BuildPolicy.max_age,
+    keep_versions: Annotated[
+        int, flag("keep-versions", "The newest versions.", KEEP, min=2)
+    ] = BuildPolicy.keep_versions,
+    keep_hours: Annotated[
+        int, flag("keep-hours", "One version an hour, for this many hours.", KEEP, min=0)
+    ] = BuildPolicy.keep_hours,
+    metrics_port: Annotated[
+        int | None, flag("metrics-port", "Serve Prometheus metrics here.", METRICS, min=0, max=65535)
+    ] = None,
+    host: Annotated[str, flag("host", "The address for metrics.", METRICS)] = "127.0.0.1",
+    log_level: Annotated[Level, flag("log-level", "The least that is logged.", "Options")] = Level.INFO,
+) -> None:
+    """Build versions from the feed. Any number of builders can run."""
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+
+    import structlog
+
+    from espalier.api import logs
+    from espalier.inventory.builder import Builder
+    from espalier.inventory.store import Store
+
+    logs.configure(log_level)
+    policy = BuildPolicy(
+        debounce, max_delay, checkpoint_changes, checkpoint_age, lease, keep_versions, keep_hours=keep_hours
+    )
+    store = Store(Settings(data_dir, redis, namespace, build=policy))
+    with closing(store.log):
+        with suppress(StoreUnavailable):  # That passes, and the loop waits for it. A wrong store does not.
+            store.reconcile()
+        observe, port = _metrics(host, metrics_port)
+        structlog.get_logger().info("ready", data_dir=store.folder.location, metrics_port=port)
+        Builder(store, observe).run(stop)
+
+
+def _metrics(host: str, port: int | None) -> tuple[Observer, int | None]:
+    from prometheus_client import Counter, Gauge, start_http_server
+
+    builds = Counter("espalier_builds", "Versions that this process tried to build", ["outcome"])
+    last = Gauge("espalier_last_build_seconds", "How long the last successful build took")
+    for outcome in ("ok", "failed", "fenced"):
+        builds.labels(outcome)
+
+    def observe(_kind: str, outcome: str, seconds: float) -> None:
+        builds.labels(outcome).inc()
+        if outcome == "ok":
+            last.set(seconds)
+
+    return observe, None if port is None else start_http_server(port, host)[0].server_port

@@ -1,0 +1,97 @@
+"""`espalier versions`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from espalier.cli.service_options import DEFAULT_URL, Key, Url
+from espalier.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from espalier.api.client import Client
+    from espalier.serving.messages import Version
+
+app = typer.Typer(help="List a running service's versions, and change its model.", no_args_is_help=True)
+
+Force = Annotated[bool, typer.Option("--force", help="Go on even if over 1% of items would be unplaced.")]
+
+
+@app.command("list")
+def list_versions(
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+) -> None:
+    """The versions that the store keeps, newest first. A star marks the active one."""
+    with _client(url, key) as client:
+        listed = client.versions()
+    if json:
+        typer.echo(msgspec.json.encode(listed))
+        return
+    typer.echo(f"  {'version':<9}{'created':<22}{'model':<16}{'items':>12}{'unplaced':>10}  reason")
+    for version in listed.versions:
+        typer.echo(
+            f"{'*' if version.active else ' '} {version.number:<9}{version.created:<22}{version.model:<16}"
+            f"{version.items:>12,}{version.unplaced:>10,}  {version.reason}"
+            f"{' (feed gap)' if version.feed_gap else ''}"
+        )
+
+
+@app.command()
+def activate(
+    number: Annotated[int, typer.Argument(help="A version from `versions list`.", min=1)],
+    force: Force = False,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+) -> None:
+    """Serve that version's model, over today's catalog."""
+    with _client(url, key) as client:
+        _report(client.activate(number, force))
+
+
+@app.command()
+def rollback(force: Force = False, url: Url = DEFAULT_URL, key: Key = None) -> None:
+    """Serve the previous model, over today's catalog."""
+    with _client(url, key) as client:
+        _report(client.rollback(force))
+
+
+@app.command()
+def publish(
+    model: Annotated[Path, typer.Option(help="A model folder.")],
+    data_dir: Annotated[
+        str | None,
+        typer.Option(
+            envvar="ESPALIER_DATA_DIR", help="The service's data folder, if it has another name from here."
+        ),
+    ] = None,
+    force: Force = False,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+) -> None:
+    """Copy a model into the store, and serve it over today's catalog."""
+    from espalier.inventory.versions import VersionFolder
+
+    with _client(url, key) as client:
+        theirs = client.versions().data_dir
+        folder = VersionFolder(data_dir or theirs)
+        if folder.identity() is None:
+            raise InvalidInput(
+                f"{folder.location} holds no store: give --data-dir as this machine reaches the service's"
+            )
+        _report(client.publish(folder.add_model(model), force))
+
+
+def _client(url: str, key: str | None) -> "Client":
+    from espalier.api.client import Client
+
+    return Client(url, key)
+
+
+def _report(version: "Version") -> None:
+    typer.echo(
+        f"Serving version {version.number}: model {version.model}, "
+        f"{version.indexed:,} items indexed, {version.unplaced:,} unplaced."
+    )
