@@ -5,8 +5,6 @@ import threading
 from contextlib import closing, suppress
 from typing import Annotated
 
-import typer
-
 from espalier.cli.serve import STORE, Level, flag
 from espalier.errors import StoreUnavailable
 from espalier.inventory.settings import BuildPolicy, Observer, Settings
