@@ -1,0 +1,140 @@
+"""Every call to torch.cuda that the search makes, and what stands in for each on CPU tensors."""
+
+import gc
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import TypeAlias
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+Work: TypeAlias = Callable[[], Tensor]
+
+TURN = threading.RLock()
+"""Held by the engine for a batch, and by any other thread for a capture or a replay."""
+
+_STREAMS = 32  # Of one priority. torch hands them out in turn.
+
+
+class Recorder:
+    """Makes graphs that share their working memory. Without CUDA, a replay just does the work again."""
+
+    def capture(self, work: Work) -> Work:
+        """What repeats `work`. Its result lasts until the next replay of any graph from this recorder."""
+        return work
+
+
+class Device:
+    """CPU tensors, for Triton's interpreter. All work is done when its call returns."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def current(self) -> AbstractContextManager[object]:
+        """Within this, kernels are launched on this device."""
+        return TURN  # The interpreter keeps its state in globals.
+
+    def background(self) -> AbstractContextManager[object]:
+        """Within this, work does not hold up the engine's. It is all done on leaving."""
+        return nullcontext()
+
+    def pinned(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype)
+
+    def wait(self) -> None:
+        """Return when this thread's work is done."""
+
+    def free_bytes(self, wanted: int) -> int:
+        """What is free, after giving back cached memory if that was less than `wanted`."""
+        return sys.maxsize
+
+    def recorder(self) -> Recorder:
+        return Recorder()
+
+
+_RECORDERS: WeakValueDictionary[int, Recorder] = WeakValueDictionary()  # By stream.
+
+
+class CudaRecorder(Recorder):
+    """A graph holds the address of its capture stream's cuBLAS workspace. Other work on that stream would
+    race with replays, and the death of any graph captured there frees the workspace (pytorch issue 193402).
+    So a recorder has a stream to itself, and its graphs die together.
+    """
+
+    def __init__(self, name: str) -> None:
+        streams = (torch.cuda.Stream(name, priority=-1) for _ in range(_STREAMS))
+        with TURN:
+            stream = next((one for one in streams if one.cuda_stream not in _RECORDERS), None)
+            if stream is None:
+                raise RuntimeError(f"{name} already has graphs of {_STREAMS} models")
+            _RECORDERS[stream.cuda_stream] = self
+        self._stream, self._pool = stream, torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Work) -> Work:
+        work()  # Triton compiles and libraries load on first use, which a capture does not allow.
+        graph = torch.cuda.CUDAGraph()
+        # Another thread may still load a model or free a tensor, which the default mode would not survive.
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        with TURN, _no_collection(), capturing:
+            result = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+class CudaDevice(Device):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._background = torch.cuda.Stream(name)
+
+    def current(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.name)
+
+    @contextmanager
+    def background(self) -> Iterator[None]:
+        with self.current():
+            self._background.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._background):
+                try:
+                    yield
+                finally:
+                    self.wait()
+
+    def pinned(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, pin_memory=True)
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.name).synchronize()
+
+    def free_bytes(self, wanted: int) -> int:
+        if torch.cuda.mem_get_info(self.name)[0] < wanted:
+            with TURN:  # It waits for the whole device, which would spoil a capture.
+                torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.name)[0]
+
+    def recorder(self) -> Recorder:
+        return CudaRecorder(self.name)
+
+
+@cache
+def device_named(name: str) -> Device:
+    return CudaDevice(name) if torch.device(name).type == "cuda" else Device(name)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector could destroy an old graph on this thread, which CUDA forbids during a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
