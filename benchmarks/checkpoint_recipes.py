@@ -1,11 +1,12 @@
 """The two checkpoints that `benchmarks.checkpoints` decodes, made with transformers alone, as users' are."""
 
 import csv
+import hashlib
 import json
 import random
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,19 @@ def causal_recipe(data: Path) -> Recipe:
     )
 
 
-def make_checkpoint(recipe: Recipe, folder: Path, *, trained: bool) -> None:
+def checkpoint_for(recipe: Recipe, cache: Path, *, trained: bool) -> Path:
+    """The recipe's checkpoint, made once. A change to the recipe or its data makes another."""
+    made_from = repr(replace(recipe, sids=Path())).encode() + recipe.sids.read_bytes()
+    version = hashlib.sha256(made_from).hexdigest()[:8]
+    folder = cache / f"{recipe.name}-{'trained' if trained else 'untrained'}-{version}"
+    if not folder.exists():
+        draft = folder.with_suffix(".draft")
+        _make(recipe, draft, trained=trained)
+        draft.rename(folder)
+    return folder
+
+
+def _make(recipe: Recipe, folder: Path, *, trained: bool) -> None:
     torch.manual_seed(0)
     source = "google-t5/t5-small" if recipe.name == "t5" else "distilbert/distilgpt2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)

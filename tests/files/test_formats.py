@@ -44,6 +44,7 @@ SAVED = {
     "totals": CLEAN + "Total,,1311.50,,,\n",
     "saved twice over": CLEAN + CLEAN,
     "decomposed accents": CLEAN.replace("é", "e\u0301"),
+    "no-break spaces": CLEAN.replace(" ", "\u00a0"),
     "spaces after commas": HEADER.replace(",", ", ")
     + '007, "Café mug, large", 12.50, 2024-03-25, yes, a|b\n7, Teapot, 1299, 2024-01-02, no, \n',
     "german": HEADER.replace(",", ";")
@@ -118,7 +119,7 @@ def test_quoting(save, content, title):
     assert (len(items), items["title"][0].as_py()) == (2, title)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be"])
 def test_another_encoding_takes_a_flag(save, encoding):
     path = save(CLEAN.encode(encoding))
     with pytest.raises(InvalidInput, match="--encoding"):
@@ -139,6 +140,9 @@ def test_an_unknown_encoding_is_refused(save, encoding):
         (HEADER, "holds no items"),
         ("[]", "holds no items"),
         ("name,price\na,1\n", "--id-column .*'name', 'price'"),
+        ("Export 2024\nArtikel;Preis\nA;1\n", "--id-column .*'Artikel', 'Preis'"),
+        ("id,title\nA,x".encode("utf-16-be"), "--encoding"),
+        ('{\n "items": [{"id": "A"}]\n}', "line 1: write one JSON object a line"),
         ("id,price,price\na,1,2\n", "two columns are named 'price'"),
         ("id,Sale price,sale_price\na,1,2\n", "would both be named sale_price"),
         (CLEAN + "8,Cup,3", "row 4: the header has 6 cells and this row 3"),

@@ -39,6 +39,7 @@ def column(save):
         (["1", "n/a", "#DIV/0!", "NaN", "inf"], [1, None, None, None, None]),
         (["Yes", "no", "", "TRUE"], [True, False, None, True]),
         (["a|b", "c", "", "d | e|"], [["a", "b"], ["c"], [], ["d", "e"]]),
+        (["e\u0301|a\u00a0b"], [["é", "a b"]]),
         (['["a|b", 1]', "['c']"], [["a|b", "1"], ["c"]]),
         (['="007"', " padded "], ["007", "padded"]),
     ],
@@ -168,6 +169,7 @@ def test_a_wrong_flag_is_refused(column, options, message):
 
 def test_availability(column):
     yes = ["yes", "In Stock", "instock", "preorder", "https://schema.org/InStock", "5", "0.5", "1,200", ""]
+    yes += ["10+", "> 5"]
     no = ["no", "out_of_stock", "Sold out", "FALSE", "0", "0.00", "0E+01", "-2"]
     assert column(yes + no, "Availability") == [True] * len(yes) + [False] * len(no)
 
@@ -181,6 +183,7 @@ def test_ids_are_kept_byte_for_byte(save, caplog):
     ids = ["007", "7", "7.0", " 7", "NULL", "e\u0301", "é", "a/b", "a|b", "x;y"]
     assert read_items(save("\n".join(["id", *ids])))["id"].to_pylist() == ids
     assert "' 7' has a space at one end" in caplog.text
+    assert "'NULL' looks like a word for no value" in caplog.text
     assert "'7.0' looks like a number that a spreadsheet has rewritten" in caplog.text
 
 

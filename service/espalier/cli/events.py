@@ -16,12 +16,14 @@ from espalier.errors import EspalierError, InvalidInput
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from espalier.api.client import Client
     from espalier.catalog.files import FileOptions
     from espalier.serving.messages import Event
 
 app = typer.Typer(help="Load and erase stored histories.", no_args_is_help=True)
 
 _LONGEST_ID = 1024
+_SAMPLE = 1000  # Events.
 
 
 @app.command()
@@ -44,6 +46,7 @@ def push(
         client.add_events([])  # A wrong address or key shows before a long file is read.
         table = read_events(file, files)
         _check(table, file)
+        _warn_of_unknown_items(client, table)
         events, sent = _events(table), 0
         while batch := list(islice(events, batch_size)):
             try:
@@ -89,6 +92,24 @@ def _check(table: "pa.Table", file: Path) -> None:
             check_time(pc.max(table["time"]).value, now_micros())
         except InvalidInput as error:
             raise error.at(str(file)) from None
+
+
+def _warn_of_unknown_items(client: "Client", table: "pa.Table") -> None:
+    """The service stores any item ID, so a wrong column would otherwise pass in silence."""
+    from espalier.catalog.schema import shown
+    from espalier.serving.messages import RecommendRequest
+
+    sample = table["item"][-_SAMPLE:].unique().to_pylist()
+    try:
+        unknown = client.recommend(RecommendRequest(k=1, candidates=sample)).unknown_ids
+    except EspalierError:  # Pushing needs neither the scope `query` nor a catalog.
+        return
+    if 2 * len(unknown) > len(sample):
+        typer.echo(
+            f"warning: the catalog lacks {len(unknown):,} of the last {len(sample):,} items in the file, "
+            f"such as {shown(unknown[0])}; is --item-column right?",
+            err=True,
+        )
 
 
 def _events(table: "pa.Table") -> Iterator["Event"]:

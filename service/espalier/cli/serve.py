@@ -89,6 +89,7 @@ def command(
     drain: Annotated[float, flag("drain", "Seconds that calls in progress then get.", NETWORK, min=0)] = 20,
     device: Annotated[str, flag("device", "auto, cpu, cuda or cuda:N.", ENGINE)] = "auto",
     half: Annotated[bool, flag("half", "Run the model in half precision.", ENGINE)] = False,
+    eager: Annotated[bool, flag("eager", "On a GPU, capture no CUDA graphs.", ENGINE)] = False,
     threads: Annotated[int, flag("threads", "Threads for torch. A large model gains.", ENGINE, min=1)] = 1,
     mask_mib: Annotated[int, flag("mask-mib", "Memory for cached filters.", ENGINE, min=1)] = 256,
     history_redis: Annotated[str | None, flag("history-redis", "Another server than --redis.", USERS)] = None,
@@ -123,6 +124,7 @@ def command(
         items=functools.partial(read_items, items, files) if items else None,
         device=choose_device(device),
         half=half,
+        eager=eager,
         mask_bytes=mask_mib << 20,
         max_staleness=max_staleness,
     )

@@ -15,7 +15,8 @@ def explain(snapshot: Snapshot, request: Request, item_id: str) -> Explanation:
     resolved = resolve(snapshot, request)
     (row,) = visible_rows(snapshot, request.scope, [item_id])
     reasons = ["unknown"] if row < 0 else _reasons(snapshot, resolved, row)
-    steps = _steps(snapshot, resolved, row) if row >= 0 and snapshot.placed(row) else []
+    with snapshot.turn:
+        steps = _steps(snapshot, resolved, row) if row >= 0 and snapshot.placed(row) else []
     score = sum(step for _, step in steps)
     return Explanation(
         item_id=item_id,

@@ -20,7 +20,8 @@ __all__ = ["filters_of", "recommend"]
 def recommend(snapshot: Snapshot, requests: Sequence[Request]) -> Answers:
     """A page or an error for each request. One request's failure never reaches another."""
     try:
-        return _recommend(snapshot, requests)
+        with snapshot.turn:
+            return _recommend(snapshot, requests)
     except Exception as error:
         if len(requests) == 1:
             return Answers([error])

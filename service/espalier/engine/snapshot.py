@@ -1,17 +1,20 @@
 """All that a request reads: a model, an index of the catalog, and the masks of its filters."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import numpy as np
 
 from espalier.catalog.masks import MaskCache
 from espalier.engine.index import Index
 from espalier.errors import Damaged
-from espalier.index.trie import Trie
 from espalier.models.base import Model
 from espalier.search.beam import Kernel
 from espalier.search.cpu import CpuKernel
+from espalier.search.decoder import Decoder
+from espalier.search.gpu.device import TURN
+from espalier.search.gpu.loading import load_kernel
 from espalier.search.proof import beam_search
 from espalier.search.query import Query
-from espalier.search.tensor import TensorKernel
 
 MASK_BYTES = 256 << 20
 
@@ -28,6 +31,7 @@ class Snapshot:
         feed_position: str = "",
         device: str = "cpu",
         mask_bytes: int = MASK_BYTES,
+        eager: bool = False,  # On a GPU, capture no graphs.
     ) -> None:
         if index.trie.vocab_sizes != tuple(model.vocab_sizes):
             raise Damaged(
@@ -38,7 +42,16 @@ class Snapshot:
         self.trie, self.items, self.placement = index.trie, index.items, index.placement
         self.version, self.feed_position = version, feed_position
         self.masks = MaskCache(self.items, self.trie.size, mask_bytes)
-        self.kernel = _kernel_for(self.trie, device)
+        self.kernel: Kernel = (
+            CpuKernel(self.trie)
+            if device == "cpu"
+            else load_kernel(self.trie, device, self._sample, mask_bytes, eager)
+        )
+
+    @property
+    def turn(self) -> AbstractContextManager[object]:
+        """Held while the model or the kernel runs, so that no other thread captures a CUDA graph meanwhile."""
+        return nullcontext() if self.device == "cpu" else TURN
 
     @property
     def nbytes(self) -> int:
@@ -62,10 +75,10 @@ class Snapshot:
         self.items.values(self.items.rows(self.items.ids(rows)), list(self.items.schema))
         available = self.masks.get(None)
         available.without(available).assign(rows, rows >= 0)
-        decoder = self.model.encode(self.placement, [rows[: self.model.window], rows[:0]], [False, False])
         queries = [Query(k=2, beam=2, mask=available), Query(k=2, beam=2, owner=1)]
-        beam_search(self.kernel, decoder, queries, self.index.id_rank)
+        beam_search(self.kernel, self._sample(), queries, self.index.id_rank)
 
-
-def _kernel_for(trie: Trie, device: str) -> Kernel:
-    return CpuKernel(trie) if device == "cpu" else TensorKernel(trie, device)
+    def _sample(self) -> Decoder:
+        """Two histories: a short one and an empty one."""
+        rows = np.arange(min(2, self.trie.size, self.model.window))
+        return self.model.encode(self.placement, [rows, rows[:0]], [False, False])

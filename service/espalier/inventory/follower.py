@@ -189,6 +189,7 @@ class Follower:
             version=replica.version.number,
             device=settings.device,
             mask_bytes=settings.mask_bytes,
+            eager=settings.eager,
         )
         snapshot.warm_up()
         for filter in reversed(self._serving.snapshot.masks.recent(WARM_FILTERS)) if self._serving else ():

@@ -33,6 +33,7 @@ class Settings:
     items: Callable[[], pa.Table] | None = None
     device: str = "cpu"
     half: bool = False
+    eager: bool = False
     mask_bytes: int = 256 << 20
     max_staleness: float | None = None  # Seconds of feed lag past which the worker is not ready.
     build: BuildPolicy = BuildPolicy()

@@ -1,5 +1,7 @@
 """The device that a user named."""
 
+import os
+
 import torch
 
 from espalier.catalog.schema import shown
@@ -9,6 +11,8 @@ from espalier.errors import InvalidInput
 def choose_device(name: str) -> str:
     gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
     present = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        present.append("cpu:0")  # The GPU's code path, on CPU tensors.
     if name == "auto":
         return "cuda" if gpus else "cpu"
     if name not in present:

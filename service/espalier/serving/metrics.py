@@ -105,7 +105,7 @@ class Gauges(Collector):
     def collect(self) -> Iterable[Metric]:
         yield _gauge("ready", "Whether this worker is ready", self._inventory.why_unready() is None)
         yield _gauge("queue_depth", "Requests waiting for the engine", self._queue_depth())
-        on_device = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+        on_device = sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
         yield _gauge("device_bytes", "Memory allocated on the GPU", on_device)
         for name, meaning, total in (
             ("head_states", "Hidden states that an imported model's head has scored", WORK.states),

@@ -15,12 +15,14 @@ from espalier.catalog.schema import Kind
 
 # What spreadsheets and databases write for "no value". In a text column these are words like any other.
 MISSING = r"n/?a|nan|nat|null|none|\\N|-|[-+]?inf(?:inity)?|#[a-z/0]+[!?]?|0000-00-00(?: 00:00:00)?"
+NO_BREAK = "\N{NO-BREAK SPACE}"
 BRACKETED = r"(?s)\[.*\]"
 
 _YES = "true|yes|y|t|on|ja|oui|s[ií]|wahr|vrai|available|enabled|active"
 _NO = "false|no|n|f|off|nein|non|falsch|faux|unavailable|not.?available|disabled|inactive"
 _IN_STOCK = "(?:in|low).?stock|(?:on.?)?back.?order|pre.?(?:order|sale)|limited.?availability"
 _OUT_OF_STOCK = "(?:out.?of|not.?in|no).?stock|sold.?out|discontinued"
+_AT_LEAST = r"[1-9]\d*\+|> ?\d+"
 _SCHEMA_ORG = r"(?:https?://schema\.org/)?"
 
 
@@ -109,17 +111,24 @@ def _parse_text(column: Column) -> pa.ChunkedArray:
         return _empty_as_null(as_text(column))
     text = trimmed(column).cells
     exact = matches(text, r'(?s)="(?:[^"]|"")*"')  # How a spreadsheet is told to leave text alone.
-    tidy = text if pc.all(pc.string_is_ascii(text), min_count=0).as_py() else pc.utf8_normalize(text, "NFC")
+    tidy = _as_typed(text)
     if not exact.any():
         return tidy
     inside = pc.replace_substring(pc.utf8_slice_codeunits(text, 2, -1), '""', '"')
     return _empty_as_null(pc.if_else(exact, inside, tidy))
 
 
+def _as_typed(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Accents and spaces as a keyboard gives them, so that a filter matches what looks the same."""
+    if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        return text
+    return pc.replace_substring(pc.utf8_normalize(text, "NFC"), NO_BREAK, " ")
+
+
 def _parse_booleans(column: Column) -> pa.ChunkedArray:
     """Words, or a quantity: more than none is true."""
     text = column.cells
-    yes = matches(text, f"{_YES}|{_SCHEMA_ORG}(?:{_IN_STOCK})")
+    yes = matches(text, f"{_YES}|{_AT_LEAST}|{_SCHEMA_ORG}(?:{_IN_STOCK})")
     words = yes | matches(text, f"{_NO}|{_SCHEMA_ORG}(?:{_OUT_OF_STOCK})")
     quantities = pc.if_else(words, None, text)
     column.refuse(
@@ -134,6 +143,8 @@ def _parse_booleans(column: Column) -> pa.ChunkedArray:
 def _parse_lists(column: Column) -> pa.ChunkedArray:
     """A blank cell is the empty list. Only the word `null`, or a null among real arrays, is null."""
     text = trimmed(column).cells
+    if not _is_structured(column):
+        text = pc.if_else(matches(text, BRACKETED), text, _as_typed(text))
     if (matches(text, BRACKETED) != flags(text.is_valid())).any() or not _is_structured(column):
         text = pc.fill_null(text, "")
     distinct = text.unique().drop_null()

@@ -8,9 +8,10 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import numpy as np
@@ -18,7 +19,7 @@ import pyarrow as pa
 
 from espalier.arrays import Ints
 from espalier.catalog.files.options import FileOptions
-from espalier.catalog.files.sheet import Layout, Role, Sheet, counted, letters, log
+from espalier.catalog.files.sheet import Layout, Role, Sheet, counted, letters, log, not_text
 from espalier.catalog.schema import shown
 from espalier.errors import InvalidInput
 
@@ -27,7 +28,14 @@ _MAX_COLUMNS = 10_000
 _MAX_TITLE_ROWS = 50
 _SNIFFED_CHARACTERS = 1 << 16  # Of any one line.
 _BATCH_ROWS = 1 << 13
-_SNIFF = "SELECT Delimiter, Quote, Escape FROM sniff_csv(?, all_varchar = true, comment = '')"
+_SNIFF = "SELECT Delimiter, Quote, Escape, SkipRows FROM sniff_csv(?, all_varchar = true, comment = '')"
+
+
+class _Sniffed(NamedTuple):
+    delimiter: str = ","
+    quote: str = '"'
+    escape: str = '"'
+    title_rows: int = 0
 
 
 def read_delimited(
@@ -44,6 +52,8 @@ def read_delimited(
     dialect = _dialect(sample[above:])
     records = _records(path, islice(lines, above, None), dialect, above)
     header = next(records, [])
+    if "\0" in "".join(header):  # Valid UTF-8, but no header of a text file.
+        raise not_text(path, options.encoding)
     if len(header) > _MAX_COLUMNS:
         raise InvalidInput(f"{path} has {len(header):,} columns; the limit is {_MAX_COLUMNS:,}")
     headers = _distinct(path, header)
@@ -59,31 +69,32 @@ def read_delimited(
 def _find_header(sample: list[str], keys: Sequence[Role]) -> int:
     """The number of lines above the header, which is the first full row that names the key columns.
 
-    A spreadsheet pads its title rows with separators, so their shape does not give them away.
+    A spreadsheet pads its title rows with separators, so their shape does not give them away to DuckDB.
     """
     names = [letters(name) for key in keys for name in ([key.given] if key.given else key.usual)]
     for above, line in enumerate(sample[:_MAX_TITLE_ROWS]):
         spelled = letters(line[:_SNIFFED_CHARACTERS])
         if any(name in spelled for name in names):
             with suppress(csv.Error):
-                rows = csv.reader(sample[above:], delimiter=_sniff([line])[0], skipinitialspace=True)
+                rows = csv.reader(sample[above:], delimiter=_sniff([line]).delimiter, skipinitialspace=True)
                 header, *below = ([cell for cell in row if cell.strip()] for row in islice(rows, 6))
                 full = len(header) > 2 or all(len(row) <= 2 * len(header) for row in below)
                 if full and all(key.find(header) for key in keys):
                     return above
-    return next(above for above, line in enumerate(sample) if line.strip())
+    above = _sniff(sample[:_MAX_TITLE_ROWS]).title_rows  # For the message that lists the columns.
+    return next((row for row, line in enumerate(sample) if row >= above and line.strip()), 0)
 
 
 def _dialect(sample: list[str]) -> dict[str, Any]:
     """The header gives the separator, since cells hold `|` and `;` too. Quoting is standard if that fits."""
-    delimiter = _sniff(sample[:1])[0]
+    delimiter = _sniff(sample[:1]).delimiter
     spaced = 0 < sample[0].count(delimiter) == sample[0].count(f"{delimiter} ")
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
     try:
         deque(csv.reader(sample, **dialect), maxlen=0)
     except csv.Error as error:
         if "end of data" not in str(error):  # The sample may end inside a cell.
-            _, quote, escape = _sniff(sample)
+            _, quote, escape, _ = _sniff(sample)
             if escape == "\\":
                 dialect["escapechar"] = escape
             elif delimiter == "\t" and quote != '"':
@@ -91,16 +102,19 @@ def _dialect(sample: list[str]) -> dict[str, Any]:
     return dialect
 
 
-def _sniff(lines: list[str]) -> tuple[str, str, str]:
-    """The separator, the quote and the escape."""
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as database:
+def _sniff(lines: list[str]) -> _Sniffed:
+    with tempfile.TemporaryDirectory() as folder, _database().cursor() as database:
         copy = Path(folder, "sample.csv")
         text = "".join(line.rstrip("\r\n")[:_SNIFFED_CHARACTERS] + "\n" for line in lines)
         copy.write_text(text, "utf-8")
         with suppress(duckdb.Error):  # Then the parser names the row that is at fault.
-            delimiter, quote, escape = database.execute(_SNIFF, [str(copy)]).fetchall()[0]
-            return delimiter, quote, escape
-    return ",", '"', '"'
+            return _Sniffed(*database.execute(_SNIFF, [str(copy)]).fetchall()[0])
+    return _Sniffed()
+
+
+@cache
+def _database() -> duckdb.DuckDBPyConnection:
+    return duckdb.connect(config={"threads": 1})  # Opening one costs ten times as much as a sniff.
 
 
 def _records(path: Path, lines: Iterable[str], dialect: dict[str, Any], row: int) -> Iterator[list[str]]:

@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from espalier.catalog.files.cells import split_list
+from espalier.catalog.files.cells import NO_BREAK, split_list
 from espalier.catalog.files.sources import EXPORT_MARK, as_cell
 from espalier.errors import InvalidInput
 
@@ -89,4 +89,5 @@ def _cell(value: object, name: str, table: pa.Table) -> str | None:
 
 def _is_plain(text: str) -> bool:
     """Whether our reader keeps `text` as it is, and a spreadsheet would not run it as a formula."""
-    return text == text.strip() and unicodedata.is_normalized("NFC", text) and not _FORMULA.match(text)
+    kept = text == text.strip() and unicodedata.is_normalized("NFC", text) and NO_BREAK not in text
+    return kept and not _FORMULA.match(text)

@@ -21,6 +21,7 @@ _TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt", re.IGNORECASE)
 _DAMAGE = {
     "has a space at one end": r"(?s)\s.*|.*\s",
     "looks like a number that a spreadsheet has rewritten": r"\d[.,]\d+e\+\d\d|\d+\.0",
+    "looks like a word for no value": r"null|\\N|nan|none",
 }
 
 

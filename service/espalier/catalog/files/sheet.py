@@ -123,6 +123,12 @@ class Column:
         log.warning("%s, column %s: %s", self.sheet.path, shown(self.header), text)
 
 
+def not_text(path: Path, encoding: str) -> InvalidInput:
+    return InvalidInput(
+        f"{path} is not {encoding} text; name its encoding, such as --encoding cp1252 or utf-16"
+    )
+
+
 def snake_case(header: str) -> str:
     """`In stock?` becomes `in_stock`, and `InvoiceNo` `invoice_no`. Letters of any script are kept."""
     spaced = re.sub(

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from espalier.catalog.files.delimited import read_delimited
 from espalier.catalog.files.options import FileOptions
-from espalier.catalog.files.sheet import Layout, Role, Sheet
+from espalier.catalog.files.sheet import Layout, Role, Sheet, not_text
 from espalier.catalog.schema import shown
 from espalier.errors import InvalidInput
 
@@ -101,9 +101,7 @@ def _decoded(path: Path, file: Any, encoding: str) -> Iterator[TextIO]:
     except UnicodeEncodeError:
         raise InvalidInput(f"{path} holds half of a Unicode surrogate pair, which is not text") from None
     except UnicodeError:
-        raise InvalidInput(
-            f"{path} is not {encoding} text; name its encoding, such as --encoding cp1252 or utf-16"
-        ) from None
+        raise not_text(path, encoding) from None
 
 
 def _read_parquet(path: Path, options: FileOptions, file: Any, wanted: Callable[[str], bool]) -> Sheet:
@@ -133,7 +131,9 @@ def _parse(path: Path, text: str, line: int = 1, decode: Callable[[str], Any] = 
 
 def _json_lines(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(lines, 1):
-        if text := line.rstrip():
+        if (text := line.rstrip()) == "{":
+            raise InvalidInput(f"{path}, line {number}: write one JSON object a line, or one list of them")
+        if text:
             yield number, _parse(path, text, number)
 
 

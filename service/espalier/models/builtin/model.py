@@ -81,15 +81,15 @@ class BuiltinModel(Model):
         if self.device != "cpu" or self.half:
             return self.tensor_decoder(placement, histories)
         return CpuDecoder(
-            self._cpu_weights, self._links_of(placement), [rows[-self.window :] for rows in histories]
+            self._cpu_weights, self.links(placement), [rows[-self.window :] for rows in histories]
         )
 
     def tensor_decoder(self, placement: Placement, histories: Sequence[Ints]) -> Decoder:
         """As `encode`, in plain torch on any device."""
-        packed = pack_histories(self._links_of(placement), histories, self.window)
+        packed = pack_histories(self.links(placement), histories, self.window)
         return DeferredDecoder(self._reader, packed, normalized=True)
 
-    def _links_of(self, placement: Placement) -> Links:
+    def links(self, placement: Placement) -> Links:
         """Made at a placement's first use, and kept for as long as it lives."""
         links = self._links.get(id(placement))
         if links is None:

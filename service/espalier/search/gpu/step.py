@@ -38,7 +38,8 @@ from espalier.search.gpu.staging import CODES, FLOOR, LEVEL, OFFSETS, OWNER, REC
 
 _MOST_PARTS = tl.constexpr(128)  # Programs that share one query.
 _PROGRAMS = 1024  # Enough to fill a large GPU. More would only lengthen the merge.
-_WARPS = 8
+# 128 registers a thread let two programs share a multiprocessor. No sum here could gain from fusion.
+_OPTIONS = {"num_warps": 8, "maxnreg": 128, "enable_fp_fusion": False}
 
 
 class State(NamedTuple):
@@ -252,7 +253,7 @@ class FusedBeams:
         )
         source = self._staged[level * LEVEL.value :], self._records, old
         _expand[queries, parts](
-            *source, lists, logits, rows, vocab_size, capacity, self._normalized, columns, num_warps=_WARPS
+            *source, lists, logits, rows, vocab_size, capacity, self._normalized, columns, **_OPTIONS
         )
         sizes = rows, new_rows, vocab_size, capacity, parts, level, depth - level - 1 if on_items else 0
         _select[(queries,)](
@@ -263,7 +264,7 @@ class FusedBeams:
             *sizes,
             depth,
             triton.next_power_of_2(depth),
-            num_warps=_WARPS,
+            **_OPTIONS,
         )
 
     def follow(self, level: int, logits: Tensor) -> None:
@@ -278,7 +279,7 @@ class FusedBeams:
             depth,
             self._normalized,
             columns,
-            num_warps=_WARPS,
+            **_OPTIONS,
         )
 
     def _new_state(self, rows: int) -> State:

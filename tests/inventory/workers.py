@@ -1,0 +1,134 @@
+"""Workers and builders in the test's own process, over a six-item catalog and untrained models."""
+
+import secrets
+import threading
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import cache
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from espalier.catalog.filters.parser import parse
+from espalier.engine.recommend import recommend
+from espalier.engine.requests import Request
+from espalier.inventory.builder import Builder
+from espalier.inventory.live import Inventory
+from espalier.inventory.settings import BuildPolicy, Settings
+from espalier.inventory.store import Store
+from espalier.inventory.versions import VersionFolder
+from espalier.training.synthetic import random_model
+
+ALL = set("ABCDEF")
+CATALOG = pa.table(
+    {"id": list("ABCDEF"), "kind": ["shoes"] * 3 + ["bags"] * 3, "price": [1.0, 2, 3, 4, 5, 6]}
+)
+PATIENCE = 20  # Seconds. Only a test that fails waits this long.
+EAGER = BuildPolicy(debounce=0, max_changes=1)  # A version after every change.
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.01)
+    return result
+
+
+@cache
+def model(seed=0, ids="ABCDEF"):
+    """Each seed has its own SID map. An item outside `ids` needs a `_sid`."""
+    return random_model(pa.chunked_array([list(ids)]), seed=seed)
+
+
+def new_item(id, **fields):
+    return {"id": id, "available": True, "_sid": model().known.sids[0].tolist(), **fields}
+
+
+class Worker(Inventory):
+    """An inventory with a lock for its engine thread."""
+
+    def __init__(self, settings):
+        self.engine, self.events = threading.Lock(), []
+        super().__init__(
+            settings, self._on_engine, lambda kind, outcome, _: self.events.append((kind, outcome))
+        )
+
+    def _on_engine(self, function):
+        with self.engine:
+            function()
+
+    def page(self, filter=None, **fields):
+        with self.engine:
+            tree = filter and parse(filter, {}, self.snapshot.items.schema)
+            (page,) = recommend(self.snapshot, [Request(k=100, filter=tree, **fields)]).pages
+        if isinstance(page, Exception):
+            raise page
+        return page
+
+    def served(self, filter=None, **fields):
+        return {item.id for item in self.page(filter, **fields).items}
+
+    def reach(self, position):
+        self.when_applied(position).result(PATIENCE)
+        return position
+
+    def change(self, *records):
+        return self.reach(self.write(records))
+
+    def catalog(self, version=None):
+        rows = pq.read_table(pa.BufferReader(self.export(version))).to_pylist()
+        return {row.pop("id"): row for row in rows}
+
+    def reach_version(self, number):
+        eventually(lambda: self.snapshot.version >= number)
+
+
+class Site(ExitStack):
+    """One store, and all that runs on it. With no `redis`, the log is embedded."""
+
+    def __init__(self, folder, redis=None):
+        super().__init__()
+        self.folder, self.redis = folder, redis
+        namespace = secrets.token_hex(4)
+        self.feed = f"{namespace}:feed"
+        url = redis and redis.url
+        self.settings = Settings(str(folder / "data"), url, namespace, self.model_path(), lambda: CATALOG)
+        self.client = redis and self.enter_context(redis.client())
+
+    def model_path(self, *arguments):
+        path = self.folder / f"model{arguments}"
+        if not path.exists():
+            model(*arguments).save(path)
+        return path
+
+    def add_model(self, *arguments):
+        return self.versions().add_model(self.model_path(*arguments))
+
+    def versions(self):
+        return VersionFolder(self.settings.data_dir)
+
+    def version_path(self, number):
+        (path,) = [path for path in (self.folder / "data/versions").glob(f"{number:010}-*") if path.is_dir()]
+        return path
+
+    def unstarted(self, **settings):
+        return self.enter_context(closing(Worker(replace(self.settings, **settings))))
+
+    def worker(self, **settings):
+        worker = self.unstarted(**settings)
+        worker.start()
+        return worker
+
+    def store(self, **settings):
+        store = Store(replace(self.settings, **settings))
+        self.callback(store.log.close)
+        return store
+
+    def builder(self, policy=EAGER):
+        """One that builds only when its `step` is called."""
+        return Builder(self.store(build=policy), lambda *_: None)
+
+    def xadd(self, **fields):
+        return self.client.xadd(self.feed, fields)

@@ -1,0 +1,57 @@
+"""The built-in retriever's folder."""
+
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from espalier.errors import Damaged
+from espalier.folders import read_manifest, write_manifest
+from espalier.models.folder import FORMAT, KIND, load_model
+from tests.support.shop import trained_shop
+
+
+def test_a_loaded_model_is_the_saved_one(tmp_path):
+    shop = trained_shop()
+    loaded = load_model(shop.model_path)
+    loaded.save(tmp_path / "again")
+    assert read_manifest(tmp_path / "again", KIND, FORMAT) == read_manifest(shop.model_path, KIND, FORMAT)
+    assert loaded.known.ids == shop.model.known.ids
+    np.testing.assert_array_equal(loaded.known.vectors, shop.model.known.vectors)
+    assert {path.suffix for path in shop.model_path.iterdir()} == {".json", ".safetensors"}
+
+
+def test_all_of_its_files_have_the_usual_permissions():
+    """A server may run as another user than the one who trained."""
+    assert len({path.stat().st_mode for path in trained_shop().model_path.iterdir()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "change"),
+    [
+        ("items", "lookalikes", lambda array: array + 10**6),
+        ("items", "sids", lambda array: array[::-1]),
+        ("items", "sids", lambda array: array - 1),
+        ("items", "sids", lambda array: array.astype(np.float32)),
+        ("items", "sids", lambda array: array + np.array([0, 2**30], np.int32)),
+        ("items", "vectors", lambda array: array[:, :8]),
+        ("items", "text_ends", lambda array: array + 10**6),
+        ("content", "columns", lambda array: array + 10**6),
+        ("content", "starts", lambda array: array[::-1]),
+        ("content", "weights", lambda array: 0 * array),
+        ("content", "directions", lambda array: np.ones((3, 3), np.float32)),
+        ("network", "code_output.weight", lambda array: array[1:]),
+    ],
+)
+def test_arrays_that_a_kernel_could_not_read_safely_are_refused(tmp_path, file, name, change):
+    """The checksums are right, so only the model's own checks stand in the way."""
+    folder = shutil.copytree(trained_shop().model_path, tmp_path / "model")
+    manifest = read_manifest(folder, KIND, FORMAT)
+    arrays = load_file(folder / f"{file}.safetensors")
+    save_file(arrays | {name: np.ascontiguousarray(change(arrays[name]))}, tmp_path / "changed")
+    (tmp_path / "changed").replace(folder / f"{file}.safetensors")
+    fields = {key: manifest[key] for key in ("family", "sid_map", "shape", "content")}
+    write_manifest(folder, KIND, FORMAT, fields)
+    with pytest.raises(Damaged, match="not a consistent model"):
+        load_model(folder)

@@ -1,0 +1,95 @@
+import json
+import re
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.support.redis import RedisServer
+from tests.support.server import Server
+from tests.support.shop import trained_shop
+from tests.support.transports import Grpc, Http
+
+DOCS = Path(__file__).parents[2] / "docs"
+KEYS = [
+    {"name": "root", "key": "root-secret", "scopes": ["query", "users", "write", "admin"]},
+    {"name": "query", "key": "query-secret", "scopes": ["query"]},
+    {"name": "users", "key": "users-secret", "scopes": ["users"]},
+    {"name": "bags", "key": "bags-secret", "scopes": ["query", "users"], "filter": "category = 'bags'"},
+]
+
+
+@pytest.fixture(scope="session")
+def blocks():
+    """`blocks(page, language)` is the code on a page of the docs."""
+    return lambda page, language: re.findall(
+        rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.MULTILINE | re.DOTALL
+    )
+
+
+@pytest.fixture(scope="session")
+def flags(blocks, tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys") / "keys.json"
+    keys.write_text(json.dumps([*KEYS, *map(json.loads, blocks("recipes.md", "json"))]))
+    return "--keys", keys, "--history-items", 50
+
+
+@pytest.fixture(scope="session")
+def embedded(flags, tmp_path_factory):
+    """Tests share it and change it, so each reads the catalog as it then is."""
+    with Server.of(trained_shop(), tmp_path_factory.mktemp("embedded"), *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def on_redis(flags, tmp_path_factory):
+    """With one Redis for the feed, `feed`, and another for histories, `histories`."""
+    folder = tmp_path_factory.mktemp("on_redis")
+    with RedisServer(folder / "feed") as feed, RedisServer(folder / "histories") as histories:
+        flags = *flags, "--redis", feed.url, "--history-redis", histories.url
+        with Server.of(trained_shop(), folder, *flags) as server:
+            server.feed, server.histories = feed, histories
+            yield server
+
+
+@pytest.fixture(params=["embedded", "on_redis"])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=[Http, Grpc], ids=["http", "grpc"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def api(transport, server):
+    with closing(transport(server, "root-secret")) as api:
+        yield api
+
+
+@pytest.fixture
+def client(embedded):
+    with embedded.client("root-secret") as client:
+        yield client
+
+
+@pytest.fixture
+def swap_model(embedded, client):
+    """Publish whichever of two models is not being served, and return the new version's number."""
+
+    def swap():
+        before = client.status()
+        others = {version.model for version in client.versions().versions} - {before.model}
+        if others:
+            return client.publish(others.pop()).number
+        model, service = trained_shop(seed=1).model_path, ["--url", embedded.url, "--key", "root-secret"]
+        subprocess.run(
+            [sys.executable, "-m", "espalier", "versions", "publish", "--model", model, *service], check=True
+        )
+        assert client.status().model != before.model
+        return client.status().version
+
+    return swap

@@ -1,0 +1,231 @@
+"""The console, driven in headless Chromium."""
+
+import json
+import shutil
+import subprocess
+import uuid
+from contextlib import ExitStack
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from espalier import RecommendRequest
+from espalier.serving.messages import Event
+
+PATIENCE_MS = 90_000
+SCRIPT = "<script>document.title = 'ran'</script>"
+MARKUP = """"'><img src=x onerror="document.title = 'ran'">&amp;"""
+
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or pytest.fail(
+        "These tests need chromium on PATH: run scripts/test-tools."
+    )
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
+
+
+@pytest.fixture
+def visit(browser, embedded):
+    """Open the console and give it a key. No script may fail, and nothing may load from elsewhere."""
+    faults = []
+    with ExitStack() as contexts:
+
+        def visit(key="root-secret", **device):
+            page = contexts.enter_context(browser.new_context(**device)).new_page()
+            page.set_default_timeout(PATIENCE_MS)
+            page.on("pageerror", lambda error: faults.append(error))
+            page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
+            page.on("request", lambda sent: sent.url.startswith(embedded.url) or faults.append(sent.url))
+            page.goto(embedded.url)
+            sign_in(page, key)
+            return page
+
+        yield visit
+    assert faults == []
+
+
+def sign_in(page, key):
+    page.get_by_label("API key").fill(key)
+    press(page, "Connect")
+
+
+def press(within, name):
+    within.get_by_role("button", name=name).first.click()
+
+
+def shows(page, client, **request):
+    """Wait until the console shows the service's own answer to `request`, and return its items."""
+    items = client.recommend(RecommendRequest(**request, fields=["title"])).items
+    expect(page.locator("#page .name")).to_have_text([item.fields["title"] for item in items])
+    expect(page.locator("#page .score")).to_contain_text([f"{item.score:.2f}" for item in items])
+    return items
+
+
+def ask_why(page, id):
+    page.get_by_label("An item ID to ask about").fill(id)
+    press(page, "Ask why")
+    return page.locator("#why")
+
+
+def test_a_history_a_filter_and_rules_make_the_services_own_page(visit, client, monkeypatch):
+    page = visit()
+    shows(page, client)
+    title = client.item("item-299").fields["title"]
+    page.get_by_label("Search the catalog").fill("ITEM-299")
+    expect(page.locator("#found .name")).to_have_text([title])
+    press(page, "Add to history")
+    expect(page.locator("#history .name")).to_have_text([title])
+    request = {"history": ["item-299"]}
+    shows(page, client, **request)
+    expect(page.locator("#verdict")).to_contain_text("Certified")
+    expect(page.locator("#stages dt")).to_have_text(["queue", "filter", "model", "search", "other"])
+    expect(page.locator("#total")).not_to_have_text("0.00 ms")
+
+    page.locator("#filter").fill("title != '😀' AND prize < 40")
+    expect(page.locator("#fault mark")).to_have_text("prize")
+    expect(page.locator("#fault")).to_contain_text("did you mean 'price'")
+    request["filter"] = "price < 40 AND 'DE' IN regions"
+    page.locator("#filter").fill(request["filter"])
+    shows(page, client, **request)
+    expect(page.locator("#fault")).to_have_count(0)
+
+    for rule in ("+ Boost", "+ Boost", "+ Slot", "+ Cap"):  # The first is left empty.
+        press(page, rule)
+    boost = page.get_by_label("Boost items where").last
+    boost.fill("on_sail")
+    expect(boost).to_have_attribute("aria-invalid", "true")
+    boost.fill("on_sale")
+    page.get_by_label("Keep slots for items where").fill("category = 'games'")
+    page.get_by_label("Cap items with the same").select_option("category")
+    items = shows(
+        page,
+        client,
+        **request,
+        boosts=[{"filter": "on_sale", "factor": 2}],
+        slots=[{"filter": "category = 'games'", "positions": [2, 5]}],
+        caps=[{"attribute": "category", "max": 2}],
+    )
+    expect(page.locator("#page li").nth(4).locator(".badge").first).to_have_text("slot")
+
+    monkeypatch.setenv("ESPALIER_KEY", "query-secret")
+    pasted = subprocess.run(page.locator("#curl").text_content(), shell=True, check=True, capture_output=True)
+    assert [item["id"] for item in json.loads(pasted.stdout)["items"]] == [item.id for item in items]
+
+
+def test_a_user_id_brings_its_history_and_why_gives_each_reason(visit, client):
+    user, seen = uuid.uuid4().hex, client.recommend(RecommendRequest()).items[0].id
+    client.add_events([Event(user, seen)])
+    ranking = client.recommend(RecommendRequest(history=[seen], k=50)).items
+    page = visit()
+    page.get_by_label("User ID").fill(user)
+    shows(page, client, history=[seen])
+    answers = {
+        seen: "Not eligible. It is in the history.",
+        "no/such item": "No item has this ID.",
+        ranking[1].id: "Shown at position 2.",
+        ranking[-1].id: f"not shown. It scores {ranking[9].score - ranking[-1].score:#.3g} below",
+    }
+    for id, answer in answers.items():
+        expect(ask_why(page, id)).to_contain_text(answer)
+        press(page, "Close")
+
+
+def test_a_sold_out_item_leaves_whoever_marks_it(visit, client):
+    page = visit()
+    first, second, *_ = shows(page, client)
+    press(page.locator("#page"), "Mark sold out")
+    expect(page.locator("#page li").first).to_have_attribute("data-id", second.id)
+    assert not client.item(first.id).available
+    press(page, "Undo")
+    expect(page.locator("#page li").first).to_have_attribute("data-id", first.id)
+
+    page.get_by_label("Search the catalog").fill(f"{first.id} {first.fields['title']}")
+    expect(page.locator("#found .name").first).to_have_text(first.fields["title"])
+    client.write_items([{"id": first.id, "available": False}])
+    expect(page.locator("#page li").first).to_have_attribute("data-id", second.id)
+    expect(page.locator("#found li").first).to_contain_text("sold out")
+    why = ask_why(page, first.id)
+    expect(why).to_contain_text("It is sold out.")
+    press(why, "Restock")
+    expect(why).to_contain_text("Shown at position 1.")
+
+
+def test_a_title_that_is_a_script_stays_text_and_fits_a_phone(visit, client):
+    (item,) = client.recommend(RecommendRequest(k=1, fields=["title", "brand"])).items
+    client.write_items([{"id": item.id, "title": SCRIPT, "brand": MARKUP + "w" * 300}])
+    page = visit(viewport={"width": 360, "height": 740}, has_touch=True)
+    page.get_by_label("Search the catalog").fill("<script>")
+    expect(page.locator("#found .name")).to_have_text([SCRIPT])
+    expect(page.locator("#page li").first).to_contain_text(MARKUP)
+    press(page.locator("#page"), "Mark sold out")
+    expect(page.locator("#toast")).to_contain_text(SCRIPT)
+    press(page, "Add to history")
+    expect(page.locator("#history .name")).to_have_text([SCRIPT])
+    page.locator("#filter").fill(MARKUP)
+    expect(page.locator("#fault code")).to_have_text(MARKUP)
+    page.locator("#filter").fill("")
+    press(page.locator("#found"), "Why?")
+    expect(page.locator("#why-title")).to_have_text(SCRIPT)
+    expect(page.locator("#why")).to_contain_text(MARKUP)
+
+    # The page's policy would stop a script too, so look for the elements themselves.
+    expect(page.locator("body script, img:not(h1 img)")).to_have_count(0)
+    expect(page).to_have_title("Espalier console")
+    for part in ("html", "#why"):
+        assert page.locator(part).evaluate("node => node.scrollWidth <= node.clientWidth")
+    client.write_items([{"id": item.id, "available": True, **item.fields}])
+
+
+def test_versions_and_figures_are_shown_and_a_model_can_be_rolled_back(visit, client, swap_model):
+    page, before = visit(), client.status()
+    shows(page, client)
+    version = swap_model()
+    shows(page, client)
+    expect(page.locator("#version-list li").first).to_contain_text(f"Version {version}")
+    expect(page.locator("#figures dt")).to_have_text(["Version", "Feed lag", "Latency p50", "Latency p99"])
+    expect(page.locator("#figures dd")).to_contain_text([str(version), "s", "ms", "ms"])
+
+    for choice in ("Cancel", "Swap"):
+        press(page, "Roll back")
+        press(page.locator("#confirm"), choice)
+    expect(page.locator("#versions-notes")).to_have_text(f"Version {version + 1} is live.")
+    expect(page.locator("#verdict")).to_contain_text(f"version {version + 1}")
+    assert client.status().model == before.model
+    shows(page, client)
+
+
+def test_a_key_is_shown_only_what_it_may_see_and_do(visit, client):
+    page = visit("wrong")
+    expect(page.locator("#key-notes")).to_have_text("That key is not known.")
+    expect(page.locator("main")).to_be_hidden()
+    sign_in(page, "replace-with-a-secret")  # The children's key of the recipes.
+    shows(page, client, filter="age_rating = 0")
+    expect(page.locator("#attributes code")).to_have_text(["id", "title", "category", "price"])
+    for hidden in (page.get_by_text("Mark sold out"), page.locator("#versions"), page.locator("#user")):
+        expect(hidden).to_be_hidden()
+    why = ask_why(page, client.items(filter="age_rating > 0").items[0].id)
+    expect(why).to_contain_text("No item has this ID.")
+    press(page, "Close")
+
+    press(page, "Key")
+    sign_in(page, "users-secret")
+    expect(page.locator("#workbench")).to_contain_text("lacks the scope")
+    press(page, "Key")
+    press(page, "Forget the key")
+    expect(page.locator("#health")).to_have_text("Locked")
+
+
+def test_an_outage_is_shown_and_the_console_recovers(visit, client):
+    page = visit()
+    shows(page, client)
+    page.context.set_offline(True)
+    expect(page.locator("#health")).to_have_text("Offline")
+    page.locator("#filter").fill("on_sale")
+    expect(page.locator("#results-notes")).to_contain_text("cannot be reached")
+    page.context.set_offline(False)
+    shows(page, client, filter="on_sale")
+    expect(page.locator("#outage")).to_be_hidden()

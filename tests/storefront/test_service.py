@@ -1,0 +1,270 @@
+"""Histories and rules in running services: both transports, both stores."""
+
+import json
+import math
+import time
+import uuid
+from collections import Counter
+from contextlib import closing
+
+import pytest
+from typer.testing import CliRunner
+
+from espalier.cli.main import build_app
+from espalier.errors import Forbidden, InvalidInput, LimitExceeded
+from tests.support.transports import Http, ids, refusal
+
+HISTORY = ["item-3", "item-40", "item-7"]
+
+
+@pytest.fixture
+def user():
+    return f"shopper/{uuid.uuid4()} é"
+
+
+@pytest.fixture
+def http(embedded):
+    with closing(Http(embedded, "root-secret")) as api:
+        yield api
+
+
+def add(api, user, items):
+    return api.call("add_events", events=[{"user_id": user, "item_id": item} for item in items])
+
+
+def by_user(api, user, **request):
+    """The page once the stored history is in it. On a busy machine, a read can pass for a stalled one."""
+    deadline = time.monotonic() + 60
+    while (page := api.call("recommend", user_id=user, **request))["notices"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return page
+
+
+def stored(api, user):
+    """A history of distinct IDs that name no item comes back, in order, as `unknown_ids`."""
+    return by_user(api, user, k=1)["unknown_ids"]
+
+
+def test_the_next_request_reflects_each_event_and_then_its_own_history(api, user):
+    pages = []
+    for seen in range(3):
+        assert add(api, user, HISTORY[seen : seen + 1]) == {"accepted": 1}
+        pages.append(ids(by_user(api, user)))
+        assert pages[-1] == ids(api.call("recommend", history=HISTORY[: seen + 1]))
+    both = ids(by_user(api, user, history=["item-100"]))
+    assert both == ids(api.call("recommend", history=[*HISTORY, "item-100"]))
+    assert both != ids(api.call("recommend", history=["item-100", *HISTORY]))
+    assert ids(by_user(api, user)) == pages[-1] != pages[0]
+    assert api.call("explain", user_id=user, item_id="item-40")["reasons"][-1] == "in_history"
+
+    api.call("erase_user", id=user)
+    assert ids(by_user(api, user)) == ids(api.call("recommend"))
+
+
+def test_times_event_ids_and_the_bound_hold_over_the_wire(api, user):
+    events = [
+        {"user_id": user, "item_id": "later", "time": "2020-01-01T11:30:00Z", "event_id": "1"},
+        {"user_id": user, "item_id": "earlier", "time": "2020-01-01T12:00:00+01:00", "event_id": "2"},
+    ]
+    api.call("add_events", events=events)
+    api.call("add_events", events=events)
+    ahead = [{"user_id": user, "item_id": "x"}, {**events[0], "time": "2999-01-01T00:00:00Z"}]
+    refused = refusal(api, "add_events", events=ahead)
+    assert (refused.code, refused.field) == ("invalid", "events[1].time")
+    assert stored(api, user) == ["earlier", "later"]
+    add(api, user, map(str, range(49)))
+    assert stored(api, user) == ["later", *map(str, range(49))]
+
+
+def test_each_request_of_a_batch_reads_its_own_user(api, user):
+    add(api, user, ["one"])
+    add(api, f"{user}2", ["other"])
+    requests = [{"user_id": f"{user}2"}, {}, {"user_id": user}]
+    while any(
+        page["notices"] for page in (pages := api.call("recommend_batch", requests=requests)["responses"])
+    ):
+        by_user(api, user)
+    assert [page["unknown_ids"] for page in pages] == [["other"], [], ["one"]]
+
+
+def test_without_the_users_scope_a_history_is_neither_read_nor_changed(api, user):
+    add(api, user, ["kept"])
+    calls = {
+        "recommend": {"user_id": user},
+        "explain": {"user_id": user, "item_id": "item-1"},
+        "add_events": {"events": [{"user_id": user, "item_id": "added"}]},
+        "erase_user": {"id": user},
+    }
+    for name, fields in calls.items():
+        assert refusal(api, name, key="query-secret", **fields).code == "forbidden"
+    assert stored(api, user) == ["kept"]
+
+
+def test_a_stored_history_does_not_name_items_to_a_key_that_cannot_see_them(http, user):
+    hidden = ids(http.call("list_items", filter="category != 'bags'", limit=2))
+    add(http, user, hidden)
+    assert by_user(http, user, key="bags-secret", exclude=hidden[1:])["unknown_ids"] == hidden[1:]
+
+
+def test_histories_keep_off_the_feeds_redis(on_redis, user):
+    with closing(Http(on_redis, "root-secret")) as api:
+        add(api, user, HISTORY)
+    with on_redis.feed.client() as feed, on_redis.histories.client() as histories:
+        assert feed.keys("*history*") == []
+        assert histories.exists(f"{{espalier:feed}}:history:{user}") and not histories.exists("espalier:feed")
+
+
+@pytest.mark.parametrize("fault", ["down", "stalled"])
+def test_without_its_store_a_request_is_answered_from_its_own_history(on_redis, transport, user, fault):
+    def check_outage():
+        page = api.call("recommend", user_id=user, history=HISTORY[2:])
+        assert page["notices"] == ["history_unavailable"]
+        assert ids(page) == ids(api.call("recommend", history=HISTORY[2:]))
+        assert api.call("write_items", items=[{"id": "item-1", "price": 5}])["feed_position"]
+
+    with closing(transport(on_redis, "root-secret")) as api:
+        add(api, user, HISTORY[:2])
+        if fault == "stalled":
+            with on_redis.histories.stalled():
+                check_outage()
+        else:
+            on_redis.histories.kill()
+            try:
+                check_outage()
+                assert refusal(api, "erase_user", id=user).code == "store_unavailable"
+                event = {"user_id": user, "item_id": "lost"}
+                assert refusal(api, "add_events", events=[event]).code == "store_unavailable"
+            finally:
+                on_redis.histories.start()
+        assert ids(by_user(api, user, history=HISTORY[2:])) == ids(api.call("recommend", history=HISTORY))
+
+
+def ranking(api):
+    """Every eligible item, best first, with no rules."""
+    page = api.call("recommend", history=HISTORY, k=1000, fields=["brand", "category", "on_sale"])
+    return [item | item["fields"] for item in page["items"]]
+
+
+def test_a_page_with_every_rule_and_a_stored_history_is_the_reference_page(api, user):
+    items = sorted(ranking(api), key=lambda item: -item["score"] - math.log(5) * bool(item["on_sale"]))
+    taken, counts = [], Counter()
+    for wanted in ["games", "games", *[None] * 6]:
+        item = next(
+            item
+            for item in items
+            if item not in taken and counts[item["category"]] < 2 and wanted in (None, item["category"])
+        )
+        taken.append(item)
+        counts[item["category"]] += 1
+    expected = [taken[turn] for turn in (2, 0, 3, 4, 1, 5, 6, 7)]
+
+    add(api, user, HISTORY)
+    page = by_user(
+        api,
+        user,
+        k=8,
+        boosts=[{"filter": "on_sale", "factor": 5}],
+        slots=[{"filter": "category = :kind", "positions": [2, 5]}],
+        caps=[{"attribute": "category", "max": 2}],
+        params={"kind": "games"},
+    )
+    assert page["certified"] and ids(page) == [item["id"] for item in expected]
+    for position, (got, item) in enumerate(zip(page["items"], expected, strict=True), 1):
+        assert got["source"] == ("slot" if position in (2, 5) else "model")
+        assert got["boost"] == (5 if item["on_sale"] else 1)
+        assert got["score"] == pytest.approx(item["score"], abs=1e-4)
+
+
+def test_a_boost_finds_an_item_far_outside_the_beam(api):
+    worst = ranking(api)[-1]["id"]
+    boosts = [{"filter": f"id = '{worst}'", "factor": 1e30}]
+    assert ids(api.call("recommend", history=HISTORY, k=3, beam=3, boosts=boosts))[0] == worst
+
+
+def test_a_pin_gives_way_when_it_is_sold_out_seen_or_filtered(api, user):
+    items = [item["id"] for item in ranking(api)]
+    pin = items[-1]
+    request = {"history": HISTORY, "k": 3, "slots": [{"filter": f"id = '{pin}'", "positions": [1, 3]}]}
+    assert ids(api.call("recommend", **request)) == [pin, *items[:2]]
+    assert ids(api.call("recommend", **request, filter=f"id != '{pin}'")) == items[:3]
+    add(api, user, [pin])
+    assert pin not in ids(by_user(api, user, **request))
+    api.call("write_items", items=[{"id": pin, "available": False}])
+    assert ids(api.call("recommend", **request)) == items[:3]
+    api.call("write_items", items=[{"id": pin, "available": True}])
+    assert ids(api.call("recommend", **request))[0] == pin
+
+
+def test_a_cap_fills_the_page_from_beyond_one_beam(api):
+    request = {"history": HISTORY, "beam": 6, "caps": [{"attribute": "category", "max": 1}]}
+    page = api.call("recommend", **request, k=6, fields=["category"])
+    assert len({item["fields"]["category"] for item in page["items"]}) == 6 and not page["exhausted"]
+    page = api.call("recommend", **request, k=7)
+    assert len(page["items"]) == 6 and page["exhausted"]
+
+
+def test_the_requests_in_the_docs_are_answered(http, blocks):
+    requests = [json.loads(block) for block in blocks("storefront.md", "json")]
+    assert requests and all(len(ids(http.call("recommend", **request))) == 10 for request in requests)
+
+
+def events(server, *arguments, key="users-secret"):
+    command = ["events", *map(str, arguments), "--url", server.url, "--key", key]
+    return CliRunner().invoke(build_app(command), command, catch_exceptions=False)
+
+
+def test_a_file_is_pushed_in_time_order_and_overlapping_exports_add_nothing_twice(server, user, tmp_path):
+    first, second = tmp_path / "first.csv", tmp_path / "second.csv"
+    rows = [f"{user},{item},2020-01-0{day}\n" for item, day in zip("BACD", (2, 1, 3, 4), strict=True)]
+    first.write_text("".join(["user,sku,date\n", *rows[:3], f"{user}2,007,2020-01-01\n"]))
+    second.write_text("".join(["user,sku,date\n", *rows[1:]]))
+    assert events(server, "push", first, "--batch-size", 2).stdout == "Pushed 4 events for 2 users.\n"
+    events(server, "push", second)
+    with closing(Http(server, "root-secret")) as api:
+        assert (stored(api, user), stored(api, f"{user}2")) == (list("ABCD"), ["007"])
+        add(api, user, map(str, range(46)))  # A repeat would push A out of the 50.
+        assert stored(api, user)[0] == "A"
+        events(server, "erase", user)
+        assert (stored(api, user), stored(api, f"{user}2")) == ([], ["007"])
+
+
+def test_a_file_with_no_times_keeps_its_order_and_its_repeats(embedded, http, user, tmp_path):
+    file = tmp_path / "events.csv"
+    file.write_text("who,what\n" + "".join(f"{user},{item}\n" for item in ["Z", "Y", *"A" * 49]))
+    events(embedded, "push", file, "--user-column", "who", "--item-column", "what")
+    assert stored(http, user) == ["Y", "A"]
+    add(http, user, ["new"])
+    assert stored(http, user) == ["A", "new"]
+
+
+def test_a_push_says_when_the_files_items_are_not_the_catalogs(embedded, user, tmp_path):
+    file = tmp_path / "events.csv"
+    file.write_text(f"user,item,sku\n{user},Red boots,item-1\n{user},Blue tent,item-2\n")
+    assert "'Red boots'" in events(embedded, "push", file, "--item-column", "item", key="root-secret").stderr
+    assert events(embedded, "push", file, "--item-column", "sku", key="root-secret").stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("last_row", "options", "error", "message"),
+    [
+        ("v,B,2999-01-01", {}, InvalidInput, "more than five minutes ahead"),
+        (f"v,{'B' * 1025},2020-01-01", {}, InvalidInput, "over 1,024 characters"),
+        ("v,B,soon", {}, InvalidInput, "'soon'"),
+        ("v,B,2020-01-01", {"key": "query-secret"}, Forbidden, "users"),
+    ],
+    ids=["future", "long", "unreadable", "scope"],
+)
+def test_a_refused_file_adds_nothing(embedded, http, user, tmp_path, last_row, options, error, message):
+    file = tmp_path / "events.csv"
+    file.write_text(f"user,item,time\n{user},A,2020-01-01\n{last_row}\n")
+    with pytest.raises(error, match=message):
+        events(embedded, "push", file, "--batch-size", 1, **options)
+    assert stored(http, user) == []
+
+
+def test_a_push_that_fails_says_how_far_it_got(embedded, tmp_path):
+    file = tmp_path / "events.csv"
+    file.write_text("user,item\n" + "u,A\n" * 10_001)
+    with pytest.raises(LimitExceeded, match=r"max_changes .* \(0 of 10,001 events are in"):
+        events(embedded, "push", file, "--batch-size", 10_001)
