@@ -22,24 +22,19 @@ import httpx
 import msgspec
 import numpy as np
 import psutil
-import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks import harness
+from benchmarks import harness, workloads
 from benchmarks.load import HttpDriver, Run, grpc_closed_loop, http_request
-from espalier.catalog.files import read_events
 from espalier.catalog.filters.parser import parse
-from espalier.catalog.table import ItemTable
-from espalier.engine.index import build_index
 from espalier.engine.recommend import recommend
 from espalier.engine.requests import Request
 from espalier.engine.snapshot import Snapshot
 from espalier.serving.limits import Limits
-from espalier.training.synthetic import make_shop, random_model
 from espalier.v1.espalier_pb2 import RecommendRequest, RecommendResponse
 from tests.support.server import Server
 
-BEAUTY_ITEMS, K, BEAM = 12_101, 10, 32
+K, BEAM = 10, 32
 FILTER = "price < 60 AND 'DE' IN regions"
 RULES = {
     "boosts": [{"filter": "on_sale", "factor": 2.0}],
@@ -50,29 +45,6 @@ CALLERS = 128  # Enough to keep any of the servers busy.
 CORES = sorted(os.sched_getaffinity(0))
 
 Figures = dict[str, float]
-
-
-def made_up_histories(ids: pa.ChunkedArray, count: int) -> list[list[str]]:
-    """As long as Beauty's, which average eight items."""
-    rng = np.random.default_rng(0)
-    lengths = 3 + rng.geometric(0.2, count)
-    drawn = iter(ids.take(rng.integers(0, len(ids), lengths.sum())).to_pylist())
-    return [list(itertools.islice(drawn, length)) for length in lengths]
-
-
-def workload(folder: Path, model: Path | None, data: Path) -> tuple[Path, Path, list[list[str]]]:
-    """A model, an item file and histories. Attributes are made up, also for a model trained on Beauty."""
-    items = make_shop(BEAUTY_ITEMS, users=1).items
-    if model is None:
-        random_model(items["id"]).save(model := folder / "model")
-        histories = made_up_histories(items["id"], 20_000)
-    else:
-        events = read_events(data / "beauty" / "events.csv")
-        items = items.set_column(0, "id", events["item"].unique())
-        by_user = events.group_by("user", use_threads=False).aggregate([("item", "list")])
-        histories = [history[:-1] for history in by_user["item_list"].to_pylist()]
-    pq.write_table(items, folder / "items.parquet")
-    return model, folder / "items.parquet", histories
 
 
 def on_server_core() -> None:
@@ -181,14 +153,10 @@ def under_load(server: Server, crowd: HttpDriver, peak: float, rounds: int, seco
 def engine_over(size: int) -> tuple[Snapshot, Callable[[], object]]:
     """A catalog of `size` items, and a function that answers one more request over it."""
     harness.progress(f"the engine over {size:,} items")
-    items = make_shop(size, users=1).items.select(["id", "available", "price", "regions"])
-    model = random_model(items["id"])
-    snapshot = Snapshot(model, build_index(model, ItemTable.from_arrow(items)))
-    snapshot.warm_up()
+    shop = workloads.made_up(size, ["available", "price", "regions"])
+    snapshot = shop.snapshot()
     filter = parse(FILTER, None, snapshot.items.schema)
-    requests = itertools.cycle(
-        [Request(each, K, filter, beam=BEAM) for each in made_up_histories(items["id"], 5000)]
-    )
+    requests = itertools.cycle([Request(each, K, filter, beam=BEAM) for each in shop.histories])
 
     def answer() -> None:
         (page,) = recommend(snapshot, [next(requests)]).pages
@@ -220,7 +188,7 @@ def first_use(snapshot: Snapshot, answer: Callable[[], object]) -> tuple[float, 
 
 def at_scale(sizes: dict[str, int]) -> tuple[Figures, Figures]:
     figures, ratios = {}, {}
-    _, small = engine_over(BEAUTY_ITEMS)
+    _, small = engine_over(workloads.BEAUTY_ITEMS)
     for name, size in sizes.items():
         snapshot, large = engine_over(size)
         times = harness.median_ms({"12k": small, name: large}, rounds=10, calls=100)
@@ -232,10 +200,7 @@ def at_scale(sizes: dict[str, int]) -> tuple[Figures, Figures]:
 
 
 def main() -> None:
-    flags = harness.parser(__doc__)
-    flags.add_argument(
-        "--model", type=Path, help="a model trained on Beauty, to serve with Beauty's histories"
-    )
+    flags = workloads.parser(__doc__)
     flags.add_argument("--only", choices=["sockets", "scale"], help="run one half")
     options = flags.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -244,11 +209,13 @@ def main() -> None:
     sections, ratios = {}, {}
     if options.only != "scale":
         with tempfile.TemporaryDirectory() as folder:
-            model, items, histories = workload(Path(folder), options.model, options.data)
+            shop = workloads.beauty(options.model, options.data)
+            shop.model.save(model := Path(folder, "model"))
+            pq.write_table(shop.items, items := Path(folder, "items.parquet"))
             server = Server(folder, "--model", model, "--items", items, preexec_fn=on_server_core)
             with plain_stack(model, items) as plain_port, server:
                 rounds, seconds = (2, 0.8) if options.quick else (5, 2.0)
-                got = sections["sockets"] = over_sockets(server, plain_port, histories, rounds, seconds)
+                got = sections["sockets"] = over_sockets(server, plain_port, shop.histories, rounds, seconds)
         ratios |= {
             "vs_plain_stack": got["http_per_second"] / got["plain_stack_per_second"],
             "share_of_empty_route": got["http_per_second"] / got["empty_route_per_second"],
