@@ -37,7 +37,7 @@ def new_folder(path: Path, kind: str) -> Iterator[Path]:
 
 
 def check_replaceable(path: Path, kind: str) -> None:
-    """Refuse a `path` that holds anything but an earlier folder of this kind, so that no user file is lost."""
+    """Refuse a `path` that holds anything but an earlier folder of this kind, so that nothing is lost."""
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
     try:

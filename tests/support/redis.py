@@ -19,7 +19,8 @@ def find_server():
     if found is None:
         raise RuntimeError(
             "These tests need redis-server 7.0 or later, on PATH or in .tools/bin. Install it with "
-            "`apt-get install redis-server`, `brew install redis` or `conda install -c conda-forge redis-server`."
+            "`apt-get install redis-server`, `brew install redis` or "
+            "`conda install -c conda-forge redis-server`."
         )
     return found
 

@@ -1,4 +1,4 @@
-"""A small trained shop for any test that needs a real model. Each process trains it once, in a few seconds."""
+"""A small trained shop for any test that needs a real model. Each process trains it once, in seconds."""
 
 import atexit
 import shutil

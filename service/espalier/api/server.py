@@ -122,12 +122,13 @@ async def _serve(
 
 
 def create_http_server(service: Service, keys: Keys, network: Network) -> uvicorn.Server:
+    settings: dict[str, Any] = UVICORN | {"http": shedding_protocol(service)}
     config = uvicorn.Config(
         http.create_app(service, keys, network.cors_origins),
         ssl_certfile=network.tls_cert,
         ssl_keyfile=network.tls_key,
         timeout_graceful_shutdown=max(1, round(network.drain)),
-        **UVICORN | {"http": shedding_protocol(service)},
+        **settings,
     )
     return _Uvicorn(config)
 

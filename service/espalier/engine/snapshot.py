@@ -50,7 +50,7 @@ class Snapshot:
 
     @property
     def turn(self) -> AbstractContextManager[object]:
-        """Held while the model or the kernel runs, so that no other thread captures a CUDA graph meanwhile."""
+        """Held while the model or the kernel runs, so that no other thread captures a CUDA graph."""
         return nullcontext() if self.device == "cpu" else TURN
 
     @property

@@ -5,7 +5,7 @@ that it must clear to enter the beam, and only the few that clear it are looked 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -196,7 +196,7 @@ def _select(
 @kernel
 def _follow(beams: _Rows, logits: Floats, normalized: bool, depth: int) -> None:
     for row in range(len(logits)):
-        normalizer = np.float32(0) if normalized else log_sum_exp(logits, row)
+        normalizer: Any = np.float32(0) if normalized else log_sum_exp(logits, row)
         code = beams.codes[row, depth]
         beams.scores[row] = _add(beams.scores[row], logits, row, code, normalizer)
         beams.bounds[row] = _add(beams.bounds[row], logits, row, code, normalizer)
@@ -204,7 +204,7 @@ def _follow(beams: _Rows, logits: Floats, normalized: bool, depth: int) -> None:
 
 @brief_kernel
 def _roots(constraints: Constraints, widths: Ints, depth: int) -> _Rows:
-    roots = _new_rows(len(widths), np.count_nonzero(widths), depth)
+    roots = _new_rows(len(widths), int(np.count_nonzero(widths)), depth)
     for query in range(len(widths)):
         row = roots.offsets[query]
         roots.offsets[query + 1] = row + (widths[query] > 0)

@@ -262,8 +262,10 @@ class Status(Struct, kw_only=True):
 def from_json(data: bytes, kind: type[Message]) -> Message:
     try:
         return msgspec.json.decode(data, type=kind)
+    except msgspec.ValidationError as error:
+        raise _invalid(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise _invalid(error) from None
+        raise _invalid(f"this is not valid JSON: {error}") from None
 
 
 def from_values(values: object, kind: type[Message], *, strict: bool = True) -> Message:
@@ -271,9 +273,9 @@ def from_values(values: object, kind: type[Message], *, strict: bool = True) -> 
     try:
         return msgspec.convert(values, kind, strict=strict)
     except msgspec.ValidationError as error:
-        raise _invalid(error) from None
+        raise _invalid(str(error)) from None
 
 
-def _invalid(error: Exception) -> InvalidInput:
-    text = " ".join(str(error).split())  # An unknown field's name is quoted in full, whatever it holds.
+def _invalid(cause: str) -> InvalidInput:
+    text = " ".join(cause.split())  # An unknown field's name is quoted in full, whatever it holds.
     return InvalidInput(text if len(text) <= 300 else f"{text[:297]}...")

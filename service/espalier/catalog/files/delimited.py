@@ -155,7 +155,7 @@ def _read_body(
         row += len(batch)
         if set(map(len, batch)) != {width} or header in batch:
             is_data = np.array(
-                [_is_data(path, *pair, header, width) for pair in zip(rows, batch, strict=True)]
+                [_is_data(path, *pair, header, width) for pair in zip(rows.tolist(), batch, strict=True)]
             )
             batch = [record[:width] for record, data in zip(batch, is_data, strict=True) if data]
             skipped += rows[~is_data].tolist()
