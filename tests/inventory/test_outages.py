@@ -8,11 +8,7 @@ import pytest
 from espalier.errors import InvalidInput, StoreUnavailable
 from espalier.inventory import redis_log
 from espalier.inventory.settings import BuildPolicy
-from tests.inventory.workers import ALL, Site, eventually, new_item
-
-
-def hide(id):
-    return {"id": id, "available": False}
+from tests.inventory.workers import ALL, Site, eventually, hide, new_item
 
 
 def at_once(site, *commands):
@@ -131,7 +127,7 @@ def test_a_redis_restored_from_an_older_copy_takes_nothing_back(own_redis, tmp_p
 def test_a_builder_that_knows_less_than_a_worker_does_not_undo_its_changes(own_redis):
     worker, rival = own_redis.worker(), own_redis.store()
     worker.change(hide("A"))
-    with worker.engine:  # Holds the worker back, so that the builder comes first.
+    with worker.held_back():
         own_redis.client.flushall()
         own_redis.builder().step()
         assert len(rival.folder.published()) == 2
@@ -159,7 +155,7 @@ def test_an_entry_that_nobody_read_is_a_gap_and_later_ones_apply(on_redis, loss)
 
 def test_a_worker_that_falls_behind_the_builders_trim_loads_a_newer_version(on_redis):
     worker, builder = on_redis.worker(), on_redis.builder(BuildPolicy(debounce=0))
-    with worker.engine:
+    with worker.held_back():
         for id in "GHIJ":
             on_redis.store().log.append({"id": id, "available": "true", "_sid": str(new_item(id)["_sid"])})
             last = on_redis.xadd(id="A", price=ord(id))

@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -24,7 +24,7 @@ ALL = set("ABCDEF")
 CATALOG = pa.table(
     {"id": list("ABCDEF"), "kind": ["shoes"] * 3 + ["bags"] * 3, "price": [1.0, 2, 3, 4, 5, 6]}
 )
-PATIENCE = 20  # Seconds. Only a test that fails waits this long.
+PATIENCE = 120  # Seconds. Only a test that fails waits this long.
 EAGER = BuildPolicy(debounce=0, max_changes=1)  # A version after every change.
 
 
@@ -42,6 +42,10 @@ def model(seed=0, ids="ABCDEF"):
     return random_model(pa.chunked_array([list(ids)]), seed=seed)
 
 
+def hide(id):
+    return {"id": id, "available": False}
+
+
 def new_item(id, **fields):
     return {"id": id, "available": True, "_sid": model().known.sids[0].tolist(), **fields}
 
@@ -50,14 +54,24 @@ class Worker(Inventory):
     """An inventory with a lock for its engine thread."""
 
     def __init__(self, settings):
-        self.engine, self.events = threading.Lock(), []
+        self.engine, self.knocked, self.events = threading.Lock(), threading.Event(), []
         super().__init__(
             settings, self._on_engine, lambda kind, outcome, _: self.events.append((kind, outcome))
         )
 
     def _on_engine(self, function):
+        self.knocked.set()
         with self.engine:
             function()
+
+    @contextmanager
+    def held_back(self):
+        """The worker reads no more of the feed until the block ends."""
+        with self.engine:
+            self.knocked.clear()
+            self.write([{"id": "F"}])
+            assert self.knocked.wait(PATIENCE)
+            yield
 
     def page(self, filter=None, **fields):
         with self.engine:

@@ -47,6 +47,7 @@ class Placement:
 class Model(ABC):
     """A retriever, loaded on one device. It never changes, so versions of the catalog share it."""
 
+    ids: pa.Array  # The items that it was made for.
     vocab_sizes: tuple[int, ...]  # Codes per SID level: level d holds codes in [0, vocab_sizes[d]).
     window: int  # How many of a history's newest items it reads.
     sid_map: str  # A digest of what the codes mean. Models that share it can share SIDs.

@@ -49,7 +49,7 @@ class CheckpointModel(Model):
         codes: Ints,
     ) -> None:
         """Item `ids[i]` has the SID `codes[i]`. The head starts out dense."""
-        self._checkpoint, self._form, self._ids, self._codes = checkpoint, form, ids, codes
+        self._checkpoint, self._form, self.ids, self._codes = checkpoint, form, ids, codes
         self.layout, self.scoring = layout, scoring
         self.sids = layout.with_ending(codes)
         self.vocab_sizes = tuple(map(len, layout.tokens))
@@ -69,7 +69,7 @@ class CheckpointModel(Model):
 
     def place(self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None) -> Placement:
         """A checkpoint does not hold the quantiser that made its SIDs, so a new item needs a given one."""
-        inputs = pc.index_in(items["id"], value_set=self._ids).fill_null(-1).to_numpy().astype(np.int32)
+        inputs = pc.index_in(items["id"], value_set=self.ids).fill_null(-1).to_numpy().astype(np.int32)
         sids, new = self.sids[inputs], inputs < 0
         sids[new] = -1 if given is None else self.layout.with_ending(given[new])
         return Placement(sids, inputs, np.zeros((0, 0), np.float32))
@@ -85,7 +85,7 @@ class CheckpointModel(Model):
         with new_folder(path, KIND) as draft:
             library.copy_checkpoint(self._checkpoint, draft)
             levels = {str(level): np.ascontiguousarray(codes) for level, codes in enumerate(self._codes.T)}
-            feather.write_feather(pa.table({"id": self._ids, **levels}), draft / "sids.arrow")
+            feather.write_feather(pa.table({"id": self.ids, **levels}), draft / "sids.arrow")
             (draft / "layout.json").write_text(json.dumps(asdict(self.layout)))
             tensors = {name: tensor.contiguous() for name, tensor in self.head.tensors().items()}
             (draft / "head.safetensors").write_bytes(safetensors.torch.save(tensors))

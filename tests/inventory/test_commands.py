@@ -1,0 +1,163 @@
+"""`espalier feed` and `espalier versions`, against a running worker."""
+
+import json
+from contextlib import closing
+
+import pyarrow.parquet as pq
+import pytest
+from typer.testing import CliRunner
+
+from espalier import RecommendRequest
+from espalier.cli.main import build_app
+from espalier.errors import Conflict, InvalidInput, NotFound, NotReady
+from tests.inventory.workers import ALL, CATALOG, Site, eventually, hide
+from tests.support.redis import RedisServer, free_port
+from tests.support.server import Server
+
+SEED = "id,kind,price\nA,shoes,1\nB,shoes,2\nC,shoes,3\nD,bags,4\nE,bags,5\nF,bags,6\n"
+
+
+class Shop:
+    def __init__(self, site, server):
+        self.site, self.url, self.client = site, server.url, site.enter_context(server.client())
+
+    def run(self, *arguments):
+        command = [*map(str, arguments), "--url", self.url]
+        result = CliRunner().invoke(build_app(command), command, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    def push(self, text, *flags, name="push.csv"):
+        (file := self.site.folder / name).write_text(text)
+        return self.run("feed", "push", file, *flags)
+
+    def catalog(self, *flags):
+        rows = map(json.loads, self.run("feed", "export", *flags).splitlines())
+        return {row.pop("id"): row for row in rows}
+
+    def served(self, filter=None):
+        return {item.id for item in self.client.recommend(RecommendRequest(filter=filter)).items}
+
+    def logged(self):
+        return self.site.client.xinfo_stream(self.site.feed)["entries-added"]
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("commands")
+    pq.write_table(CATALOG, folder / "items.parquet")
+    with RedisServer(folder / "redis", durable=False) as redis, Site(folder, redis) as site:
+        seed = "--model", site.model_path(), "--items", folder / "items.parquet"
+        with Server(folder, *seed, "--redis", redis.url, "--namespace", site.settings.namespace) as server:
+            yield Shop(site, server)
+
+
+@pytest.fixture
+def shop(running):
+    """With the seed's catalog again."""
+    running.push(SEED, "--replace", "--force")
+    running.client.activate(running.client.status().version)
+    assert running.served() == ALL
+    return running
+
+
+def test_a_push_sets_only_what_its_file_names(shop):
+    assert "2 changed" in shop.push("SKU;Price\nA;9,5\nB;\n")
+    shop.push('{"id": "C", "available": false}\n{"id": "D", "_delete": true}\n', name="push.jsonl")
+    assert shop.served() == set("ABEF") and shop.served("price = 9.5 AND kind = 'shoes'") == {"A"}
+    catalog = shop.catalog()
+    assert "D" not in catalog and catalog["C"]["price"] == 3 and catalog["B"].get("price") is None
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "error", "message"),
+    [
+        ("id,price\nA,7\nB,cheap\n", [], InvalidInput, "'cheap'"),
+        ("id,prize\nA,7\n", [], InvalidInput, "did you mean 'price'"),
+        ("id,price\nA,7\n", ["--types", "price=text"], InvalidInput, "only `feed push --replace`"),
+        ("id,price,_as_of\nA,7,\nB,7,2999-01-01\n", [], InvalidInput, "five minutes ahead"),
+        (SEED + "G,bags,cheap\n", ["--replace"], InvalidInput, "'cheap'"),
+        (SEED.replace("F,bags,6\n", ""), ["--replace"], Conflict, "would remove 1 of 6"),
+    ],
+    ids=["value", "attribute", "retype", "future", "replace", "removal"],
+)
+def test_a_file_with_a_fault_sends_nothing(running, text, flags, error, message):
+    running.push(SEED, "--replace", "--force")
+    logged = running.logged()
+    with pytest.raises(error, match=message):
+        running.push(text, *flags, "--batch-size", 1)
+    assert running.logged() == logged
+
+
+def test_a_replace_sends_only_the_differences_and_adds_attributes(shop):
+    logged = shop.logged()
+    assert shop.push(SEED, "--replace") == "Nothing to change.\n"
+    text = "id,kind,price,size\nA,shoes,1,9\nB,shoes,20,\nC,shoes,3,\nD,bags,4,\nE,bags,5,\nG,bags,7,\n"
+    said = shop.push(text, "--replace", "--max-removed", 0.2, "--dry-run")
+    assert "New attribute: size (number)" in said and "1 added, 2 changed, 1 removed" in said
+    assert shop.logged() == logged
+    shop.push(text, "--replace", "--max-removed", 0.2)
+    ((_, entry),) = shop.site.client.xrevrange(shop.site.feed, count=1)
+    assert json.loads(entry["_batch"]) == [
+        {"id": "A", "size": 9},
+        {"id": "B", "price": 20},
+        {"id": "G", "available": True, "kind": "bags", "price": 7},
+        {"id": "F", "_delete": True},
+    ]
+    assert shop.served("size = 9") == {"A"} and shop.client.item("G").state == "pending"
+    assert "Retyped attribute: size (text)" in shop.push(text, "--replace", "--types", "size=text")
+    assert shop.served("size = '9'") == {"A"}
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_an_export_of_an_earlier_version_undoes_a_bad_feed_and_keeps_todays_stock(shop, suffix):
+    good, version = shop.catalog(), shop.client.status().version
+    shop.push(
+        "id,kind,price\nA,junk,0\nB,junk,0\nC,junk,0\nD,junk,0\nE,junk,0\nZ,junk,0\n", "--replace", "--force"
+    )
+    shop.client.write_items([hide("A")])
+    file = shop.site.folder / f"good.{suffix}"
+    shop.run("feed", "export", "--version", version, "--out", file)
+    shop.run("feed", "push", file, "--replace", "--keep-availability", "--force")
+    assert shop.catalog() == good | {"A": good["A"] | {"available": False}}
+    assert shop.served() == ALL - {"A"}
+
+
+def test_a_replace_closes_a_gap_but_not_without_the_stock(shop):
+    shop.site.client.flushall()
+    eventually(lambda: shop.client.status().feed_gap)
+    assert "stays open" in shop.push(SEED, "--replace", "--keep-availability")
+    assert shop.client.status().feed_gap
+    assert "closed the feed gap" in shop.push(SEED, "--replace")
+    with closing(shop.site.worker()) as late:
+        assert not shop.client.status().feed_gap and not late.status().feed_gap
+
+
+def test_a_model_is_published_listed_rolled_back_and_activated(shop):
+    first = shop.client.status()
+    said = shop.run("versions", "publish", "--model", shop.site.model_path(1))
+    second = shop.client.status()
+    assert second.model != first.model and f"Serving version {second.version}: model {second.model}" in said
+    starred, earlier = shop.run("versions", "list").splitlines()[1:3]
+    assert starred.split()[:2] == ["*", str(second.version)] and first.model in earlier
+    shop.client.write_items([hide("A")])
+    assert first.model in shop.run("versions", "rollback")
+    assert second.model in shop.run("versions", "activate", second.version)
+    assert json.loads(shop.run("versions", "list", "--json"))["versions"][0]["active"]
+    assert shop.served() == ALL - {"A"}
+
+    with pytest.raises(Conflict, match="cannot place 1 of 5"):
+        shop.run("versions", "publish", "--model", shop.site.model_path(2, "ABCDE"))
+    with pytest.raises(InvalidInput, match="not a model folder"):
+        shop.run("versions", "publish", "--model", shop.site.folder)
+    with pytest.raises(InvalidInput, match="holds no store"):
+        shop.run("versions", "publish", "--model", shop.site.model_path(), "--data-dir", shop.site.folder)
+    with pytest.raises(NotFound, match="no version 999"):
+        shop.run("versions", "activate", 999)
+    assert shop.client.status().model == second.model
+
+
+def test_a_service_that_is_not_there_is_named():
+    command = ["versions", "list", "--url", f"http://127.0.0.1:{free_port()}"]
+    with pytest.raises(NotReady, match=r"cannot reach http://127\.0\.0\.1"):
+        CliRunner().invoke(build_app(command), command, catch_exceptions=False)
