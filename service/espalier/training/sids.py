@@ -4,10 +4,6 @@ import math
 import warnings
 
 import numpy as np
-from scipy import sparse
-from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import pairwise_distances_argmin
 
 from espalier.arrays import Floats, Ints
 from espalier.errors import InvalidInput
@@ -31,6 +27,9 @@ def plan_codes(items: int) -> tuple[int, ...]:
 
 def make_sids(features: Floats, seed: int) -> Ints:
     """A distinct SID for each row of `features`, which are overwritten by their residuals."""
+    from sklearn.cluster import KMeans  # Here, so that a bare GPU host can make a random model.
+    from sklearn.exceptions import ConvergenceWarning
+
     plan = plan_codes(len(features))
     rng = np.random.default_rng(seed)
     if not features.shape[1]:
@@ -60,6 +59,9 @@ def complete_sids(given: Ints, features: Floats) -> Ints:
 
     SIDs come out equally long, and at least two codes long: a short one goes on with an end code.
     """
+    from scipy import sparse
+    from sklearn.metrics import pairwise_distances_argmin
+
     missing = given[:, 0] < 0
     if missing.all():
         raise InvalidInput("none of the items has one of the given SIDs; do the item IDs match?")

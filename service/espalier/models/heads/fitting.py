@@ -1,7 +1,6 @@
 """Building the bounded heads, once, when a model is imported."""
 
 import torch
-from sklearn.cluster import MiniBatchKMeans
 from torch import Tensor
 
 from espalier.models.heads.avx2 import BLOCK, TILE
@@ -18,6 +17,8 @@ def fit_clusters(
     layer: OutputLayer, always: Tensor, epsilon: float, clusters: int, *, spherical: bool = False
 ) -> ClusterHead:
     """Group the rows other than `always` by k-means: on their directions alone if `spherical`."""
+    from sklearn.cluster import MiniBatchKMeans  # Here, so that a bare GPU host can fit the int8 head.
+
     rest = _other_rows(layer, always)
     points = layer.weight[rest].cpu()
     if spherical:
