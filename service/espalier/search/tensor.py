@@ -56,7 +56,7 @@ class TensorKernel(Kernel):
         reached = [np.empty((3, 0))] * len(queries)
         pruned = np.full(len(queries), -np.inf, np.float32)
         for group in self._groups(reach.widths):
-            batch = self._batch(group, queries, constraints, reach)
+            batch = self.batch(group, queries, constraints, reach)
             plain = all(_unconstrained(queries[number]) for number in group)
             beams = TensorBeams(self, batch, int(reach.widths[group].max()), decoder.normalized, plain)
             decode(self.trie, decoder, beams)
@@ -80,7 +80,7 @@ class TensorKernel(Kernel):
             groups += [members[start : start + most] for start in range(0, len(members), most)]
         return groups
 
-    def _batch(
+    def batch(
         self, group: Ints, queries: Sequence[Query], constraints: Constraints, reach: Pass
     ) -> TensorBatch:
         lengths = np.diff(constraints.offsets)[group]
