@@ -1,6 +1,7 @@
 """`espalier demo`."""
 
 import json
+import secrets
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -8,16 +9,37 @@ from typing import Annotated
 import typer
 
 _KIND = "demo shop"
+_SCOPES = {"storefront": ["query"], "operator": ["query", "users", "write", "admin"]}
 
 
 def command(
     folder: Annotated[Path, typer.Option(help="Where the shop's files, model and store go.")] = Path(
         "espalier-demo"
     ),
+    size: Annotated[
+        int, typer.Option(envvar="ESPALIER_DEMO_SIZE", min=100, help="The number of items in a new shop.")
+    ] = 2000,
+    epochs: Annotated[
+        int, typer.Option(envvar="ESPALIER_DEMO_EPOCHS", min=1, help="How long its model trains.")
+    ] = 8,
+    prepare: Annotated[
+        bool, typer.Option("--prepare", help="Make the shop and a keys.json for `serve`, and do not serve.")
+    ] = False,
     http_port: Annotated[int, typer.Option(envvar="ESPALIER_HTTP_PORT", min=0, max=65535)] = 8080,
     grpc_port: Annotated[int, typer.Option(envvar="ESPALIER_GRPC_PORT", min=0, max=65535)] = 50051,
 ) -> None:
     """Make up a shop, train a model on it, and serve it. A second run picks up where the first left off."""
+    shop = folder / "shop"
+    if not shop.exists():
+        _make_shop(shop, size, epochs)
+    if prepare:
+        _make_keys(folder / "keys.json")
+        typer.echo(f"The shop is in {shop}, and its keys are in {folder / 'keys.json'}.")
+    else:
+        _serve(shop, str(folder / "store"), http_port, grpc_port)
+
+
+def _serve(shop: Path, store: str, http_port: int, grpc_port: int) -> None:
     import torch
 
     from espalier.api import logs
@@ -30,9 +52,6 @@ def command(
     from espalier.serving.limits import Limits
     from espalier.serving.service import Service
 
-    shop, store = folder / "shop", str(folder / "store")
-    if not shop.exists():
-        _make_shop(shop)
     history = read_manifest(shop, _KIND, 1, verify=False)["history"]
     typer.echo("Starting the service. The first start compiles its kernels.", err=True)
     logs.configure("warning")
@@ -43,15 +62,16 @@ def command(
     serve(service, Keys(), network, lambda url: typer.echo(_welcome(url, shop, history)))
 
 
-def _make_shop(path: Path) -> None:
+def _make_shop(path: Path, size: int, epochs: int) -> None:
     import pyarrow.csv
 
     from espalier.catalog.files import write_items
     from espalier.folders import new_folder, write_manifest
     from espalier.training.fit import train
+    from espalier.training.settings import Settings
     from espalier.training.synthetic import make_shop
 
-    shop = make_shop()
+    shop = make_shop(items=size, users=2 * size)
     typer.echo(
         f"Training on a made-up shop: {len(shop.items):,} items, {len(shop.events):,} events.", err=True
     )
@@ -60,8 +80,19 @@ def _make_shop(path: Path) -> None:
         pyarrow.csv.write_csv(
             shop.events.rename_columns(["user_id", "item_id", "time"]), draft / "events.csv"
         )
-        train(shop.events, shop.items).save(draft / "model")
+        train(shop.events, shop.items, Settings(epochs=epochs)).save(draft / "model")
         write_manifest(draft, _KIND, 1, {"history": shop.events["item"][:2].to_pylist()})
+
+
+def _make_keys(path: Path) -> None:
+    """Keys that are there stay, since clients hold them."""
+    if path.exists():
+        return
+    keys = [{"name": name, "key": secrets.token_hex(24), "scopes": can} for name, can in _SCOPES.items()]
+    draft = path.with_suffix(".draft")
+    draft.touch(mode=0o600)
+    draft.write_text(json.dumps(keys, indent=1) + "\n")
+    draft.rename(path)
 
 
 def _welcome(url: str, shop: Path, history: list[str]) -> str:

@@ -1,0 +1,10 @@
+# docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build --detach
+services:
+  worker:
+    build: {target: cuda}
+    environment:
+      ESPALIER_DEVICE: cuda  # Not auto: a missing GPU should be an error.
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]

@@ -1,0 +1,1 @@
+"""Load tests that check their answers. docs/operations.md says how to run them."""
