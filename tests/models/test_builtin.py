@@ -179,7 +179,9 @@ def test_a_very_sure_model_still_gives_every_item_a_finite_score(decoder):
     model = model_of("three group levels")
     network = copy.deepcopy(model.network)
     network.code_output.weight *= 1000
-    sure = BuiltinModel(network, replace(model.known, vectors=100 * model.known.vectors), model.content, "", {})
+    sure = BuiltinModel(
+        network, replace(model.known, vectors=100 * model.known.vectors), model.content, "", {}
+    )
     found = scores(sure, sure.place(SHOP), HISTORIES, decoder)
     assert np.isfinite(found).all()
     assert found.max() <= 1e-4

@@ -61,6 +61,7 @@ def command(
     from espalier.serving.devices import choose_device
     from espalier.training.events import Split
     from espalier.training.fit import train
+    from espalier.training.keeper import Keeper
     from espalier.training.settings import Settings
 
     check_replaceable(out, KIND)
@@ -76,26 +77,21 @@ def command(
         embedding_column=embedding_column and snake_case(embedding_column),
     )
     log, catalog = read_events(events, files), read_items(items, files) if items else None
-    saved = []
-
-    def save(model: "BuiltinModel") -> None:
-        model.save(out)
-        saved.append(model.record["epoch"])
-
+    keeper = Keeper(out)
     try:
-        with progress_bars() as progress:
+        with keeper.interruptible(), progress_bars() as progress:
             model = train(
-                log, catalog, settings, origin=origin, device=device, progress=progress, on_best=save
+                log, catalog, settings, origin=origin, device=device, progress=progress, on_best=keeper.save
             )
     except KeyboardInterrupt:
-        kept = f"{out} holds the best model so far, from epoch {saved[-1]}" if saved else "no epoch had ended"
-        typer.echo(f"Interrupted: {kept}.", err=True)
+        kept = f"{out} holds the best model so far, from epoch {keeper.epoch}"
+        typer.echo(f"Interrupted: {kept if keeper.epoch else 'no epoch had ended'}.", err=True)
         raise typer.Exit(130) from None
     figures = "".join(
         f", validation {name} {value:.4f}" for name, value in model.record.get("validation", {}).items()
     )
     sizes = f"{len(model.known.ids):,} items, {model.record['events']:,} events"
-    typer.echo(f"Wrote {out}: {sizes}, epoch {saved[-1]}{figures}.")
+    typer.echo(f"Wrote {out}: {sizes}, epoch {keeper.epoch}{figures}.")
 
 
 def progress_bars() -> "Progress":

@@ -111,7 +111,9 @@ def divide(events: Events, split: Split | None) -> Division:
     else:
         test, validation = np.zeros((2, len(events)), bool)
         lasts = np.flatnonzero((after == 0) & (before > 0))
-        validation[sample(lasts, min(int(_SPARED_SHARE * len(lasts)), _MAX_SPARED))] = True
+        # By their hashes, so that a refresh does not validate on events that an earlier run learned.
+        lasts = lasts[np.argsort(_mix(events.fingerprints[lasts]))]
+        validation[lasts[: min(int(_SPARED_SHARE * len(lasts)), _MAX_SPARED)]] = True
     return Division(
         ~(test | validation), np.flatnonzero(validation & (before > 0)), np.flatnonzero(test & (before > 0))
     )

@@ -42,6 +42,10 @@ def train(
 ) -> BuiltinModel:
     """The best model of a run, on the CPU. `on_best` gets each that is the best so far, and last this one."""
     progress = progress or Progress(disable=True)
+    earlier = origin.record if isinstance(origin, BuiltinModel) else {}
+    settings = settings.following(Settings.of(earlier))
+    if items is None and isinstance(origin, BuiltinModel):
+        items = pa.table({"id": origin.known.ids.cast(pa.string())})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
         task = progress.add_task("Making SIDs", total=None)
@@ -51,7 +55,6 @@ def train(
         validation = _Validation(start.model, everything, sample(cases, plan_validation(training)))
         progress.remove_task(task)
 
-        earlier = origin.record if isinstance(origin, BuiltinModel) else {}
         record = {
             "settings": asdict(settings),
             "events": len(training),

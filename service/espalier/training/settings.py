@@ -25,6 +25,12 @@ class Settings:
         stored = cls(**record.get("settings", {}))
         return replace(stored, split=stored.split and Split(stored.split))
 
+    def following(self, earlier: Self) -> Self:
+        """With the content columns of an earlier run, unless these settings name their own."""
+        if self.text_columns is not None or self.embedding_column:
+            return self
+        return replace(self, text_columns=earlier.text_columns, embedding_column=earlier.embedding_column)
+
 
 def plan_window(events: Events) -> int:
     """Long enough for the whole history of nine events in ten, within bounds that keep requests quick."""

@@ -34,7 +34,10 @@ def begin(events: Events, settings: Settings, origin: SidMap | BuiltinModel | No
     """Items keep the SIDs of `origin`, and if that is a model, all that it has learned."""
     catalog = events.catalog
     ids = catalog["id"].combine_chunks().cast(pa.large_string())
-    content = Content.fit(catalog, _source(catalog, settings))
+    if isinstance(origin, BuiltinModel) and catalog.column_names == ["id"]:
+        content = origin.content.take(_rows(ids, origin.known.ids))
+    else:
+        content = Content.fit(catalog, _source(catalog, settings))
     features = describe_content(content, catalog, settings.seed)
     sids = _sids(ids, describe_for_sids(features, events, settings.seed), origin, settings.seed)
     order = np.lexsort(sids.T[::-1])
@@ -75,13 +78,18 @@ def _sids(ids: pa.Array, features: Floats, origin: SidMap | BuiltinModel | None,
         listed, codes = origin.known.ids, origin.known.sids
     else:
         listed, codes = pa.array(origin.ids, pa.large_string()), origin.codes
-    rows = pc.index_in(ids, listed).fill_null(-1).to_numpy()
+    rows = _rows(ids, listed)
     return complete_sids(np.where(rows[:, None] < 0, -1, codes[rows]), features)
+
+
+def _rows(ids: pa.Array, listed: pa.Array) -> Ints:
+    """Where each of `ids` is listed, or -1."""
+    return np.asarray(pc.index_in(ids, listed).fill_null(-1))
 
 
 def _inherit_vectors(known: KnownItems, earlier: KnownItems) -> None:
     """An item starts as it was, and a new one as the most similar item that is not new."""
-    rows = pc.index_in(known.ids, earlier.ids).fill_null(-1).to_numpy()
+    rows = _rows(known.ids, earlier.ids)
     choices = np.column_stack([rows, np.where(known.similarity > 0, rows[known.lookalikes], -1)])
     rows = choices[np.arange(len(rows)), (choices >= 0).argmax(1)]
     found = rows >= 0

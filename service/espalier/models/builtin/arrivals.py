@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from espalier.arrays import Floats, Ints
+from espalier.errors import Damaged
 from espalier.models.base import Placement
-from espalier.models.builtin.content import MAX_TERMS, Content, Rows
+from espalier.models.builtin.content import LEAST_WEIGHT, MAX_TERMS, Content, Rows
 from espalier.models.builtin.items import LOOKALIKES, SPARE_SHARES, KnownItems
 from espalier.models.builtin.network import Network
 
@@ -66,6 +67,7 @@ def spare_sids(known: KnownItems, anchors: Ints, taken: Ints) -> Ints:
 
 
 def link(placement: Placement, known: KnownItems, content: Content, network: Network) -> Links:
+    _check(placement, len(known.sids), len(content.vocabulary))
     new = np.flatnonzero(placement.inputs <= -2)
     profiles = placement.vectors[-2 - placement.inputs[new]].view(_PROFILE)[:, 0]
     items = placement.inputs.astype(np.int32)
@@ -93,6 +95,20 @@ def link(placement: Placement, known: KnownItems, content: Content, network: Net
     sids = np.ascontiguousarray(placement.sids, np.int32).view()
     sids.flags.writeable = False  # As a memory-mapped placement is, so that kernels compile once.
     return Links(items, sids, list_of_row, list_sids, list_likeness)
+
+
+def _check(placement: Placement, known: int, vocabulary: int) -> None:
+    """A placement is stored apart from its model, and kernels follow its indexes unchecked."""
+    if placement.inputs.max(initial=-1) >= known or placement.vectors.shape[1] != PROFILE_WIDTH:
+        raise Damaged("the index's placement was not made by this model")
+    profiles = np.ascontiguousarray(placement.vectors).view(_PROFILE)[:, 0]
+    neighbours, terms, weights = profiles["neighbours"], profiles["terms"], profiles["weights"]
+    if not (
+        ((neighbours >= 0) & (neighbours < known)).all()
+        and ((terms >= 0) & (terms < vocabulary)).all()
+        and ((weights == 0) | (weights >= LEAST_WEIGHT)).all()
+    ):
+        raise Damaged("a new item in the index refers to an item or a term that the model lacks")
 
 
 def _pairs(profiles: np.ndarray, content: Content, known: int) -> tuple[Ints, Ints, Floats]:

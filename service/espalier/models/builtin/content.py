@@ -23,6 +23,7 @@ _BETWEEN_NUMBERS = r"[\s,;|\[\]]+"
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"  # Scripts in which each character is a term.
 _DIRECTIONS, _DIRECTIONS_KEPT = 2048, 32  # An embedding's terms are the fixed directions that it is nearest.
+LEAST_WEIGHT = 1e-12  # The search takes a product of 0 to mean that it has not met an item yet.
 _CHUNK = 20_000
 
 
@@ -111,6 +112,8 @@ class Content:
     def check(self, items: int) -> None:
         """Raise ValueError unless the search kernel can read these arrays safely."""
         starts, columns, weights = self.known
+        if [starts.dtype, columns.dtype, weights.dtype] != [np.int64, np.int32, np.float32]:
+            raise ValueError("the items' terms have the wrong type")
         if (
             len(starts) != items + 1
             or (np.diff(starts, prepend=0) < 0).any()
@@ -122,6 +125,12 @@ class Content:
             or ((columns < 0) | (columns >= len(self.vocabulary))).any()
         ):
             raise ValueError("a term is not in the vocabulary")
+        if not ((weights >= LEAST_WEIGHT).all() and (self.rarity > 0).all()):
+            raise ValueError("a term has no weight")
+        if not all(isinstance(name, str) for name in self.source.text_columns):
+            raise ValueError("a text column has no name")
+        if self.directions.shape != (self.source.embedding_width, _DIRECTIONS):
+            raise ValueError("the directions do not fit the embedding")
 
     def vectors(self, items: pa.Table) -> Rows:
         uses = [self.source.terms(chunk, self.directions) for chunk in _chunks(items)]
@@ -148,8 +157,8 @@ class Content:
         return np.take_along_axis(items, others, 1), np.take_along_axis(cosines, others, 1)
 
     def take(self, rows: Ints) -> Self:
-        """With the known items in another order."""
-        lengths = np.diff(self.known.starts)[rows]
+        """With these of the known items, in this order. Row -1 is an item with no content."""
+        lengths = np.append(np.diff(self.known.starts), 0)[rows]
         starts = np.append(0, lengths.cumsum())
         cells = np.arange(starts[-1]) + (self.known.starts[rows] - starts[:-1]).repeat(lengths)
         return replace(self, known=Rows(starts, self.known.columns[cells], self.known.weights[cells]))

@@ -105,7 +105,7 @@ def _score_level(
                 log_generated = (
                     roots[prefix[0]] - roots_total + _log_chance(head, state, prefix, hidden, scratch)
                 )
-            scale = math.exp(-log_generated)
+            scale = math.exp(min(-log_generated, 600.0))  # Any more could overflow, and changes nothing.
             for code in reached[:count]:
                 logs[code] = unit + math.log(math.exp(logs[code] - unit) + scale * pointed[code])
                 total += scale * pointed[code]

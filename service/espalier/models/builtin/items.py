@@ -14,6 +14,7 @@ LOOKALIKES = 16  # For each item.
 # moved up by one, two or three strides. Each of these spare SIDs gets a share of the anchor's mass.
 SPARE_SHARES = (0.02, 0.0175, 0.015)
 WITH_SPARES = 1 + sum(SPARE_SHARES)
+MAX_CODE = 2**20 - 1
 # The least log-probability of a code, so that every SID has a finite score.
 FLOOR = -30.0
 
@@ -47,12 +48,18 @@ class KnownItems:
             or len(self.sids) != size
         ):
             raise ValueError("the item arrays differ in shape")
+        types = [
+            array.dtype for array in (self.sids, self.lookalikes, self.vectors, self.biases, self.similarity)
+        ]
+        if types != [np.int32] * 2 + [np.float32] * 3:
+            raise ValueError("an item array has the wrong type")
         if self.lookalikes.min() < 0 or self.lookalikes.max() >= size:
             raise ValueError("a lookalike is not an item")
         if (
             self.sids.min() < 0
             or self.sids.shape[1] <= len(shape.group_codes)
             or self.free_sid[0] >= shape.group_codes[0]
+            or self.sids.max() > MAX_CODE
         ):
             raise ValueError("the SIDs do not fit the network")
         if (np.diff(self.groups(shape.group_codes)[1]) <= 0).any():

@@ -1,6 +1,7 @@
 """The built-in retriever as a model: placing items, reading histories, and its folder."""
 
 import json
+import shutil
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -44,7 +45,7 @@ class BuiltinModel(Model):
         half: bool = False,
     ) -> None:
         self.network = network.eval().requires_grad_(False)
-        self.known, self.content = known, content
+        self.known, self.ids, self.content = known, known.ids, content
         self.record = record  # How it was trained, as JSON.
         self.device, self.half = device, half
         self.sid_map, self.window = sid_map, network.shape.window
@@ -80,13 +81,11 @@ class BuiltinModel(Model):
     def encode(self, placement: Placement, histories: Sequence[Ints], exact: Sequence[bool]) -> Decoder:
         if self.device != "cpu" or self.half:
             return self.tensor_decoder(placement, histories)
-        return CpuDecoder(
-            self._cpu_weights, self.links(placement), [rows[-self.window :] for rows in histories]
-        )
+        return CpuDecoder(self._cpu_weights, self.links(placement), self._newest(histories))
 
     def tensor_decoder(self, placement: Placement, histories: Sequence[Ints]) -> Decoder:
         """As `encode`, in plain torch on any device."""
-        packed = pack_histories(self.links(placement), histories, self.window)
+        packed = pack_histories(self.links(placement), self._newest(histories), self.window)
         return DeferredDecoder(self._reader, packed, normalized=True)
 
     def links(self, placement: Placement) -> Links:
@@ -96,6 +95,9 @@ class BuiltinModel(Model):
             links = self._links[id(placement)] = link(placement, self.known, self.content, self.network)
             weakref.finalize(placement, self._links.pop, id(placement), None)
         return links
+
+    def _newest(self, histories: Sequence[Ints]) -> list[Ints]:
+        return [rows[-self.window :] for rows in histories]
 
     @cached_property
     def _reader(self) -> Reader:
@@ -116,10 +118,12 @@ class BuiltinModel(Model):
             | _pack(content.vocabulary),
         }
         with new_folder(path, KIND) as draft:
+            (draft / "training.json").write_text(json.dumps(self.record) + "\n")
             for name, arrays in files.items():
                 contiguous = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
                 save_file(contiguous, draft / f"{name}.safetensors")
-            (draft / "training.json").write_text(json.dumps(self.record) + "\n")
+                # The library leaves its files readable by their owner alone.
+                shutil.copymode(draft / "training.json", draft / f"{name}.safetensors")
             fields = {"shape": asdict(self.network.shape), "content": asdict(content.source)}
             write_manifest(draft, KIND, FORMAT, {"family": "builtin", "sid_map": self.sid_map, **fields})
 

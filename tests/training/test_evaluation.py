@@ -1,0 +1,70 @@
+"""Metrics against worked examples, and rankings against naive ones."""
+
+import numpy as np
+import pytest
+
+from espalier.catalog.table import ItemTable
+from espalier.engine.index import build_index
+from espalier.engine.recommend import recommend
+from espalier.engine.requests import Request
+from espalier.engine.snapshot import Snapshot
+from espalier.training import metrics
+from espalier.training.baselines import Baseline, by_popularity
+from espalier.training.events import Events
+from espalier.training.features import co_occurrence
+from espalier.training.ranking import Ranker
+from espalier.training.synthetic import make_shop
+from tests.support.shop import trained_shop
+
+
+def test_metrics_of_a_worked_example():
+    ranked = np.full((4, 20), -1)
+    ranked[:, :3] = [[0, 1, 2], [0, 1, 2], [0, 1, 3], [0, 1, 2]]
+    ranked[3, 14] = 9
+    result = metrics.summarise(ranked, np.array([0, 2, 2, 9]), np.arange(4), eligible=10)
+    assert [result[f"recall@{k}"] for k in (1, 5, 10, 20)] == [0.25, 0.5, 0.5, 0.75]
+    assert [result[f"ndcg@{k}"] for k in (1, 5, 10, 20)] == pytest.approx([1 / 4, 1.5 / 4, 1.5 / 4, 1.75 / 4])
+    assert result["coverage@10"] == 0.4
+
+
+def test_intervals_cover_the_truth_when_a_users_events_are_alike():
+    rng, users = np.random.default_rng(0), np.arange(200).repeat(10)
+    intervals = [
+        metrics.interval(rng.random(2000) < rng.beta(0.2, 0.8, 200)[users], users) for _ in range(400)
+    ]
+    assert 0.92 < np.mean([low < 0.2 < high for low, high in intervals]) < 0.98
+
+
+@pytest.mark.parametrize("filter_seen", [True, False])
+def test_a_baseline_ranks_as_a_dense_product_would(filter_seen):
+    events = Events.of(make_shop(items=200, users=40).events)
+    affinity, popular = co_occurrence(events), by_popularity(events, np.arange(len(events.catalog)) % 3 > 0)
+    cases = np.arange(0, len(events), 7)
+    for case, ranked in zip(
+        cases, Baseline(events, affinity, popular).rank(cases, 20, filter_seen, 0.99), strict=True
+    ):
+        history = events.history(case)
+        scores = 0.99 ** np.arange(len(history)) @ affinity.toarray()[history[::-1]]
+        allowed = [item for item in popular if not (filter_seen and item in history)]
+        expected = sorted(allowed, key=lambda item: -scores[item])[:20]
+        assert set(ranked) <= set(allowed)
+        np.testing.assert_allclose(scores[ranked], scores[expected], atol=1e-5)
+        assert ranked[scores[ranked] == 0].tolist() == [item for item in expected if scores[item] == 0]
+
+
+@pytest.mark.parametrize("filter_seen", [True, False])
+def test_rankings_are_the_pages_served_for_whole_histories(filter_seen):
+    shop = trained_shop()
+    one_user = shop.events[:150].set_column(0, "user", [["u"] * 150])
+    events, ids = Events.of(one_user, shop.items), shop.items["id"].to_numpy()
+    cases = np.array([1, 10, 149])
+    ranked = Ranker.of(shop.model, events, np.ones(len(ids), bool), "cpu").rank(
+        cases, 20, filter_seen=filter_seen
+    )
+
+    index = build_index(shop.model, ItemTable.from_arrow(shop.items.drop_columns("available")))
+    requests = [
+        Request(one_user["item"][:case].to_pylist(), 20, exclude_history=filter_seen) for case in cases
+    ]
+    pages = recommend(Snapshot(shop.model, index), requests).pages
+    assert ids[ranked.items].tolist() == [[item.id for item in page.items] for page in pages]
