@@ -81,10 +81,10 @@ def test_each_request_of_a_batch_reads_its_own_user(api, user):
     add(api, user, ["one"])
     add(api, f"{user}2", ["other"])
     requests = [{"user_id": f"{user}2"}, {}, {"user_id": user}]
-    while any(
-        page["notices"] for page in (pages := api.call("recommend_batch", requests=requests)["responses"])
-    ):
+    pages = api.call("recommend_batch", requests=requests)["responses"]
+    while any(page["notices"] for page in pages):
         by_user(api, user)
+        pages = api.call("recommend_batch", requests=requests)["responses"]
     assert [page["unknown_ids"] for page in pages] == [["other"], [], ["one"]]
 
 

@@ -23,6 +23,9 @@ async def recommend(service: Service, call: Call, asked: RecommendRequest) -> Pa
         request, notices = await _prepare(service, call, asked, deadline.seconds)
         page: Page = await service.batcher.submit(service.run_batch, request, cost_of(request), call)
     page.notices += notices
+    if asked.user_id is not None and request.scope is not None:  # A stored history may name hidden items.
+        named = {*asked.history, *asked.exclude, *(asked.candidates or ())}
+        page.unknown_ids = [id for id in page.unknown_ids if id in named]
     service.metrics.record_page(page)
     return page
 
