@@ -1,0 +1,269 @@
+"""A worker under steady requests and 1,000 stock changes a second, through 50 swaps; and builds at scale.
+
+The worker has one core. Redis, the load and the builder share another, and the builder rests while
+the load runs.
+"""
+
+import asyncio
+import gc
+import multiprocessing
+import os
+import statistics
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+import psutil
+import structlog
+import uvloop
+
+from benchmarks import harness, workloads
+from benchmarks.stock_traffic import Traffic, Window
+from espalier.catalog.table import ItemTable
+from espalier.inventory.build import Plan, build, building, seed
+from espalier.inventory.builder import Builder
+from espalier.inventory.cursor import Cursor
+from espalier.inventory.memory import release_freed
+from espalier.inventory.redis_log import RedisLog
+from espalier.inventory.replica import Reader
+from espalier.inventory.settings import BuildPolicy, Settings
+from espalier.inventory.store import Store
+from espalier.inventory.versions import number_of
+from espalier.models.base import Model
+from tests.support.redis import RedisServer
+from tests.support.server import Server
+
+K, SWAPS, CALLERS = 10, 50, 64
+ATTRIBUTES = ["available", "title", "brand", "price", "regions"]
+FILTERS = [None, "price < 60", "price < 60 AND 'DE' IN regions"]
+ON_DEMAND = BuildPolicy(max_changes=0, keep_versions=2, keep_hours=0)  # Every step builds.
+CORES = sorted(os.sched_getaffinity(0))
+
+Figures = dict[str, float]
+
+
+def unobserved(*_: object) -> None:
+    pass
+
+
+def quiet_log() -> None:
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+
+
+def ms(seconds: list[float], quantile: float) -> float:
+    return 1e3 * float(np.quantile(seconds, quantile))
+
+
+def new_item(model: Model, number: int) -> dict[str, str]:
+    """An untrained model knows no content, so the item brings its SID."""
+    return {"id": f"new-{number}", "available": "true", "_sid": str([0] * len(model.vocab_sizes))}
+
+
+class WatchedLog(RedisLog):
+    """Hands over just before each finished version goes live, so that no build runs under the load."""
+
+    around_publish: Callable[[int, Callable[[], bool]], None]
+
+    def publish(self, holder: str, parent: str, store_id: str, name: str, fields: Mapping[str, str]) -> bool:
+        publish = super().publish
+        self.around_publish(number_of(name), lambda: publish(holder, parent, store_id, name, fields))
+        return True
+
+
+def throughput(traffic: Traffic, run: Callable, rounds: int, seconds: float) -> Figures:
+    harness.progress("the peak, with and without changes")
+    run(traffic.closed_loop(CALLERS, seconds, changing=False))
+    rates: dict[bool, list[float]] = {False: [], True: []}
+    for _ in range(rounds):
+        for changing, measured in rates.items():
+            window = run(traffic.closed_loop(CALLERS, seconds, changing))
+            measured.append(len(window.answers) / window.seconds)
+    alone = run(traffic.closed_loop(1, seconds, changing=False))
+    return {
+        "peak_quiet_per_second": statistics.median(rates[False]),
+        "peak_changing_per_second": statistics.median(rates[True]),
+        "steady_per_second": len(alone.answers) / alone.seconds / 2,
+    }
+
+
+def swaps(
+    traffic: Traffic, run: Callable, settings: Settings, worker: psutil.Process, rate: float, seconds: float
+) -> Figures:
+    """Each version is built, waits through `seconds` of load, and is then published under the same load."""
+    harness.progress(f"{SWAPS} swaps")
+    quiet: list[Window] = []
+    swapping: list[Window] = []
+    memory: list[float] = []
+
+    def around_publish(number: int, publish: Callable[[], bool]) -> None:
+        end = perf_counter() + seconds
+        quiet.append(run(traffic.steady(rate, lambda: perf_counter() >= end)))
+        memory.append(worker.memory_info().rss / 2**20)
+        if not publish():
+            raise AssertionError(f"version {number} was not published")
+        swapping.append(run(traffic.steady(rate, lambda: traffic.version >= number and is_at_rest())))
+
+    def is_at_rest() -> bool:
+        """Freeing the old version is part of a swap, so the window goes on for a moment."""
+        if len(ends) == len(swapping):
+            ends.append(perf_counter() + 0.05)
+        return perf_counter() >= ends[-1]
+
+    ends: list[float] = []
+    store = Store(replace(settings, build=ON_DEMAND))
+    store.log = log = WatchedLog(settings.redis, settings.namespace)
+    log.around_publish = around_publish
+    builder = Builder(store, unobserved)
+    for _ in range(SWAPS):
+        builder.step()
+    if len(swapping) != SWAPS:
+        raise AssertionError(f"there were {len(swapping)} swaps")
+    run(asyncio.sleep(seconds))
+    memory.append(worker.memory_info().rss / 2**20)
+
+    figures = {"swap_seconds": statistics.median(window.seconds for window in swapping)}
+    for name, windows in (("quiet", quiet), ("swapping", swapping)):
+        latencies = [latency for window in windows for latency in window.latencies]
+        delays = [delay for window in windows for delay in window.delays]
+        for quantile, label in ((0.5, "p50"), (0.99, "p99")):
+            figures[f"request_{name}_{label}_ms"] = ms(latencies, quantile)
+            figures[f"visible_{name}_{label}_ms"] = ms(delays, quantile)
+    sent = sum(len(window.changes) for window in quiet + swapping)
+    return figures | {
+        "changes_per_second": sent / sum(window.seconds for window in quiet + swapping),
+        "rss_first_swap_mib": memory[1],
+        "rss_last_swap_mib": memory[-1],
+    }
+
+
+def time_to_new_item(traffic: Traffic, run: Callable, settings: Settings, model: Model, rounds: int) -> float:
+    """With a builder that runs freely, and its default debounce."""
+    harness.progress("new items")
+    builder, stop = Builder(Store(settings), unobserved), threading.Event()
+    builder.step()
+    thread = threading.Thread(target=builder.run, args=[stop])
+    thread.start()
+    try:
+        return statistics.median(
+            run(traffic.until_shown(new_item(model, number))) for number in range(rounds)
+        )
+    finally:
+        stop.set()
+        thread.join()
+
+
+def live(size: int, quick: bool) -> Figures:
+    harness.progress(f"a store of {size:,} items")
+    shop = workloads.made_up(size, ATTRIBUTES)
+    requests = [
+        {"history": history, "k": K, "beam": 32, "filter": FILTERS[number % len(FILTERS)]}
+        for number, history in enumerate(shop.histories[:300])
+    ]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        RedisServer(Path(folder, "redis"), durable=False) as redis,
+        asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
+    ):
+        shop.model.save(model := Path(folder, "model"))
+        settings = Settings(f"{folder}/data", redis.url, model=model, items=lambda: shop.items)
+        server = Server(folder, "--redis", redis.url, preexec_fn=lambda: os.sched_setaffinity(0, CORES[-1:]))
+        seed(Store(settings), unobserved)
+        with server:
+            traffic, run = Traffic(int(server.url.rpartition(":")[2]), redis.url, requests, K), runner.run
+            gc.disable()  # A collection in the driver would pass for a slow answer.
+            figures = throughput(traffic, run, *((3, 0.5) if quick else (7, 1.0)))
+            worker, rate = psutil.Process(server.process.pid), figures["steady_per_second"]
+            figures |= swaps(traffic, run, settings, worker, rate, 0.1 if quick else 0.5)
+            gc.enable()
+            figures["new_item_seconds"] = time_to_new_item(
+                traffic, run, settings, shop.model, 1 if quick else 3
+            )
+            run(traffic.close())
+    return figures | {
+        "pages_checked": traffic.pages,
+        "errors": traffic.errors,
+        "stale_items": traffic.stale_items(),
+    }
+
+
+def resident_mib(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
+
+
+def build_cost(size: int, rounds: int) -> Figures:
+    """Building in one new item, up to a published version on the disk. The model stays in memory."""
+    quiet_log()
+    shop = workloads.made_up(size, ATTRIBUTES)
+    keys = np.random.default_rng(0).integers(0, 2**63, size)
+    times, sorts, peaks = [], [], []
+    with tempfile.TemporaryDirectory() as folder:
+        store = Store(Settings(folder, build=ON_DEMAND))
+        store.model = lambda _: shop.model
+        reader = Reader(store, ItemTable.from_arrow(shop.items), Cursor(sid_map=shop.model.sid_map))
+        plan = Plan(reader, "", ("random",), "seed")
+        del reader
+        for number in range(1 + rounds):
+            release_freed()
+            Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
+            before, start = resident_mib("VmRSS"), perf_counter()
+            with building(store, unobserved) as holder:
+                replica = build(store, holder, plan)
+            times.append(perf_counter() - start)
+            peaks.append(resident_mib("VmHWM") - before)
+            sorts.append(harness.median_ms({"sort": keys.argsort}, 1)["sort"] / 1e3)
+            store.log.append(new_item(shop.model, number))
+            replica.reader.catch_up()
+            plan = Plan(replica.reader, replica.version.name, replica.version.models, "new items", replica)
+    if replica.version.indexed != size + rounds:
+        raise AssertionError(f"the last version has {replica.version.indexed:,} items")
+    return {
+        "seed_seconds": times[0],
+        "build_seconds": statistics.median(times[1:]),
+        "build_peak_extra_mib": statistics.median(peaks[1:]),
+        "sort_seconds": statistics.median(sorts),
+    }
+
+
+def builds(sizes: tuple[int, int], rounds: int) -> list[Figures]:
+    harness.progress(f"builds of {sizes[0]:,} and {sizes[1]:,} items")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as apart:
+        return list(apart.map(build_cost, sizes, [rounds] * 2))
+
+
+def main() -> None:
+    flags = harness.parser(__doc__)
+    flags.add_argument("--only", choices=["live", "builds"], help="run one half")
+    options = flags.parse_args()
+    size = 100_000 if options.quick else 1_000_000
+    harness.use_one_core()
+    quiet_log()
+    sections, ratios = {}, {}
+    if options.only != "live":
+        sizes = (size // 3, size * 10 // 3) if options.quick else (size, 10 * size)
+        small, large = builds(sizes, rounds=1 if options.quick else 2)
+        sections |= {f"build of {sizes[0]:,}": small, f"build of {sizes[1]:,}": large}
+        growth = {name: large[name] / small[name] for name in small}
+        ratios |= {
+            "build_growth_over_sort": growth["build_seconds"] / growth["sort_seconds"],
+            "build_memory_growth_over_items": growth["build_peak_extra_mib"] * sizes[0] / sizes[1],
+        }
+    if options.only != "builds":
+        got = sections["live"] = live(size, options.quick)
+        ratios |= {
+            "errors": got.pop("errors"),
+            "stale_items": got.pop("stale_items"),
+            "visible_over_request": got["visible_quiet_p99_ms"] / got["request_quiet_p50_ms"],
+            "p99_swapping_over_quiet": got["request_swapping_p99_ms"] / got["request_quiet_p99_ms"],
+            "throughput_changing_over_quiet": got["peak_changing_per_second"] / got["peak_quiet_per_second"],
+            "rss_last_over_first": got["rss_last_swap_mib"] / got["rss_first_swap_mib"],
+        }
+    harness.report(sections, ratios, options.json)
+
+
+if __name__ == "__main__":
+    main()
