@@ -9,7 +9,7 @@ import typer
 
 from espalier.errors import InvalidInput
 
-Command = Callable[..., None]
+Command = Callable[..., Any]
 
 
 class _Flag(NamedTuple):
@@ -53,12 +53,12 @@ def file_flags(*groups: Flags, environment: bool = False) -> Callable[[Command],
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def with_flags(**arguments: Any) -> None:
+        def with_flags(**arguments: Any) -> Any:
             from espalier.catalog.files import FileOptions
 
             given = {name: value for name in flags if (value := arguments.pop(name, None)) is not None}
             given["types"] = _parse_types(given.get("types", []))
-            command(**arguments, files=FileOptions(**given))
+            return command(**arguments, files=FileOptions(**given))
 
         own = [each for each in inspect.signature(command).parameters.values() if each.name != "files"]
         added = [_parameter(name, flag, environment) for name, flag in flags.items()]

@@ -14,7 +14,10 @@ from espalier.cli.file_options import ITEM_FLAGS, file_flags
 from espalier.serving.limits import Limits
 
 if TYPE_CHECKING:
+    from espalier.api.keys import Keys
+    from espalier.api.server import Network
     from espalier.catalog.files import FileOptions
+    from espalier.serving.service import Service
 
 
 class Level(StrEnum):
@@ -29,7 +32,7 @@ def flag(name: str, help: str, panel: str, **options: Any) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=help, rich_help_panel=panel, **options)
 
 
-def _limit_flags(function: Callable[..., None]) -> Callable[..., None]:
+def _limit_flags(function: Callable[..., Any]) -> Callable[..., Any]:
     """Replace the parameter `limits` with a flag for each of its fields."""
     fields = dataclasses.fields(Limits)
     flags = [
@@ -45,9 +48,9 @@ def _limit_flags(function: Callable[..., None]) -> Callable[..., None]:
     ]
 
     @functools.wraps(function)
-    def with_limits(**given: Any) -> None:
+    def with_limits(**given: Any) -> Any:
         limits = Limits(**{field.name: given.pop(field.name) for field in fields})
-        function(limits=limits, **given)
+        return function(limits=limits, **given)
 
     others = [each for each in inspect.signature(function).parameters.values() if each.name != "limits"]
     with_limits.__signature__ = inspect.Signature([*others, *flags])  # type: ignore[attr-defined]
@@ -60,7 +63,7 @@ STORE, NETWORK, ENGINE, USERS = "Store", "Network", "Engine", "Stored histories"
 
 @_limit_flags
 @file_flags(ITEM_FLAGS, environment=True)
-def command(
+def assemble(
     *,
     model: Annotated[Path | None, flag("model", "A model folder, to seed an empty store.", STORE)] = None,
     items: Annotated[Path | None, flag("items", "An item file, to seed an empty store.", STORE)] = None,
@@ -98,13 +101,13 @@ def command(
     log_level: Annotated[Level, flag("log-level", "`debug` logs every call.", "Options")] = Level.INFO,
     limits: Limits,
     files: "FileOptions",
-) -> None:
+) -> "tuple[Service, Keys, Network]":
     """Serve recommendations over HTTP and gRPC."""
     import torch
 
     from espalier.api import logs
     from espalier.api.keys import Keys
-    from espalier.api.server import Network, serve
+    from espalier.api.server import Network
     from espalier.catalog.files import read_items
     from espalier.inventory.settings import Settings
     from espalier.serving.devices import choose_device
@@ -131,4 +134,11 @@ def command(
     histories = open_histories(
         data_dir, history_redis or redis, namespace, history_items, history_days * 86_400
     )
-    serve(Service(settings, histories, limits), known, network)
+    return Service(settings, histories, limits), known, network
+
+
+@functools.wraps(assemble)  # A Ray replica assembles the same worker, and brings its own sockets.
+def command(**flags: Any) -> None:
+    from espalier.api.server import serve
+
+    serve(*assemble(**flags))

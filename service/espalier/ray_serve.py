@@ -1,0 +1,88 @@
+"""Workers as Ray Serve replicas: `serve run espalier.ray_serve:build gpus=4`.
+
+Each replica is the worker of `espalier serve`, with its ESPALIER_* settings, behind Ray's HTTP proxy.
+"""
+
+import gc
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
+import structlog
+import typer
+from prometheus_client import start_http_server
+from ray import serve
+from starlette.types import ASGIApp
+
+from espalier.cli.serve import assemble
+from espalier.errors import InvalidInput
+
+METRICS_PORTS = 32  # Replicas that share a machine take the first free port of so many.
+
+
+class Arguments(msgspec.Struct, forbid_unknown_fields=True):
+    gpus: Annotated[int, msgspec.Meta(ge=0)] = 0  # One replica for each.
+    replicas: Annotated[int, msgspec.Meta(ge=1)] = 2  # Without GPUs.
+    metrics_port: Annotated[int, msgspec.Meta(ge=0, le=65_535 - METRICS_PORTS)] = 9180
+
+
+class Replica:
+    """Ray sends no request until the constructor returns, which is when the worker is ready."""
+
+    async def __init__(self, variables: Mapping[str, str], metrics_port: int) -> None:  # type: ignore[misc]
+        os.environ.update(variables)
+        flags = typer.Typer(add_completion=False)
+        flags.command()(assemble)
+        self._service, self._keys, self._network = flags([], standalone_mode=False)
+        await self._service.start()
+        gc.collect()
+        gc.freeze()  # Or a full collection would walk all of torch and numba, and stall requests.
+        structlog.get_logger().info("ready", metrics_port=self._serve_metrics(metrics_port))
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        from espalier.api.http import (
+            create_app,
+        )  # It loads torch, which the deploying process can do without.
+
+        return create_app(self._service, self._keys, self._network.cors_origins)
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_service"):
+            await self._service.close()
+
+    def _serve_metrics(self, first: int) -> int:
+        """Through the proxy, each scrape would reach another replica's counters."""
+        for port in range(first, first + METRICS_PORTS):
+            with suppress(OSError):
+                return start_http_server(port, self._network.host, self._service.metrics.registry)[
+                    0
+                ].server_port
+        raise InvalidInput(f"no port from {first} to {port} is free for metrics")
+
+
+def build(given: Mapping[str, Any]) -> Any:
+    """The application. This process's ESPALIER_* variables go to every replica."""
+    try:
+        arguments = msgspec.convert(given, Arguments, strict=False)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"the arguments are gpus or replicas, and metrics_port: {error}") from None
+    if arguments.gpus and "replicas" in given:
+        raise InvalidInput("give gpus or replicas, not both: each GPU gets one replica")
+    variables = {name: value for name, value in os.environ.items() if name.startswith("ESPALIER_")}
+    if not variables.get("ESPALIER_REDIS"):
+        raise InvalidInput("set ESPALIER_REDIS: replicas share one feed")
+    if not variables.get("ESPALIER_KEYS"):
+        raise InvalidInput("set ESPALIER_KEYS: Ray's proxy may be open to other machines")
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name="worker",
+        num_replicas=arguments.gpus or arguments.replicas,
+        ray_actor_options={"num_cpus": 1, "num_gpus": min(1, arguments.gpus)},
+        # Ray's default of 5 would cap every batch. This leaves queueing and shedding to the worker.
+        max_ongoing_requests=1 << 16,
+        logging_config={"enable_access_log": False},  # A path can hold a user's ID.
+    )
+    device = {"ESPALIER_DEVICE": "cuda" if arguments.gpus else "cpu"}
+    return deployment.bind(variables | device, arguments.metrics_port)

@@ -1,0 +1,90 @@
+"""Versions and models in a real S3 server, as the Kubernetes manifests keep them."""
+
+import os
+import subprocess
+from contextlib import suppress
+
+import httpx
+import pytest
+import s3fs
+
+from espalier import RecommendRequest
+from espalier.errors import Damaged, StoreUnavailable
+from espalier.inventory.versions import VersionFolder
+from loadtest.stack import free_ports, program, wait_until
+from tests.support.redis import RedisServer
+from tests.support.server import Server
+from tests.support.shop import trained_shop
+
+USER, PASSWORD = "dummy-user", "dummy-password"
+STORE = "s3://espalier/store"
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """A bucket on loopback. This process and those that it starts are pointed at it, and at nothing else."""
+    folder, (port,) = tmp_path_factory.mktemp("s3"), free_ports(1)
+    url = f"http://127.0.0.1:{port}"
+    settings = {"ROOT_USER": USER, "ROOT_PASSWORD": PASSWORD, "BROWSER": "off", "UPDATE": "off"}
+    variables = {"HOME": str(folder)} | {f"MINIO_{name}": value for name, value in settings.items()}
+    command = [program("minio"), "server", "--quiet", "--address", f"127.0.0.1:{port}", folder / "data"]
+
+    def is_up():
+        with suppress(httpx.HTTPError):
+            return httpx.get(f"{url}/minio/health/cluster").is_success
+
+    with pytest.MonkeyPatch.context() as patch, subprocess.Popen(command, env=variables) as server:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(name)
+        patch.setenv("AWS_ENDPOINT_URL", url)
+        patch.setenv("AWS_ACCESS_KEY_ID", USER)
+        patch.setenv("AWS_SECRET_ACCESS_KEY", PASSWORD)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        try:
+            wait_until(is_up, "the S3 server")
+            files = s3fs.S3FileSystem(endpoint_url=url, use_listings_cache=False)
+            files.mkdir("espalier")
+            yield files
+        finally:
+            server.kill()
+
+
+def test_a_store_is_seeded_swapped_and_reloaded(s3, tmp_path):
+    shop, other = trained_shop(), trained_shop(seed=1)
+    with RedisServer(tmp_path / "redis") as redis:
+        flags = "--data-dir", STORE, "--redis", redis.url
+        with Server.of(shop, tmp_path, *flags) as seeder, seeder.client() as client:
+            first = client.status().model
+            client.write_items([{"id": "item-1", "price": 1234}])
+            published = client.publish(VersionFolder(STORE).add_model(other.model_path))
+            assert published.model != first
+            for _ in range(5):
+                newest = client.activate(client.status().version)
+            page = client.recommend(RecommendRequest(history=["item-3"]))
+
+        with Server(tmp_path, *flags) as worker, worker.client() as client:
+            assert client.status().version == newest.number
+            assert client.recommend(RecommendRequest(history=["item-3"])).items == page.items
+            assert client.rollback().model == first
+            assert client.item("item-1").fields["price"] == 1234
+            kept = len(client.versions().versions)
+    assert kept < newest.number
+    assert len(s3.glob(f"{STORE}/versions/*/manifest.json")) == kept
+    assert not (tmp_path / "data").exists()
+
+
+def test_a_damaged_object_is_named(s3):
+    folder = VersionFolder("s3://espalier/damaged")
+    name = folder.add_model(trained_shop().model_path)
+    weights = s3.glob(f"espalier/damaged/models/{name}/*.safetensors")[0]
+    s3.pipe_file(weights, b"not weights")
+    assert folder.add_model(trained_shop().model_path) == name  # Which mends it.
+    assert s3.cat_file(weights) != b"not weights"
+    s3.rm(f"espalier/damaged/models/{name}/manifest.json")
+    with pytest.raises(Damaged, match=f"s3://espalier/damaged/models/{name}"), folder.reading_model(name):
+        pass
+
+
+def test_a_missing_bucket_is_named(s3):
+    with pytest.raises(StoreUnavailable, match="s3://absent"):
+        VersionFolder("s3://absent/store").add_model(trained_shop().model_path)
