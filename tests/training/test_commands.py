@@ -67,7 +67,7 @@ def test_cold_items_are_ranked_by_a_model_that_never_saw_them():
     result = evaluated("--cold 0.1")
     table = result["seen_filtered"]
     assert (result["items"], result["warnings"]) == (30, [])
-    assert min(table["model"]["recall@1"], table["tf_idf"]["recall@1"]) > 3 * table["random"]["recall@1"]
+    assert min(table["model"]["recall@1"], table["tf_idf"]["recall@1"]) > 3 / result["items"]
 
 
 def test_the_report_has_its_charts_and_keeps_a_name_as_text(folder):

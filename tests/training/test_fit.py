@@ -85,6 +85,13 @@ def test_the_smallest_logs_train(users, items):
     assert prior.certified.all()
 
 
+def test_what_follows_an_item_comes_first_though_the_item_is_most_like_itself():
+    starts = np.random.default_rng(0).integers(200, size=500)
+    items = (starts[:, None] + np.arange(8)).ravel() % 200
+    log = pa.table({"user": np.arange(500).repeat(8).astype(str), "item": items.astype(str)})
+    assert figures(train(log, settings=replace(BRIEF, epochs=2)), log)["seen_kept"]["model"]["recall@1"] > 0.9
+
+
 def test_an_empty_history_gets_popular_items():
     shop = trained_shop()
     events = Events.of(shop.events, shop.items)

@@ -7,8 +7,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from espalier.models.builtin.items import LOOKALIKES
 from espalier.models.builtin.network import Network, Shape
 from espalier.training.events import Events
+from espalier.training.followers import Followers, Pull, merge, own_counts
 from espalier.training.learner import batches
 from espalier.training.loss import Negatives, Windows, _SampledSoftmax, loss
 
@@ -55,6 +57,33 @@ def test_padding_adds_nothing_to_the_loss():
         items = torch.tensor(windows)
         tables = (table[items] for table in (vectors, codes, lookalikes, similarity))
         negatives = Negatives(everything, vectors, codes[:, 0], torch.zeros(12))
-        return loss(network, Windows(items, *tables), negatives) * (items >= 0).sum()
+        followers = Followers(lookalikes[items] // 2, 3 * similarity[items], similarity[items, :1])
+        return loss(network, Pull(), Windows(items, *tables, followers), negatives) * (items >= 0).sum()
 
     torch.testing.assert_close(total([3, 4, 3, 9], [7, 0, -1, -1]), total([3, 4, 3, 9]) + total([7, 0]))
+
+
+def test_a_followers_count_less_an_events_own_part_is_its_count_without_that_event():
+    rng = np.random.default_rng(0)
+    items = pa.table({"id": np.arange(40).astype(str)})
+    others = rng.integers(40, size=1000).tolist()
+
+    def counts(history):
+        users = ["other"] * len(others) + ["one"] * len(history)
+        log = pa.table({"user": users, "item": list(map(str, others + history))})
+        followers = Followers.of(Events.of(log, items), "cpu")
+        return torch.zeros(40, 40).scatter_add(1, followers.items.long(), followers.counts)
+
+    for *before, last in (rng.permutation(40)[:6].tolist() for _ in range(20)):
+        left = counts([*before, last])[before, last] - own_counts(6, "cpu")[-1]
+        torch.testing.assert_close(left.clamp(min=0), counts(before)[before, last])
+
+
+def test_merged_lists_keep_the_strongest_sums():
+    generator, network = torch.Generator().manual_seed(0), Network(Shape((2,), WINDOW))
+    items = torch.randint(40, (9, 2 * LOOKALIKES), generator=generator)
+    likeness = 2 * torch.rand(items.shape, generator=generator) ** 8 * (items % 3 > 0)
+    sums = torch.zeros(9, 40).scatter_add(1, items, likeness)
+    kept, similarity = merge(items, likeness, network.sharpness)
+    merged = torch.zeros(9, 40).scatter_add(1, kept, network.likeness(similarity))
+    torch.testing.assert_close(merged, sums * (sums >= sums.topk(LOOKALIKES).values[:, -1:]))

@@ -10,7 +10,7 @@ from espalier.arrays import Floats
 from espalier.models.builtin.content import Content, Rows
 from espalier.training.events import Events
 
-_REACH = 3  # Items co-occur when they are at most this many events apart.
+REACH = 3  # Items co-occur when they are at most this many events apart.
 _COMPANY_WIDTH = 64
 _MAX_FITTED_ROWS = 50_000
 
@@ -21,15 +21,21 @@ def as_matrix(rows: Rows, columns: int) -> sparse.csr_array:
     )
 
 
-def co_occurrence(events: Events) -> sparse.csr_array:
-    """Symmetric [items, items]: how often two items are close in a history, over the root of their totals."""
+def successions(events: Events) -> sparse.csr_array:
+    """[item, another]: how often the other came soon after it in a history, each time over the gap."""
     size = len(events.catalog)
     counts = sparse.csr_array((size, size), dtype=np.float32)
-    for gap in range(1, _REACH + 1):
+    for gap in range(1, REACH + 1):
         later = np.flatnonzero(np.arange(len(events)) - events.firsts >= gap)
         later = later[events.items[later] != events.items[later - gap]]
         pairs = (events.items[later - gap], events.items[later])
         counts += sparse.csr_array((np.full(len(later), 1 / gap, np.float32), pairs), (size, size))
+    return counts
+
+
+def co_occurrence(events: Events) -> sparse.csr_array:
+    """Symmetric [items, items]: how often two items are close in a history, over the root of their totals."""
+    counts = successions(events)
     counts += counts.T
     scale = sparse.diags_array(counts.sum(1).clip(1) ** -0.5)
     return scale @ counts @ scale

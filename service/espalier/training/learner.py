@@ -14,6 +14,7 @@ from espalier.arrays import Ints
 from espalier.models.builtin.items import KnownItems
 from espalier.models.builtin.network import Network
 from espalier.training.events import Events
+from espalier.training.followers import Followers, Pull, merge
 from espalier.training.loss import Negatives, Windows, loss
 from espalier.training.start import Start
 
@@ -24,7 +25,8 @@ _ITEM_DECAY = 0.1
 _WARM_UP = 0.1  # Of the run. The rate then falls to zero along a cosine.
 _NEGATIVES = 1024
 _DECAY_EVERY = 32  # Steps between passes over all items' rows.
-_CHUNK = 100_000
+_LEAST_SHARPNESS = 1.0  # An export divides by it.
+_CHUNK = 10_000
 
 
 def batches(events: Events, window: int, size: int, rng: np.random.Generator) -> Iterator[Ints]:
@@ -63,6 +65,7 @@ class Learner:
             torch.as_tensor(array, device=device)
             for array in (start.features, known.lookalikes, known.similarity, codes, chance / chance.sum())
         )
+        self._followers, self._pull = Followers.of(start.events, device), Pull().to(device)
         self._cumulative_chance = self._chance.cumsum(0)
         self._first_code = torch.tensor(network.first_code[:-1], device=device)
 
@@ -72,7 +75,7 @@ class Learner:
         self._by_code = nn.Parameter(self._own.new_zeros(network.first_code[-1], self._own.shape[1]))
         self._own_squares = self._own.new_zeros(len(self._own))
         self._steps, self._owed_decay = 0, 0.0
-        self._optimizer = _optimizer(network, [self._projection, self._by_code])
+        self._optimizer = _optimizer(network, self._pull, [self._projection, self._by_code])
 
     def step(self, batch: Ints) -> float:
         """Learn from one batch, and return its loss per event."""
@@ -85,17 +88,22 @@ class Learner:
         rows, inverse = torch.cat([filled.flatten(), drawn]).unique(return_inverse=True)
         own = self._own.index_select(0, rows).requires_grad_()
         vectors = self._vectors(rows, own).index_select(0, inverse).split([items.numel(), len(drawn)])
-        tables = (
+        codes, lookalikes, similarity = (
             functional.embedding(filled, table) for table in (self._codes, self._lookalikes, self._similarity)
         )
-        windows = Windows(items, vectors[0].unflatten(0, items.shape), *tables)
-        value = loss(self._network, windows, Negatives(drawn, vectors[1], self._codes[drawn, 0], log_weights))
+        followers = Followers(*(functional.embedding(filled, table) for table in self._followers))
+        windows = Windows(
+            items, vectors[0].unflatten(0, items.shape), codes, lookalikes, similarity, followers
+        )
+        negatives = Negatives(drawn, vectors[1], self._codes[drawn, 0], log_weights)
+        value = loss(self._network, self._pull, windows, negatives)
 
         for group in self._optimizer.param_groups:
             group["lr"] = pace * group["peak"]
         self._optimizer.zero_grad()
         value.backward()
         self._optimizer.step()
+        self._network.sharpness.data.clamp_(min=_LEAST_SHARPNESS)
         assert own.grad is not None
         self._update_own(rows, own.grad, pace * _ITEM_RATE, batch.size)
         return value.item()
@@ -103,12 +111,20 @@ class Learner:
     @torch.no_grad()
     def export(self) -> tuple[Network, KnownItems]:
         """Copies, on the CPU, of what has been learned so far."""
-        vectors, biases = np.empty_like(self._known.vectors), np.empty_like(self._known.biases)
-        for first in range(0, len(vectors), _CHUNK):
+        network, names = self._network, ("vectors", "biases", "lookalikes", "similarity")
+        arrays = {name: np.empty_like(getattr(self._known, name)) for name in names}
+        for first in range(0, len(self._own), _CHUNK):
             rows = slice(first, first + _CHUNK)
-            both = self._vectors(rows, self._own[rows]).cpu().numpy()
-            vectors[rows], biases[rows] = both[:, :-1], both[:, -1]
-        return copy.deepcopy(self._network).cpu(), replace(self._known, vectors=vectors, biases=biases)
+            both = self._vectors(rows, self._own[rows])
+            followers, counts, log_totals = (table[rows] for table in self._followers)
+            pointed = merge(
+                torch.hstack([self._lookalikes[rows], followers]),
+                torch.hstack([network.likeness(self._similarity[rows]), self._pull(counts, log_totals)]),
+                network.sharpness,
+            )
+            for name, values in zip(names, (both[:, :-1], both[:, -1], *pointed), strict=True):
+                arrays[name][rows] = values.cpu().numpy()
+        return copy.deepcopy(network).cpu(), replace(self._known, **arrays)
 
     def _vectors(self, rows: Tensor | slice, own: Tensor) -> Tensor:
         vectors = torch.addmm(own, self._features[rows], self._projection)
@@ -143,10 +159,10 @@ class Learner:
             self._owed_decay = 0.0
 
 
-def _optimizer(network: Network, item_matrices: list[nn.Parameter]) -> torch.optim.Optimizer:
+def _optimizer(network: Network, pull: Pull, item_matrices: list[nn.Parameter]) -> torch.optim.Optimizer:
     """Matrices decay. The few numbers that are log-odds have far to go, and move faster."""
     matrices = [*item_matrices, *(part.weight for part in network.modules() if isinstance(part, nn.Linear))]
-    log_odds = [network.attention_by_age, network.pointer_by_age, network.sharpness]
+    log_odds = [network.attention_by_age, network.pointer_by_age, network.sharpness, pull.terms]
     grouped = {id(parameter) for parameter in (*matrices, *log_odds)}
     groups = [
         {"params": matrices, "peak": _RATE, "weight_decay": _WEIGHT_DECAY},

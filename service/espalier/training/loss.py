@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from espalier.models.builtin.network import Network
+from espalier.training.followers import Followers, Pull, own_counts
 
-_TAUGHT = (
-    0.7  # How far the first code's target is the generator's own opinion, rather than the one true code.
-)
+# How far the first code's target is the generator's own opinion, rather than the one true code.
+_TAUGHT = 0.7
 
 
 class Windows(NamedTuple):
@@ -21,6 +21,7 @@ class Windows(NamedTuple):
     codes: Tensor  # [..., group levels]
     lookalikes: Tensor
     similarity: Tensor
+    followers: Followers
 
 
 class Negatives(NamedTuple):
@@ -32,7 +33,7 @@ class Negatives(NamedTuple):
     log_weights: Tensor  # How many items each stands for.
 
 
-def loss(network: Network, windows: Windows, negatives: Negatives) -> Tensor:
+def loss(network: Network, pull: Pull, windows: Windows, negatives: Negatives) -> Tensor:
     """Per event: the mixture's loss with a softmax over all items as its generator, plus the code head's.
 
     That softmax, cut down to one group, is what later scores the group's members.
@@ -45,7 +46,7 @@ def loss(network: Network, windows: Windows, negatives: Negatives) -> Tensor:
     right = (states * wanted[:, :-1]).sum(1) + wanted[:, -1]
     log_total, shares = _SampledSoftmax.apply(states, negatives.vectors, targets, negatives)
     generated = functional.logsigmoid(right - log_total)
-    on_target, in_all = (mass[real] for mass in _pointer_masses(network, windows, odds))
+    on_target, in_all = (mass[real] for mass in _pointer_masses(network, pull, windows, odds))
     mixed = torch.logaddexp(generated, (on_target + 1e-30).log())
 
     # True codes count as far as the generator is what explains the event. Alone, they are soon memorised.
@@ -62,19 +63,21 @@ def loss(network: Network, windows: Windows, negatives: Negatives) -> Tensor:
     return (in_all.log1p() - mixed + coded).mean()
 
 
-def _pointer_masses(network: Network, windows: Windows, odds: Tensor) -> tuple[Tensor, Tensor]:
+def _pointer_masses(network: Network, pull: Pull, windows: Windows, odds: Tensor) -> tuple[Tensor, Tensor]:
     """[windows, length] each: the mass of the pointers to each position's own item, and of them all."""
-    items, earlier = windows.items.int(), slice(0, -1)
-    similarity = windows.similarity[:, earlier]
-    # [windows, position, earlier position]
-    same = items[:, None, earlier] == items[:, :, None]
-    cosine = torch.einsum(
-        "wpek,wek->wpe", (windows.lookalikes[:, None, earlier] == items[:, :, None, None]).float(), similarity
-    )
+    items, similarity = windows.items.int(), windows.similarity[:, :-1]
+    followers, counts, log_totals = (table[:, :-1] for table in windows.followers)
+
+    def listed(lists: Tensor, values: Tensor) -> Tensor:
+        """[windows, position, earlier position]: the value of this item in the earlier one's list, or 0."""
+        return torch.einsum("wpek,wek->wpe", (lists[:, None] == items[:, :, None, None]).float(), values)
+
+    others = listed(followers, counts) - own_counts(items.shape[1], items.device)
+    likeness = network.likeness(listed(windows.lookalikes[:, :-1], similarity)) + pull(others, log_totals.mT)
+    all_likeness = (network.likeness(similarity) + pull(counts, log_totals)).sum(2)
     repeat, alike = odds.exp().unbind(1)
-    on_target = repeat * same + alike * network.likeness(cosine)
-    in_all = repeat + alike * network.likeness(similarity).sum(2)[:, None]
-    return on_target.sum(2), in_all.sum(2)
+    on_target = repeat * (items[:, None, :-1] == items[:, :, None]) + alike * likeness
+    return on_target.sum(2), (repeat + alike * all_likeness[:, None]).sum(2)
 
 
 def _by_first_code(shares: Tensor, first_codes: Tensor, size: int) -> Tensor:

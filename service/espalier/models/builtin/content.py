@@ -266,20 +266,20 @@ def _nearest(queries: Rows, known: Rows, postings: Rows, budget: int, items: Int
         shortlist_scores[:] = 0
         for item in met[:count]:
             if partial[item] > shortlist_scores[-1]:
-                _insert(shortlist, shortlist_scores, item, partial[item])
+                insert(shortlist, shortlist_scores, item, partial[item])
             partial[item] = 0
         for item in shortlist[:count]:
             cosine = np.float32(0)
             for i in range(known.starts[item], known.starts[item + 1]):
                 cosine += dense[known.columns[i]] * known.weights[i]
             if cosine > cosines[q, -1]:
-                _insert(items[q], cosines[q], item, cosine)
+                insert(items[q], cosines[q], item, cosine)
         for i in range(queries.starts[q], queries.starts[q + 1]):
             dense[queries.columns[i]] = 0
 
 
 @kernel
-def _insert(items: Ints, scores: Floats, item: int, score: float) -> None:
+def insert(items: Ints, scores: Floats, item: int, score: float) -> None:
     """Put an item into a list that is sorted best first, in place of its worst."""
     at = len(items) - 1
     while at > 0 and scores[at - 1] < score:

@@ -27,8 +27,8 @@ class KnownItems:
     sids: Ints  # int32 [items, depth]
     vectors: Floats  # float32 [items, width]: how an item is read in a history, and scored in its group.
     biases: Floats  # float32 [items]
-    lookalikes: Ints  # int32 [items, count]: the nearest other items by content.
-    similarity: Floats  # float32 [items, count]: their cosines, with 0 for a blank.
+    lookalikes: Ints  # int32 [items, count]: other items that have similar content, or often follow.
+    similarity: Floats  # float32 [items, count]: on the scale of a cosine, with 0 for a blank.
 
     @cached_property
     def stride(self) -> int:

@@ -1,10 +1,10 @@
-"""The retriever's network. Training and the tensor decoder both run it, and `kernels` mirrors it.
+"""The retriever's network. Training and the tensor decoder both run it, and `cpu_reader` mirrors it.
 
 The next item comes from a mixture of three sources:
 
 - the generator, which picks a group of items code by code, then a member by its learned vector;
 - a repeat of an item in the history;
-- a lookalike: one of the nearest items, by content, to an item in the history.
+- a lookalike of an item in the history: one that has similar content, or that often follows it.
 """
 
 from dataclasses import dataclass
@@ -93,8 +93,8 @@ class Network(nn.Module):
         return functional.linear(hidden.relu(), self.code_output.weight[own], self.code_output.bias[own])
 
     def likeness(self, similarity: Tensor) -> Tensor:
-        """What a lookalike's odds are multiplied by, given its cosine. A blank, at 0, gets nothing."""
-        return torch.exp(self.sharpness.float() * (similarity.float() - 1)) * (similarity > 0)
+        """What a lookalike's odds are multiplied by, given its similarity. A blank, at 0, gets nothing."""
+        return torch.exp(self.sharpness.float() * (similarity.float() - 1)) * (similarity != 0)
 
 
 def _norm(x: Tensor) -> Tensor:
