@@ -7,136 +7,53 @@ so measures the dense head alone. A ratio without a beam in its name is the lowe
 
 import copy
 import random
-from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from itertools import cycle
 from pathlib import Path
 
-import pyarrow as pa
 import torch
-import transformers
 from torch import Tensor
 
 from benchmarks import harness
+from benchmarks.checkpoint_baseline import (
+    Generate,
+    History,
+    ask,
+    check_head,
+    snapshot_with,
+    time_requests,
+    warm_up,
+)
 from benchmarks.checkpoint_recipes import Recipe, causal_recipe, checkpoint_for, t5_recipe
 from espalier.catalog.files import read_sids
-from espalier.catalog.table import ItemTable
-from espalier.engine.index import build_index
-from espalier.engine.recommend import recommend
-from espalier.engine.requests import Page, Request
 from espalier.engine.snapshot import Snapshot
 from espalier.models.heads.dense import Head
 from espalier.models.heads.trials import TOP, Trial, try_heads
 from espalier.models.hf import library
 from espalier.models.hf.importing import HeadOptions, import_checkpoint
-from espalier.models.hf.model import CheckpointModel, Scoring
+from espalier.models.hf.model import Scoring
 from espalier.models.hf.prompts import PromptFormat
 
 BEAMS = (20, 50)
 HISTORY = 10
 HEAD_ROWS = (1, 20, 128)
-ROUNDING = 2e-3
 
 Figures = dict[str, float]
 
 
-class Generate:
-    """The usual way: the library's beam search, told by a dictionary which tokens may come next."""
-
-    def __init__(self, recipe: Recipe, folder: Path, histories: list[list[str]]) -> None:
-        self.network = library.load_network(folder, "cpu", "float32", plain=True)
-        tokenizer, spellings = library.load_tokenizer(folder), recipe.spellings()
-        self._eos = tokenizer.eos_token_id
-        texts = ["".join(sid) + recipe.ending.format(eos=tokenizer.eos_token) for sid in spellings.values()]
-        answers = map(tuple, tokenizer(texts, add_special_tokens=False).input_ids)
-        self.answers = dict(zip(spellings, answers, strict=True))
-        following = defaultdict(set)
-        for answer in self.answers.values():
-            for i, token in enumerate(answer):
-                following[answer[:i]].add(token)
-        self._trie = {prefix: sorted(tokens) for prefix, tokens in following.items()}
-        self._depth = max(map(len, self.answers.values()))
-        # Tokenizing is left out of its time.
-        self.prompts = {
-            tuple(history): tokenizer(recipe.prompt(spellings, history), return_tensors="pt").input_ids
-            for history in histories
-        }
-
-    @torch.inference_mode()
-    def __call__(self, history: list[str], beam: int) -> dict[tuple[int, ...], float]:
-        """Each answer's tokens and its score, best first."""
-        prompt = self.prompts[tuple(history)]
-        start = 1 if self.network.config.is_encoder_decoder else prompt.shape[1]
-        settings = transformers.GenerationConfig(
-            num_beams=beam,
-            num_return_sequences=beam,
-            max_new_tokens=self._depth,
-            length_penalty=0.0,
-            eos_token_id=self._eos,
-            pad_token_id=self._eos,
-            decoder_start_token_id=0,
-            use_cache=True,
-            output_scores=True,
-            return_dict_in_generate=True,
-        )
-        output = self.network.generate(
-            prompt,
-            settings,
-            attention_mask=torch.ones_like(prompt),
-            prefix_allowed_tokens_fn=lambda _, ids: self._trie.get(tuple(ids[start:].tolist()), [self._eos]),
-        )
-        answers = map(tuple, output.sequences[:, start:].tolist())
-        return dict(zip(answers, output.sequences_scores.tolist(), strict=True))
+def baseline(recipe: Recipe, folder: Path, histories: list[History]) -> Generate:
+    """Its tokens come from the text, and owe nothing to the import."""
+    tokenizer, spellings = library.load_tokenizer(folder), recipe.spellings()
+    texts = ["".join(sid) + recipe.ending.format(eos=tokenizer.eos_token) for sid in spellings.values()]
+    answers = map(tuple, tokenizer(texts, add_special_tokens=False).input_ids)
+    return Generate(
+        library.load_network(folder, "cpu", "float32", plain=True),
+        dict(zip(spellings, answers, strict=True)),
+        {history: tokenizer.encode(recipe.prompt(spellings, history)) for history in histories},
+    )
 
 
-def snapshot_with(model: CheckpointModel, head: Head, ids: list[str]) -> Snapshot:
-    model = copy.copy(model)
-    model.head = head
-    items = ItemTable.from_arrow(pa.table({"id": ids, "available": [True] * len(ids)}))
-    return Snapshot(model, build_index(model, items))
-
-
-def ask(snapshot: Snapshot, history: list[str], beam: int | None) -> Page:
-    """A whole request to the engine, from item IDs to item IDs."""
-    request = Request(history, k=beam or TOP, beam=beam, exclude_history=False)
-    (page,) = recommend(snapshot, [request]).pages
-    if isinstance(page, Exception):
-        raise page
-    return page
-
-
-def agreement(page: Page, expected: dict[tuple[int, ...], float], generate: Generate) -> float:
-    """The share of the page that `generate` found too. Their scores must agree within the tolerance."""
-    answers = [generate.answers[item.id] for item in page.items]
-    gaps = [item.score - expected[a] for item, a in zip(page.items, answers, strict=True) if a in expected]
-    share = len(gaps) / len(answers)
-    # A near-tie at the edge of the beam may fall either way.
-    if share < 0.9 or min(gaps) < -ROUNDING or max(gaps) > page.score_tolerance + ROUNDING:
-        raise SystemExit(f"the answers differ: {share:.0%} are shared, with score differences {gaps}")
-    return share
-
-
-def time_requests(generate: Generate, snapshots: dict[str, Snapshot], beam: int) -> Figures:
-    """Each round is another history. The timed answers are the ones that are compared."""
-    histories = list(map(list, generate.prompts))
-    contenders = {"generate": generate} | {name: partial(ask, one) for name, one in snapshots.items()}
-    answers = defaultdict(list)
-
-    def turn(name: str) -> Callable[[], None]:
-        upcoming = cycle(histories)
-        return lambda: answers[name].append(contenders[name](next(upcoming), beam))
-
-    times = harness.median_ms({name: turn(name) for name in contenders}, len(histories))
-    figures = {f"beam{beam}_{name}_ms": taken for name, taken in times.items()}
-    for name in snapshots:
-        pairs = zip(answers[name], answers["generate"], strict=True)
-        figures[f"beam{beam}_{name}_least_agreement"] = min(agreement(*pair, generate) for pair in pairs)
-        figures[f"beam{beam}_{name}_largest_tolerance"] = max(page.score_tolerance for page in answers[name])
-    return figures
-
-
-def beam_states(snapshot: Snapshot, histories: list[list[str]]) -> Tensor:
+def beam_states(snapshot: Snapshot, histories: list[History]) -> Tensor:
     """The states that real requests send to the head, in random order."""
     seen: list[Tensor] = []
 
@@ -166,11 +83,7 @@ def time_head(head: Head, states: Tensor, rows: int) -> Figures:
     }
     batches = states[: len(states) // rows * rows].split(rows)[:15]
     for some in batches:
-        exact, partition = tasks["fp32"](some), head.log_partition(some)
-        if not ((partition.low - ROUNDING <= exact) & (exact <= partition.high + ROUNDING)).all():
-            raise SystemExit(f"the {head.name} head's interval misses log Z")
-        if (head.top_k(some, TOP).logits - tasks["fp32_top"](some).values).abs().max() > ROUNDING:
-            raise SystemExit(f"the {head.name} head's top {TOP} is not the dense head's")
+        check_head(head, some)
 
     def turn(task: Callable[[Tensor], object]) -> Callable[[], object]:
         upcoming = cycle(batches)
@@ -205,15 +118,16 @@ def measure(recipe: Recipe, folder: Path, rounds: int, quick: bool) -> tuple[dic
     heads = {"dense": Head(model.head.layer)}
     if not quick:
         heads["certified"] = min(imported.trials[1:], key=lambda trial: trial.milliseconds).head
-    snapshots = {kind: snapshot_with(model, head, list(sids.ids)) for kind, head in heads.items()}
+    snapshots = {kind: snapshot_with(model, head, sids.ids) for kind, head in heads.items()}
 
-    histories = random.Random(1).sample([seen for seen, _ in recipe.examples if len(seen) == HISTORY], 30)
-    generate = Generate(recipe, folder, histories[:rounds])
-    for contender in (generate, *(partial(ask, snapshot) for snapshot in snapshots.values())):
-        contender(histories[0], 2)  # Compiles kernels, and touches the weights.
+    histories = random.Random(1).sample(
+        [tuple(seen) for seen, _ in recipe.examples if len(seen) == HISTORY], 30
+    )
+    generate = baseline(recipe, folder, histories[:rounds])
+    warm_up(generate, snapshots)
     requests: Figures = {
         "vocabulary": len(model.head.layer),
-        "prompt_tokens": generate.prompts[tuple(histories[0])].shape[1],
+        "prompt_tokens": len(generate.prompts[histories[0]]),
         "fixed_prefix_tokens": 0 if name == "t5" else len(model.layout.fixed_prefix),
     }
     ratios = {}

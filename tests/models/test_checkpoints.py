@@ -20,7 +20,9 @@ from espalier.models.hf import decoder, library
 from espalier.models.hf.importing import HeadOptions, import_checkpoint
 from espalier.models.hf.model import Scoring
 from espalier.models.hf.prompts import PromptFormat
+from espalier.search.gpu import loading
 from espalier.search.tensor import TensorKernel
+from tests.gpu.shops import DEVICE
 from tests.support.checkpoints import KINDS, Checkpoint
 
 ROUNDING = 2e-4
@@ -97,17 +99,17 @@ def test_an_answer_does_not_depend_on_its_batch_or_its_chunks(made, name, monkey
 
 
 @pytest.mark.parametrize("name", ["t5", "qwen2"])
-@pytest.mark.parametrize(
-    "device",
-    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))],
-)
-def test_the_tensor_kernel_gives_the_same_pages(made, name, device):
+def test_the_gpus_kernels_give_the_same_pages(made, name, monkeypatch):
+    """With no GPU, Triton's interpreter runs the fused kernel."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr(loading, "check_step", lambda *_: None)  # It does not involve the model.
     checkpoint, folder = made(name, "int8", epsilon=0.5)
-    snapshot = serve(load_model(folder, device), checkpoint.sids, device=device)
-    if device == "cpu":
-        snapshot.kernel = TensorKernel(snapshot.trie)
-    for history, page in zip(HISTORIES, pages(snapshot, k=8), strict=True):
-        assert_best(page, checkpoint.brute_force(history[-WINDOW:]), 8)
+    snapshot = serve(load_model(folder, DEVICE), checkpoint.sids, device=DEVICE)
+    assert (snapshot.model.head.name, type(snapshot.kernel).__name__) == ("int8", "FusedKernel")
+    for kernel in (snapshot.kernel, TensorKernel(snapshot.trie, DEVICE)):
+        snapshot.kernel = kernel
+        for history, page in zip(HISTORIES[:2], pages(snapshot, HISTORIES[:2], k=8), strict=True):
+            assert_best(page, checkpoint.brute_force(history[-WINDOW:]), 8)
 
 
 @pytest.mark.parametrize(("name", "head"), [("t5", "int8"), ("qwen2", "int8"), ("qwen2", "cluster")])

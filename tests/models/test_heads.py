@@ -1,5 +1,8 @@
 """Every bound is checked against float64 arithmetic on the rows that are scored."""
 
+import os
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -7,15 +10,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from espalier.models.heads import avx2
-from espalier.models.heads.dense import Head, OutputLayer
+from espalier.models.heads import dense, vectors, x86
+from espalier.models.heads.dense import Groups, Head, OutputLayer
 from espalier.models.heads.fitting import fit_clusters, fit_int8
-from espalier.models.heads.tiles import Avx2Tiles, Tiles, quantize
+from espalier.models.heads.tiles import Tiles, X86Tiles, quantize
 
 ROWS, WIDTH, EPSILON = 3000, 72, 0.05
 ALWAYS = torch.tensor([0, 7, 2999])
 BOUNDED = ["euclidean", "spherical", "int8", "int8-tensors"]
-needs_avx2 = pytest.mark.skipif(not avx2.available(), reason="no AVX2")
+needs_avx2 = pytest.mark.skipif(not vectors.AVX2, reason="no AVX2")
 
 
 def normal(seed, *shape):
@@ -45,7 +48,7 @@ def head_of(name, shape):
         return fit_clusters(layer, ALWAYS, EPSILON, 80, spherical=name == "spherical")
     with pytest.MonkeyPatch.context() as patch:
         if name == "int8-tensors":
-            patch.setattr(avx2, "available", lambda: False)
+            patch.setattr(vectors, "AVX2", False)
         return fit_int8(layer, ALWAYS, EPSILON, usual_states(5, 400))
 
 
@@ -126,14 +129,23 @@ def test_a_state_gets_the_same_interval_in_any_batch(name):
 def test_a_state_too_large_to_bound_gets_the_dense_answer(name, bad):
     head, states = head_of(name, "skewed"), usual_states(3, 3)
     states[1, 4] = bad
-    partition, dense = head.log_partition(states), Head(head.layer).log_partition(states)
-    torch.testing.assert_close(partition.low, dense.low, atol=EPSILON, rtol=1e-6, equal_nan=True)
+    partition, exact = head.log_partition(states), Head(head.layer).log_partition(states)
+    torch.testing.assert_close(partition.low, exact.low, atol=EPSILON, rtol=1e-6, equal_nan=True)
 
 
-def test_the_dense_head_adds_up_its_blocks():
-    layer, states = layer_of("skewed"), normal(0, 700, WIDTH) * 3
-    expected = true_logits(layer, states).logsumexp(1).float()
-    torch.testing.assert_close(Head(layer).log_partition(states).low, expected, atol=1e-4, rtol=1e-5)
+@pytest.mark.parametrize("kernel", [True, False])
+@pytest.mark.parametrize("count", [1, 17, 70])
+def test_the_mass_of_chosen_groups(count, kernel, monkeypatch):
+    """Groups of 1 to 1,500 scattered rows, and one of none."""
+    monkeypatch.setattr(dense, "_has_kernel", lambda _: kernel)
+    layer, states = layer_of("skewed"), normal(0, count, WIDTH) * 3
+    labels = torch.bucketize(normal(1, ROWS).argsort(), torch.tensor([0, 7, 7, 15, 143, 272, 1499]))
+    chosen, logits = normal(2, count, 8) > 0.5, true_logits(layer, states)
+    masses = torch.from_numpy(Groups(layer, labels).log_mass(states, chosen.numpy()))
+    expected = logits.masked_fill(~chosen[:, labels], -torch.inf).logsumexp(1)
+    torch.testing.assert_close(masses, expected, atol=1e-4, rtol=1e-5)
+    whole = Head(layer).log_partition(states).low
+    torch.testing.assert_close(whole, logits.logsumexp(1).float(), atol=1e-4, rtol=1e-5)
 
 
 @needs_avx2
@@ -141,11 +153,18 @@ def test_the_dense_head_adds_up_its_blocks():
 def test_the_kernels_sixteen_bit_sums_never_overflow(count):
     """Each tile is one vector many times, and meets itself and its negative: the largest possible sums."""
     signs, spikes = normal(0, 8, 192).sign(), (torch.arange(192) % 64 < torch.arange(1, 9)[:, None]).float()
-    vectors = torch.cat([signs.abs()[:1], spikes, signs, normal(1, 4, 192)])
-    codes, scales, _ = quantize(vectors.repeat_interleave(avx2.TILE, 0))
-    states = quantize(torch.stack([vectors, -vectors], 1).flatten(0, 1)[:count])[:2]
+    points = torch.cat([signs.abs()[:1], spikes, signs, normal(1, 4, 192)])
+    codes, scales, _ = quantize(points.repeat_interleave(x86.TILE, 0))
+    states = quantize(torch.stack([points, -points], 1).flatten(0, 1)[:count])[:2]
     stored = codes, scales, normal(2, len(codes)) * 20
-    (top, mass), (true_top, true_mass) = Avx2Tiles(*stored).reduce(*states), Tiles(*stored).reduce(*states)
+    (top, mass), (true_top, true_mass) = X86Tiles(*stored).reduce(*states), Tiles(*stored).reduce(*states)
     torch.testing.assert_close(top, true_top, atol=1e-4, rtol=0)
     assert (mass >= true_mass).all()
-    assert (mass <= true_mass + avx2.EXCESS).all()
+    assert (mass <= true_mass + x86.EXCESS).all()
+
+
+@pytest.mark.skipif(not vectors.AVX512, reason="the tests above have run the AVX2 kernels")
+def test_the_kernels_are_right_when_built_for_avx2_alone():
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    chosen = ["-k", "sixteen_bit or mass_of_chosen"]
+    subprocess.run([sys.executable, "-m", "pytest", __file__, *chosen], env=os.environ | older, check=True)

@@ -49,6 +49,7 @@ def command(
     clusters: Annotated[int | None, _option(_HEAD, "By default 1.5% of the vocabulary.", min=1)] = None,
     kmeans: Annotated[Literal["euclidean", "spherical"], _option(_HEAD, "How to cluster.")] = "euclidean",
     calibration_states: Annotated[int, _option(_HEAD, "For the int8 head.", min=16, max=100_000)] = 5000,
+    threads: Annotated[int, _option(_HEAD, "The server's --threads, for timing the heads.", min=1)] = 1,
     *,
     files: "FileOptions",
 ) -> None:
@@ -78,7 +79,7 @@ def command(
         sid_map.spellings,
         form,
         Scoring(precision, normalize, epsilon),
-        HeadOptions(head, clusters, kmeans == "spherical", calibration_states),
+        HeadOptions(head, clusters, kmeans == "spherical", calibration_states, threads),
         tokenizer=tokenizer,
         device=choose_device(device),
         progress=lambda message: typer.echo(message, err=True),

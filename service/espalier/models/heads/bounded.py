@@ -5,12 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from espalier.models.heads.dense import Head, OutputLayer, Partition, Top, log_sum_exp
+from espalier.arrays import Bools, Floats, Ints
+from espalier.jit import kernel
+from espalier.models.heads.dense import Groups, Head, OutputLayer, Partition, Top
+from espalier.search.softmax import log_sum_exp
 
 _FALLBACK_SHARE = 0.5  # Gathering more of the rows than this is slower than the dense product.
+_OPENED = np.float32(-3e38)  # In place of the bounds of a group that has been opened.
 
 
 class Bounds(NamedTuple):
@@ -35,9 +40,10 @@ class BoundedHead(Head, ABC):
         super().__init__(layer)
         self.epsilon = epsilon
         self.groups = groups
-        self.sizes = torch.bincount(groups + 1)[1:]
-        self._always = (groups < 0).nonzero()[:, 0]
-        self._always_layer = layer.take(self._always)
+        self._rows = Groups(layer, groups + 1)  # Its group 0 is the rows that are always scored.
+        sizes = torch.bincount(groups + 1)
+        self.sizes, self._host_sizes = sizes[1:], sizes.cpu().numpy()
+        self._most_opened = int(sizes[0] + _FALLBACK_SHARE * self.sizes.sum())
         # A float32 sum of n products is off by at most n / 2^24 of the sum of their sizes.
         rounding = (layer.weight.shape[1] + 16) / 2**24
         self._rounding_per_norm = rounding * self.group_max(layer.weight.norm(dim=1))
@@ -58,47 +64,45 @@ class BoundedHead(Head, ABC):
 
     def log_partition(self, states: Tensor) -> Partition:
         """The ε-softmax certificate: an interval at most `epsilon` wide."""
-        known = log_sum_exp(self._always_layer.logits(states))  # The mass of the rows opened so far.
-        _, lows, highs = self.bounds(states)  # Those of an opened group become -inf.
-        opened = torch.full_like(known, len(self._always), dtype=torch.int64)
+        _, *bounds = self.bounds(states)
+        lows, highs = (bound.contiguous().cpu().numpy() for bound in bounds)
+        chosen = np.zeros((len(states), len(self._host_sizes)), np.bool_)
+        chosen[:, 0] = True
+        known = np.full(len(states), -np.inf)
+        opened = np.full(len(states), self._host_sizes[0])
+        work = _Work(lows, highs, highs.argsort(1), known, opened, *np.empty((2, len(states)), np.float32))
         for budget in self._budgets(self.first_budget):
-            low, high = known.logaddexp(lows.logsumexp(1)), known.logaddexp(highs.logsumexp(1))
-            unproved = ~(high - low <= self.epsilon)
-            who = (unproved & self._may_open(opened)).nonzero()[:, 0]
-            if not len(who) or not budget:
+            with np.errstate(invalid="ignore"):
+                np.logaddexp(known, self._rows.log_mass(states, chosen), known)
+            if not _choose(work, chosen, self._host_sizes, budget, self._most_opened, self.epsilon):
                 break
-            # Groups stay closed, from the lowest bound up, while their doubt fits in ε with room to spare.
-            ranked, order = highs[who].sort(descending=True)
-            floor = low[who, None]
-            doubt = (ranked - floor).clamp(max=50).exp() - (lows[who].gather(1, order) - floor).exp()
-            needed = doubt.flip(1).cumsum(1).flip(1) > 0.9 * math.expm1(self.epsilon)
-            who, chosen = self._choose(who, order[:, :budget], needed[:, :budget], opened)
-            if len(who):
-                known[who] = known[who].logaddexp(log_sum_exp(self._open(states[who], chosen)[0]))
-                lows[who] = lows[who].masked_fill(chosen, -math.inf)
-                highs[who] = highs[who].masked_fill(chosen, -math.inf)
+        fields = work.low, work.high, opened, ~(work.high - work.low <= self.epsilon)
+        low, high, counts, unproved = (torch.from_numpy(field).to(states.device) for field in fields)
         if unproved.any():
-            low[unproved], high[unproved], opened[unproved], _ = super().log_partition(states[unproved])
-        return Partition(low, high, opened, unproved)
+            low[unproved], high[unproved], counts[unproved], _ = self.exact_partition(states[unproved])
+        return Partition(low, high, counts, unproved)
 
     def top_k(self, states: Tensor, k: int) -> Top:
         """The exact top-k certificate: the k-th logit beats the ceiling of every closed group."""
         best = states.new_full((len(states), k), -math.inf)
         rows = torch.zeros_like(best, dtype=torch.int64)
-        best, rows = _merge(best, rows, self._always_layer.logits(states), self._always)
+        always = states.new_zeros(len(states), len(self._host_sizes), dtype=torch.bool)
+        always[:, 0] = True
+        best, rows = _merge(best, rows, *self._rows.logits(states, always))
         ceilings = self.bounds(states).ceiling  # That of an opened group becomes -inf.
-        opened = torch.full_like(rows[:, 0], len(self._always))
+        opened = torch.full_like(rows[:, 0], self._host_sizes[0])
         for budget in self._budgets(k):
             unproved = ~(best[:, -1] > ceilings.amax(1))
-            who = (unproved & self._may_open(opened)).nonzero()[:, 0]
+            who = (unproved & (opened <= self._most_opened)).nonzero()[:, 0]
             if not len(who) or not budget:
                 break
             ranked, order = ceilings[who].topk(budget)
             needed = (ranked >= best[who, -1:]) & (ranked > -math.inf)
-            who, chosen = self._choose(who, order, needed, opened)
-            if len(who):
-                best[who], rows[who] = _merge(best[who], rows[who], *self._open(states[who], chosen))
-                ceilings[who] = ceilings[who].masked_fill(chosen, -math.inf)
+            opened[who] += (self.sizes[order] * needed).sum(1)
+            needed &= opened[who, None] <= self._most_opened
+            chosen = torch.zeros_like(always[who]).scatter_(1, order + 1, needed)
+            best[who], rows[who] = _merge(best[who], rows[who], *self._rows.logits(states[who], chosen))
+            ceilings[who] = ceilings[who].masked_fill(chosen[:, 1:], -math.inf)
         if unproved.any():
             best[unproved], rows[unproved], opened[unproved], _ = super().top_k(states[unproved], k)
         return Top(best, rows, opened, unproved)
@@ -111,21 +115,46 @@ class BoundedHead(Head, ABC):
         yield len(self.sizes)
         yield 0
 
-    def _may_open(self, opened: Tensor) -> Tensor:
-        return opened - len(self._always) <= _FALLBACK_SHARE * (len(self.layer) - len(self._always))
 
-    def _choose(self, who: Tensor, order: Tensor, needed: Tensor, opened: Tensor) -> tuple[Tensor, Tensor]:
-        """Charge `opened` for the groups `order[needed]`. Returns who can afford theirs, and their mask."""
-        chosen = needed.new_zeros(len(who), len(self.sizes)).scatter_(1, order, needed)
-        opened[who] += (self.sizes[order] * needed).sum(1)
-        going_on = self._may_open(opened[who]) & needed.any(1)
-        return who[going_on], chosen[going_on]
+class _Work(NamedTuple):
+    """How far each state's proof of log Z has come."""
 
-    def _open(self, states: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        """One product over all chosen groups: its logits, -inf where a state did not ask, and its rows."""
-        rows = (chosen.any(0)[self.groups] & (self.groups >= 0)).nonzero()[:, 0]
-        logits = self.layer.take(rows).logits(states)
-        return logits.masked_fill_(~chosen[:, self.groups[rows]], -math.inf), rows
+    lows: Floats  # float32 [states, groups]: as in `Bounds`, or _OPENED.
+    highs: Floats
+    order: Ints  # [states, groups]: the groups by their first `highs`, ascending.
+    known: Floats  # float64 [states]: the log mass of the rows that are open,
+    opened: Ints  # and how many they are.
+    low: Floats  # float32 [states]: the interval so far.
+    high: Floats
+
+
+@kernel
+def _choose(work: _Work, chosen: Bools, sizes: Ints, budget: int, most_opened: int, epsilon: float) -> bool:
+    """Update the intervals, and mark what the unproved states open next. False if that is nothing.
+
+    In `chosen` and `sizes`, a group's number is one higher.
+    """
+    chosen[:] = False
+    for s in range(len(chosen)):
+        low = work.low[s] = np.logaddexp(work.known[s], log_sum_exp(work.lows, s))
+        work.high[s] = np.logaddexp(work.known[s], log_sum_exp(work.highs, s))
+        if work.high[s] - work.low[s] <= epsilon or work.opened[s] > most_opened:
+            continue
+        # Groups stay closed, from the lowest bound up, while their doubt fits in ε with room to spare.
+        order, room, closed = work.order[s], 0.9 * math.expm1(epsilon), 0
+        while closed < len(order):
+            room -= math.exp(work.highs[s, order[closed]] - low) - math.exp(work.lows[s, order[closed]] - low)
+            if not room >= 0:
+                break
+            closed += 1
+        doubtful = order[closed:][::-1]
+        taken = doubtful[work.highs[s][doubtful] != _OPENED][:budget]
+        work.opened[s] += sizes[taken + 1].sum()
+        if work.opened[s] <= most_opened:
+            for group in taken:
+                chosen[s, group + 1] = True
+                work.lows[s, group] = work.highs[s, group] = _OPENED
+    return bool(chosen.any())
 
 
 def _merge(best: Tensor, best_rows: Tensor, logits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

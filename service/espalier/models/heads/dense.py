@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-_LOGITS_AT_ONCE = 1 << 20  # On a CPU, a block of this many logits is reduced before it leaves the cache.
+from espalier.arrays import Bools, Floats
+from espalier.models.heads.masses import log_masses
 
 
 @dataclass(frozen=True)
 class OutputLayer:
-    weight: Tensor  # float32 [rows, width]
+    weight: Tensor  # float32 [rows, width], contiguous
     bias: Tensor  # float32 [rows]
 
     def __len__(self) -> int:
@@ -22,6 +24,30 @@ class OutputLayer:
 
     def logits(self, states: Tensor) -> Tensor:
         return torch.nn.functional.linear(states, self.weight, self.bias)
+
+
+class Groups:
+    """An output layer's rows in groups, which each state may open or leave closed."""
+
+    def __init__(self, layer: OutputLayer, labels: Tensor) -> None:
+        """`labels` is int64 [rows]: each row's group, numbered from 0."""
+        self._layer, self._labels = layer, labels
+        self._members = labels.argsort(stable=True).cpu().numpy()
+        self._starts = np.append(0, labels.bincount().cumsum(0).cpu().numpy())
+
+    def logits(self, states: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """One product over all chosen groups: its logits, -inf where a state did not ask, and its rows."""
+        rows = chosen.any(0)[self._labels].nonzero()[:, 0]
+        logits = self._layer.take(rows).logits(states)
+        return logits.masked_fill_(~chosen[:, self._labels[rows]], -torch.inf), rows
+
+    def log_mass(self, states: Tensor, chosen: Bools) -> Floats:
+        """For each state, the log of the sum of exp(logit) over its row of `chosen` [states, groups]."""
+        if not _has_kernel(states):
+            logits, _ = self.logits(states, torch.from_numpy(chosen).to(states.device))
+            return logits.logsumexp(1).double().cpu().numpy()
+        weight, bias = self._layer.weight.numpy(), self._layer.bias.numpy()
+        return log_masses(weight, bias, self._members, self._starts, states.contiguous().numpy(), chosen)
 
 
 class Partition(NamedTuple):
@@ -49,12 +75,19 @@ class Head:
 
     def __init__(self, layer: OutputLayer) -> None:
         self.layer = layer
+        self._whole = Groups(layer, torch.zeros_like(layer.bias, dtype=torch.int64))
 
     def log_partition(self, states: Tensor) -> Partition:
         """log Z for float32 `states` [n, width]."""
-        step = max(256, _LOGITS_AT_ONCE // len(states)) if states.is_cpu else len(self.layer)
-        blocks = map(OutputLayer, self.layer.weight.split(step), self.layer.bias.split(step))
-        exact = torch.stack([log_sum_exp(block.logits(states)) for block in blocks], 1).logsumexp(1)
+        return self.exact_partition(states)
+
+    def exact_partition(self, states: Tensor) -> Partition:
+        if _has_kernel(states):
+            exact = torch.from_numpy(
+                self._whole.log_mass(states, np.ones((len(states), 1), np.bool_))
+            ).float()
+        else:
+            exact = self.layer.logits(states).logsumexp(1)
         return Partition(exact, exact.clone(), *self._every_row(states))
 
     def top_k(self, states: Tensor, k: int) -> Top:
@@ -70,8 +103,6 @@ class Head:
         return opened, torch.zeros_like(opened, dtype=torch.bool)
 
 
-def log_sum_exp(logits: Tensor) -> Tensor:
-    """Reduce [n, rows] to [n], overwriting `logits`. Several times faster than the library's on a CPU."""
-    top = logits.amax(1, keepdim=True).clamp_(min=torch.finfo(logits.dtype).min)
-    # Terms under exp(-80) cannot move the sum, and denormal results are slow to compute.
-    return logits.sub_(top).clamp_(min=-80).exp_().sum(1).log_() + top[:, 0]
+def _has_kernel(states: Tensor) -> bool:
+    """Whether `log_masses` is the way. It has one thread, and torch may have been given several."""
+    return states.is_cpu and torch.get_num_threads() <= 2

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from espalier.models.heads.avx2 import BLOCK, TILE
 from espalier.models.heads.cluster import ClusterHead
 from espalier.models.heads.dense import OutputLayer
 from espalier.models.heads.int8 import Int8Head
 from espalier.models.heads.tiles import quantize
+from espalier.models.heads.x86 import BLOCK, TILE
 
 _BAND = 16 * TILE  # Rows of like mass, among which those of like error share a tile.
 _NO_ROW = -1e30  # The logit of the padding in the last tile.
@@ -36,7 +36,7 @@ def fit_int8(layer: OutputLayer, always: Tensor, epsilon: float, states: Tensor)
     mean_row = layer.weight[rest].mean(0).double()
     to_states, to_rows = _balanced_bases(_covariance(states), _covariance(layer.weight[rest]))
     bands = []
-    for rows in _heaviest_first(layer, rest, states).split(_BAND):
+    for rows in _heaviest_first(layer, rest, states).tensor_split(_band_edges(len(rest))):
         weight = layer.weight[rows].double()
         codes, scales, missed = quantize(((weight - mean_row) @ to_rows).float())
         offsets = (weight @ centre + layer.bias[rows]).float()
@@ -86,6 +86,11 @@ def _heaviest_first(layer: OutputLayer, rows: Tensor, states: Tensor) -> Tensor:
     sample = states[:: len(states) // 128 + 1]
     mass = layer.logits(sample).log_softmax(1).logsumexp(0)
     return rows[mass[rows].argsort(descending=True)]
+
+
+def _band_edges(rows: int) -> list[int]:
+    """The first bands are narrow, since the heaviest rows are opened by most states."""
+    return [edge for edge in (TILE, 2 * TILE, 4 * TILE, 8 * TILE, *range(_BAND, rows, _BAND)) if edge < rows]
 
 
 def _whole_tiles(values: Tensor, padding: float) -> Tensor:

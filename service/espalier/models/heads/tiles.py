@@ -5,23 +5,23 @@ import math
 import torch
 from torch import Tensor
 
-from espalier.models.heads import avx2
-from espalier.models.heads.avx2 import BLOCK, LARGEST, LONGEST_LANE, TILE
+from espalier.models.heads import vectors, x86
+from espalier.models.heads.x86 import BLOCK, LARGEST, LONGEST_LANE, TILE
 
 _STATES_AT_ONCE = 256
 
 
-def quantize(vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`vectors` [n, a multiple of BLOCK] as int8 codes, a scale each, and the norm of what those miss.
+def quantize(points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`points` [n, a multiple of BLOCK] as int8 codes, a scale each, and the norm of what those miss.
 
     The scales keep within the limits under which the AVX2 kernel's 16-bit sums cannot overflow.
     """
-    lanes = torch.linalg.vector_norm(vectors.reshape(len(vectors), -1, BLOCK // 4, 2, 2), dim=(2, 4))
+    lanes = torch.linalg.vector_norm(points.reshape(len(points), -1, BLOCK // 4, 2, 2), dim=(2, 4))
     rounded_up = math.sqrt(BLOCK // 2) / 2  # The most that rounding adds to a lane's norm.
-    scales = torch.maximum(vectors.abs().amax(1) / LARGEST, lanes.amax((1, 2)) / (LONGEST_LANE - rounded_up))
+    scales = torch.maximum(points.abs().amax(1) / LARGEST, lanes.amax((1, 2)) / (LONGEST_LANE - rounded_up))
     scales = scales.clamp_(min=1e-12)[:, None]  # Below this, the squares in a norm could vanish.
-    codes = (vectors / scales).round_()
-    return codes.to(torch.int8), scales[:, 0], torch.addcmul(vectors, codes, scales, value=-1).norm(dim=1)
+    codes = (points / scales).round_()
+    return codes.to(torch.int8), scales[:, 0], torch.addcmul(points, codes, scales, value=-1).norm(dim=1)
 
 
 class Tiles:
@@ -46,18 +46,18 @@ class Tiles:
         return torch.cat(tops), torch.cat(masses)
 
 
-class Avx2Tiles(Tiles):
+class X86Tiles(Tiles):
     """The same without ever storing the logits."""
 
-    excess = avx2.EXCESS
+    excess = x86.EXCESS
 
     def __init__(self, codes: Tensor, scales: Tensor, offsets: Tensor) -> None:
-        self._arrays = avx2.pack(codes.numpy()), scales.numpy(), offsets.numpy()
+        self._arrays = x86.pack(codes.numpy()), scales.numpy(), offsets.numpy()
 
     def reduce(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        top, mass = avx2.reduce_tiles(*self._arrays, codes.contiguous().numpy(), scales.contiguous().numpy())
+        top, mass = x86.reduce_tiles(*self._arrays, codes.contiguous().numpy(), scales.contiguous().numpy())
         return torch.from_numpy(top), torch.from_numpy(mass).log_().add_(torch.from_numpy(top))
 
 
 def tiles_for(codes: Tensor, scales: Tensor, offsets: Tensor) -> Tiles:
-    return (Avx2Tiles if codes.is_cpu and avx2.available() else Tiles)(codes, scales, offsets)
+    return (X86Tiles if codes.is_cpu and vectors.AVX2 else Tiles)(codes, scales, offsets)

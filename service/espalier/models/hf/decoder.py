@@ -1,13 +1,13 @@
 """The search's view of a checkpoint: prefixes become nodes of a forest, and each node is computed once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from espalier.arrays import Ints
-from espalier.models.heads.dense import Head, OutputLayer
+from espalier.models.heads.dense import Head, OutputLayer, Partition
 from espalier.models.heads.work import WORK
 from espalier.models.hf.attention import Packing, with_room
 from espalier.models.hf.layout import Layout
@@ -31,9 +31,7 @@ class ForestDecoder(Decoder):
         self._children: dict[tuple[int, int], int] = {}  # (parent, token) -> node
         self._owners = list(range(len(exact)))
         self._tokens = [-1] * len(exact)
-        self._paths: list[tuple[int, ...]] = [()] * len(
-            exact
-        )  # A node's ancestors and itself, less the prompt.
+        self._paths: list[tuple[int, ...]] = [()] * len(exact)  # Its ancestors and itself, less the prompt.
         self._computed = len(exact)  # The nodes before this one have run through the network.
         self._widths: dict[int, float] = {}  # Of the interval around log Z, for the nodes that have one.
         weight = head.layer.weight
@@ -89,14 +87,14 @@ class ForestDecoder(Decoder):
         self._run_network()
         self._log_z = with_room(self._log_z, 0, self._computed)
         unscored = [node for node in np.unique(wanted).tolist() if node not in self._widths]
-        for exact, head in ((False, self._head), (True, Head(self._head.layer))):
+        for exact, partition_of in ((False, self._head.log_partition), (True, self._head.exact_partition)):
             nodes = [node for node in unscored if self._exact[self._owners[node]] == exact]
             for i in range(0, len(nodes), _TOKENS_AT_ONCE):
-                self._run_head(head, nodes[i : i + _TOKENS_AT_ONCE])
+                self._run_head(partition_of, nodes[i : i + _TOKENS_AT_ONCE])
 
-    def _run_head(self, head: Head, nodes: list[int]) -> None:
+    def _run_head(self, partition_of: Callable[[Tensor], Partition], nodes: list[int]) -> None:
         at = torch.tensor(nodes, device=self._device)
-        partition = head.log_partition(self._states[at])
+        partition = partition_of(self._states[at])
         self._log_z[at] = partition.low
         self._widths.update(zip(nodes, (partition.high - partition.low).nan_to_num(0).tolist(), strict=True))
         WORK.states += len(nodes)

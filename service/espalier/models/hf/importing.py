@@ -31,6 +31,7 @@ class HeadOptions:
     clusters: int | None = None  # By default 1.5% of the vocabulary.
     spherical: bool = False
     calibration_states: int = 5000
+    threads: int = 1  # As many as the server will have.
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,12 @@ def _calibrate(
             fit_int8(layer, always, epsilon, sample_states(model, placement, options.calibration_states, 1))
         )
     progress("Timing the heads")
-    return try_heads(heads, sample_states(model, placement, _TRIAL_STATES, 2))
+    states, threads = sample_states(model, placement, _TRIAL_STATES, 2), torch.get_num_threads()
+    try:
+        torch.set_num_threads(options.threads)
+        return try_heads(heads, states)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def sample_states(model: CheckpointModel, placement: Placement, count: int, seed: int) -> Tensor:

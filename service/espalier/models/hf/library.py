@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from espalier.errors import InvalidInput
+from espalier.models.hf.linear import PackedLinear, can_pack
 
 try:
     import huggingface_hub
     import transformers
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.pytorch_utils import Conv1D
 except ModuleNotFoundError as missing:
     raise InvalidInput(f"imported models need {missing.name}: pip install 'espalier-serve[hf]'") from None
 
@@ -135,7 +137,22 @@ def load_network(folder: Path, device: str, precision: str, *, plain: bool = Fal
         raise InvalidInput(f"cannot load the weights in {folder}: {_reason(error)}") from None
     if unset := sorted([*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])]):
         raise InvalidInput(f"{folder} has no weights for {unset[0]} in the shape that config.json gives")
-    return network.to(device).requires_grad_(False)
+    network.to(device).requires_grad_(False)
+    if not plain:
+        _pack_linear_layers(network)
+    return network
+
+
+def _pack_linear_layers(network: Network) -> None:
+    """All but the output layer, whose rows the heads read."""
+    for name in [
+        name for name, _ in network.named_modules()
+    ]:  # By name, so that each old layer goes at once.
+        layer = network.get_submodule(name)
+        linear = isinstance(layer, torch.nn.Linear | Conv1D) and layer is not network.get_output_embeddings()
+        if linear and can_pack(layer.weight):
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            network.set_submodule(name, PackedLinear(weight, layer.bias))
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

@@ -59,13 +59,11 @@ class CheckpointModel(Model):
         self._budgets = (256, 4096) if network.num_parameters() < 20_000_000 else (64, 1024)
         with torch.inference_mode():
             self._read = batch_reader(network, layout)
-        weight = network.get_output_embeddings().weight.float()
+        weight = network.get_output_embeddings().weight.detach().float().contiguous()
         layer = OutputLayer(weight, weight.new_zeros(len(weight)))  # No supported architecture has a bias.
         self._levels = [_rows_of(layer, tokens) for tokens in layout.tokens]
         self.head = Head(_rows_of(layer, layout.scored_tokens) if scoring.normalize == "sids" else layer)
-        self.head_device: str | None = (
-            None  # The kind of device on which the head won, unless it was asked for.
-        )
+        self.head_device: str | None = None  # The kind on which the head won, unless it was asked for.
 
     def place(self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None) -> Placement:
         """A checkpoint does not hold the quantiser that made its SIDs, so a new item needs a given one."""
@@ -119,7 +117,8 @@ def load(path: Path, manifest: Mapping[str, Any], device: str, half: bool) -> Ch
         and precision == scoring.precision
         and won_on in (None, torch.device(device).type)
     ):
-        tensors = safetensors.torch.load_file(path / "head.safetensors", device)
+        stored = safetensors.torch.load_file(path / "head.safetensors")
+        tensors = {name: tensor.to(device) for name, tensor in stored.items()}
         model.head = _BOUNDED_HEADS[name](model.head.layer, scoring.epsilon, **tensors)
         model.head_device = won_on
     return model

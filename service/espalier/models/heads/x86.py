@@ -1,8 +1,8 @@
-"""The int8 product for x86 CPUs: 32 multiplications an instruction, summed in 16 bits.
+"""The int8 product for x86 CPUs: 64 multiplications an instruction with VNNI, and 32 with AVX2.
 
-`vpmaddubsw` multiplies unsigned by signed bytes and adds neighbours, so rows are stored plus LARGEST.
-A 16-bit lane sums half of a block's dimensions. It may wrap on the way, but it starts at minus what the added
-LARGEST will contribute, so it ends on the true sum, which Cauchy-Schwarz keeps within LONGEST_LANE^2 < 2^15.
+Both multiply unsigned by signed bytes, so rows are stored plus LARGEST, and a lane's sum starts at minus what
+that will contribute. VNNI's lanes have 32 bits. AVX2's have 16, and each sums half of a block's dimensions.
+One may wrap on the way, but it ends on the true sum, which Cauchy-Schwarz keeps within LONGEST_LANE^2 < 2^15.
 """
 
 import math
@@ -12,27 +12,25 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from espalier.arrays import Floats, Ints
 from espalier.jit import inline, vector_kernel
+from espalier.models.heads.vectors import INDEX, VNNI, WORD, broadcast, call, element
 
 TILE = 128  # Rows that share one bound.
 BLOCK = 64  # Dimensions summed in 16 bits.
 LARGEST = 90  # Of a code. A pair of products is at most 2 x 180 x 90 < 2^15, and so never saturates.
 LONGEST_LANE = 181  # The norm of the codes that one lane sums.
 
-_ROWS, _STATES = 16, 4  # What one pass over the dimensions keeps in registers.
+_ROWS, _STATES = 64 if VNNI else 16, 4  # What one pass over the dimensions keeps in registers.
+_WORDS = 16 if VNNI else 8  # In a register.
+_LANE, _LANES_PER_WORD = (np.int32, 1) if VNNI else (np.int16, 2)
 
 # On [0, 1] this quadratic lies between 1.0002 and 1.0038 times 2^f, which leaves room for rounding.
 _C0, _C1, _C2 = (np.float32(1.002 * c) for c in (1.001725, 0.657636, 0.337189))
 _LOG2_E = np.float32(1 / math.log(2))
 EXCESS = 0.004
-
-
-def available() -> bool:
-    return "+avx2" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 def pack(codes: Ints) -> Ints:
@@ -43,45 +41,42 @@ def pack(codes: Ints) -> Ints:
 
 def _products(_: Any, rows: Any, states: Any, starts: Any, blocks: Any, out: Any) -> Any:
     """Write _STATES x _ROWS int32 products to `out`, in rows of TILE. All but `blocks` are addresses."""
-    word, index = ir.IntType(32), ir.IntType(64)
-    bytes32, halves, words = (ir.VectorType(ir.IntType(bits), 256 // bits) for bits in (8, 16, 32))
-    cells = [(state, part) for state in range(_STATES) for part in range(_ROWS // 8)]
+    words, halves, octets = (ir.VectorType(ir.IntType(bits), _WORDS * 32 // bits) for bits in (32, 16, 8))
+    operand, lane = (words, words) if VNNI else (octets, halves)
+    parts = _ROWS // _WORDS
+    cells = [(state, part) for state in range(_STATES) for part in range(parts)]
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         rows, states, starts, blocks, out = args
 
-        def x86(name: str, result: Any, *operands: Any) -> Any:
-            signature = ir.FunctionType(result, [operand.type for operand in operands])
-            function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.avx2.{name}")
-            return builder.call(function, operands)
+        def word_of(address: Any, step: Any, state: int, kind: Any) -> Any:
+            value = builder.load(element(builder, address, WORD, step, _STATES, state))
+            return builder.bitcast(broadcast(builder, value, _WORDS), kind)
 
-        def at(address: Any, kind: Any, step: Any, stride: int, offset: int) -> Any:
-            element = builder.add(builder.mul(step, index(stride)), index(offset))
-            return builder.gep(builder.inttoptr(address, kind.as_pointer()), [element])
+        def multiply_add(total: Any, row: Any, state: Any) -> Any:
+            if VNNI:
+                return call(builder, "llvm.x86.avx512.vpdpbusd.512", words, total, row, state)
+            return builder.add(total, call(builder, "llvm.x86.avx2.pmadd.ub.sw", halves, row, state))
 
-        def broadcast(address: Any, step: Any, state: int, kind: Any) -> Any:
-            value = builder.load(at(address, word, step, _STATES, state))
-            first = builder.insert_element(words(None), value, word(0))
-            return builder.bitcast(builder.shuffle_vector(first, first, words(None)), kind)
-
-        def add_to(variable: Any, value: Any) -> None:
-            builder.store(builder.add(builder.load(variable), value), variable)
+        def widen(sums: Any) -> Any:
+            return sums if VNNI else call(builder, "llvm.x86.avx2.pmadd.wd", words, sums, halves([1] * 16))
 
         totals = {cell: cgutils.alloca_once_value(builder, words(None)) for cell in cells}
-        lanes = {cell: cgutils.alloca_once(builder, halves) for cell in cells}
+        lanes = {cell: cgutils.alloca_once(builder, lane) for cell in cells}
         with cgutils.for_range(builder, blocks) as block:
-            for state, part in cells:
-                builder.store(broadcast(starts, block.index, state, halves), lanes[state, part])
-            with cgutils.for_range(builder, index(BLOCK // 4)) as within:
-                step = builder.add(builder.mul(block.index, index(BLOCK // 4)), within.index)
-                for state, part in cells:
-                    row = builder.load(at(rows, bytes32, step, _ROWS // 8, part), align=1)
-                    pairs = x86("pmadd.ub.sw", halves, row, broadcast(states, step, state, bytes32))
-                    add_to(lanes[state, part], pairs)
-            for cell in cells:
-                add_to(totals[cell], x86("pmadd.wd", words, builder.load(lanes[cell]), halves([1] * 16)))
-        for state, part in cells:
-            builder.store(builder.load(totals[state, part]), at(out, words, index(state), TILE // 8, part), 4)
+            for (state, _part), sums in lanes.items():
+                builder.store(word_of(starts, block.index, state, lane), sums)
+            with cgutils.for_range(builder, INDEX(BLOCK // 4)) as within:
+                step = builder.add(builder.mul(block.index, INDEX(BLOCK // 4)), within.index)
+                for (state, part), sums in lanes.items():
+                    row = builder.load(element(builder, rows, operand, step, parts, part), align=1)
+                    codes = word_of(states, step, state, operand)
+                    builder.store(multiply_add(builder.load(sums), row, codes), sums)
+            for cell, total in totals.items():
+                builder.store(builder.add(builder.load(total), widen(builder.load(lanes[cell]))), total)
+        for (state, part), total in totals.items():
+            place = element(builder, out, words, INDEX(state), TILE // _WORDS, part)
+            builder.store(builder.load(total), place, 4)
 
     return types.void(*[types.int64] * 5), emit
 
@@ -115,11 +110,11 @@ def _interleave(codes: Ints) -> tuple[Ints, Ints]:
     count, width = codes.shape
     bundles = (count + _STATES - 1) // _STATES
     states = np.zeros((bundles, width // 4, _STATES, 4), np.int8)
-    starts = np.zeros((bundles, width // BLOCK, _STATES, 2), np.int16)
+    starts = np.zeros((bundles, width // BLOCK, _STATES, _LANES_PER_WORD), _LANE)
     for s in range(count):
         for d in range(width):
             states[s // _STATES, d // 4, s % _STATES, d % 4] = codes[s, d]
-            starts[s // _STATES, d // BLOCK, s % _STATES, d // 2 % 2] -= LARGEST * codes[s, d]
+            starts[s // _STATES, d // BLOCK, s % _STATES, d // 2 % _LANES_PER_WORD] -= LARGEST * codes[s, d]
     return states, starts
 
 
