@@ -13,6 +13,7 @@ from espalier.errors import Forbidden, Unauthenticated
 from loadtest.stack import PROMETHEUS, ROOT, Stack, wait_until
 
 MONITORING = ROOT / "deploy/monitoring"
+http = httpx.Client(timeout=60)
 SHORT_RUN = "--users=7", "--p99-ms=inf", "--staleness=600"
 
 
@@ -41,7 +42,7 @@ def until_answered(worker, more):
     """Wait for so many more recommendations over each transport."""
 
     def counts():
-        metrics = httpx.get(f"{worker.url()}/metrics").text
+        metrics = http.get(f"{worker.url()}/metrics").text
         series = r'_count{method="recommend",status="ok",transport="%s"} (\S+)'
         return [sum(map(float, re.findall(series % name, metrics))) for name in ("http", "grpc")]
 
@@ -100,7 +101,7 @@ def test_every_query_names_real_series_and_runs_on_prometheus(stack, operator):
     url = stack.start_prometheus().url(PROMETHEUS)
 
     def query(expression):
-        answer = httpx.get(f"{url}/api/v1/query", params={"query": expression}).raise_for_status()
+        answer = http.get(f"{url}/api/v1/query", params={"query": expression}).raise_for_status()
         return answer.json()["data"]["result"]
 
     def is_scraped():
@@ -122,5 +123,5 @@ def test_every_query_names_real_series_and_runs_on_prometheus(stack, operator):
     assert [selector for selector in selectors if not query(selector)] == []
     holding = {name for name, expression in alerts.items() if query(expression)}
     assert holding <= {"EspalierSlow"}  # That one depends on the machine.
-    loaded = httpx.get(f"{url}/api/v1/rules").json()["data"]["groups"]
+    loaded = http.get(f"{url}/api/v1/rules").json()["data"]["groups"]
     assert {rule["name"] for group in loaded for rule in group["rules"]} == set(alerts)
