@@ -15,6 +15,7 @@ from espalier.models.hf.linear import PackedLinear, can_pack
 try:
     import huggingface_hub
     import transformers
+    from transformers.activations import NewGELUActivation
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.pytorch_utils import Conv1D
 except ModuleNotFoundError as missing:
@@ -138,21 +139,19 @@ def load_network(folder: Path, device: str, precision: str, *, plain: bool = Fal
     if unset := sorted([*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])]):
         raise InvalidInput(f"{folder} has no weights for {unset[0]} in the shape that config.json gives")
     network.to(device).requires_grad_(False)
-    if not plain:
-        _pack_linear_layers(network)
+    # By name, so that each old layer is freed at once. The heads read the output layer's rows as they are.
+    for name in [] if plain else [name for name, _ in network.named_modules() if name not in ("", "lm_head")]:
+        network.set_submodule(name, _faster(network.get_submodule(name)))
     return network
 
 
-def _pack_linear_layers(network: Network) -> None:
-    """All but the output layer, whose rows the heads read."""
-    for name in [
-        name for name, _ in network.named_modules()
-    ]:  # By name, so that each old layer goes at once.
-        layer = network.get_submodule(name)
-        linear = isinstance(layer, torch.nn.Linear | Conv1D) and layer is not network.get_output_embeddings()
-        if linear and can_pack(layer.weight):
-            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            network.set_submodule(name, PackedLinear(weight, layer.bias))
+def _faster(layer: Any) -> torch.nn.Module:
+    """A layer that computes the same."""
+    if isinstance(layer, NewGELUActivation):
+        return torch.nn.GELU(approximate="tanh")
+    if isinstance(layer, torch.nn.Linear | Conv1D) and can_pack(layer.weight):
+        return PackedLinear(layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+    return layer
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

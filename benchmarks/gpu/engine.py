@@ -1,0 +1,107 @@
+"""The built-in model in the engine, from item IDs to item IDs, through a stock change and a swap."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks import harness
+from benchmarks.gpu.plan import Plan
+from espalier.catalog.apply import apply_changes
+from espalier.catalog.changes import Change
+from espalier.catalog.filters.tree import Compare, Filter, all_of, equals
+from espalier.catalog.table import ItemTable
+from espalier.engine.index import build_index
+from espalier.engine.recommend import recommend
+from espalier.engine.requests import Page, Request
+from espalier.engine.snapshot import Snapshot
+from espalier.search.gpu.counts import COUNTS
+from espalier.training.synthetic import make_shop, random_model
+
+BEAM, HISTORY = 32, 10
+_CHEAP = Filter.of(Compare("price", "<", 20.0))
+FILTERS = [None, _CHEAP, equals("on_sale", True), all_of(_CHEAP, equals("category", "garden"))]
+
+
+def pages(snapshot: Snapshot, requests: list[Request]) -> list[Page]:
+    answers = recommend(snapshot, requests).pages
+    for answer in answers:
+        if isinstance(answer, Exception):
+            raise answer
+    return answers
+
+
+def overlap(ours: list[Page], theirs: list[Page]) -> float:
+    """The share of their items that are on our page too."""
+    pairs = zip(ours, theirs, strict=True)
+    shared = sum(len({item.id for item in a.items} & {item.id for item in b.items}) for a, b in pairs)
+    return shared / sum(len(page.items) for page in theirs)
+
+
+def agree(what: str, ours: list[Page], theirs: list[Page]) -> None:
+    if (share := overlap(ours, theirs)) < 0.99:  # A near-tie may fall either way.
+        raise SystemExit(f"{what} found only {share:.1%} of the expected items")
+
+
+def make_requests(items: pa.Table, count: int) -> list[Request]:
+    rows = np.random.default_rng(0).integers(len(items), size=(count, HISTORY))
+    return [
+        Request(items["id"].take(history).to_pylist(), filter=FILTERS[number % len(FILTERS)], beam=BEAM)
+        for number, history in enumerate(rows)
+    ]
+
+
+def measure(plan: Plan) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
+    harness.progress(f"engine: {plan.shop:,} items")
+    items = make_shop(plan.shop, users=1).items.select(["id", "available", "price", "on_sale", "category"])
+    model = random_model(items["id"], device=plan.device)
+    index, requests = build_index(model, ItemTable.from_arrow(items)), make_requests(items, plan.batch)
+    started = time.perf_counter()
+    served = Snapshot(model, index, device=plan.device)
+    figures = {"load_check_and_capture_s": time.perf_counter() - started}
+    snapshots = {
+        "graphs": served,
+        "eager": Snapshot(model, index, device=plan.device, eager=True),
+        "half": Snapshot(model.on(plan.device, half=True), index, device=plan.device),
+    }
+    on_cpu = Snapshot(model.on("cpu", half=False), index)
+
+    before = replace(COUNTS)
+    expected = pages(served, requests)
+    agree("the GPU", expected, pages(on_cpu, requests))
+    sold_out = [Change(page.items[0].id, {"available": False}) for page in expected]
+    apply_changes(index.items, sold_out, time.time_ns() // 1000, model.sid_map)
+    expected = pages(on_cpu, requests)
+    agree("after a stock change, the GPU", pages(served, requests), expected)
+    if COUNTS.graph_replays == before.graph_replays or COUNTS.graph_misses > before.graph_misses:
+        raise SystemExit("the requests were not answered from graphs")
+    agree("eager mode", pages(snapshots["eager"], requests), expected)
+    figures["half_shared_items"] = overlap(pages(snapshots["half"], requests), expected)
+
+    times = harness.median_ms(
+        {name: partial(pages, one, requests) for name, one in snapshots.items()}, plan.rounds
+    )
+    figures |= {f"batch_{name}_ms": taken for name, taken in times.items()}
+    stages = recommend(served, requests).seconds
+    figures |= {f"stage_{stage}_ms": 1e3 * seconds for stage, seconds in stages.items()}
+    figures["longest_batch_in_a_swap_ms"] = _swap(served, requests, expected)
+    return {"engine": figures}, {"requests_per_second": 1e3 * plan.batch / times["graphs"]}
+
+
+def _swap(served: Snapshot, requests: list[Request], expected: list[Page]) -> float:
+    """Load a second copy of the index while the first serves. It must take over the same graphs."""
+    longest = 0.0
+    with ThreadPoolExecutor(1) as loader:
+        loading = loader.submit(Snapshot, served.model, served.index, device=served.device)
+        while not (longest and loading.done()):
+            started = time.perf_counter()
+            answers = pages(served, requests)
+            longest = max(longest, 1e3 * (time.perf_counter() - started))
+            agree("during a swap, the GPU", answers, expected)
+    if getattr(loading.result().kernel, "graphs", None) is not served.kernel.graphs:
+        raise SystemExit("a swap did not reuse the graphs")
+    agree("after a swap, the GPU", pages(loading.result(), requests), expected)
+    return longest
