@@ -100,15 +100,18 @@ def test_an_empty_history_gets_popular_items():
     assert counts[ranker.rank(np.array([0]), 10, filter_seen=True).items].mean() > 2 * counts.mean()
 
 
-def test_a_run_stops_when_validation_does_and_returns_its_best_epoch(monkeypatch):
-    gains = iter([0.1, 0.3, 0.2])
-    monkeypatch.setattr(fit._Validation, "measure", lambda *_: {"ndcg@10": next(gains, 0.25)})
+@pytest.mark.parametrize(("plateau", "epochs"), [(1, 8), (7, 10)])
+def test_a_run_stops_once_validation_has_fallen_and_returns_its_best_epoch(monkeypatch, plateau, epochs):
+    curve = dict(enumerate([0.1, 0.3, *[0.299] * plateau], 1))
+    monkeypatch.setattr(
+        fit._Validation, "measure", lambda _, model: {"ndcg@10": curve.get(model.record["epoch"], 0.2)}
+    )
     monkeypatch.setattr(fit, "_LEAST_VALIDATION", 1)
     kept = []
     model = train(SMALL.events, settings=Settings(split=Split.LAST), on_best=kept.append)
     assert [each.record["epoch"] for each in kept] == [1, 2, 2]
     assert weights(model) == weights(kept[1])
-    assert len(model.record["curve"]) == 8
+    assert len(model.record["curve"]) == epochs
 
 
 def test_given_sids_are_kept():

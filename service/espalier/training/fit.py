@@ -28,6 +28,7 @@ _DEFAULTS = Settings()
 _LEAST_VALIDATION = 200  # With fewer events, choosing between models would be choosing by noise.
 _MOST_REPEATS = 0.05  # Where more events than this repeat an item, validation leaves seen items in.
 _MOST_DOUBLINGS = 3
+_LEAST_FALL = 0.03  # Of the best figure. A run on a mere plateau goes on, since gains come as its rate falls.
 
 
 def train(
@@ -61,10 +62,12 @@ def train(
             "sketch": overlap.sketch(training.fingerprints, earlier.get("sketch", ())),
         }
         epochs = settings.epochs or plan_epochs(training, refreshing=bool(earlier))
-        best = _run(start, validation, epochs, settings, device, record, progress, on_best)
+        best, last = _run(start, validation, epochs, settings, device, record, progress, on_best)
     if validation.decisive:
         task = progress.add_task("Weighing repeats and lookalikes", total=None)
-        best = _balance(best, validation)
+        # The last epoch has the most to gain by this, so it may yet overtake the best.
+        balanced = [_balance(each, validation) for each in dict.fromkeys([best, last])]
+        best = max(balanced, key=lambda each: each.record["validation"]["ndcg@10"])
         progress.remove_task(task)
     on_best(best)
     return best
@@ -109,13 +112,14 @@ def _run(
     record: Mapping[str, Any],
     progress: Progress,
     on_best: Callable[[BuiltinModel], None],
-) -> BuiltinModel:
+) -> tuple[BuiltinModel, BuiltinModel]:
+    """The models of the best epoch and of the last."""
     events, best = start.events, start.model
     learner = Learner(start, epochs * len(events), device)
     rng = np.random.default_rng(settings.seed)
     patience = math.inf if settings.epochs else max(3, epochs // 3)
     curve: list[dict[str, float]] = []
-    best_epoch = 0
+    best_epoch, best_figure = 0, 0.0
     task = progress.add_task("Training", total=epochs * len(events))
     for epoch in range(1, epochs + 1):
         losses = []
@@ -128,17 +132,14 @@ def _run(
         if not progress.disable:
             shown = "  ".join(f"{name} {value:.4f}" for name, value in figures.items())
             progress.console.print(f"epoch {epoch}/{epochs}  {shown}")
-        if (
-            not best_epoch
-            or not validation.decisive
-            or figures["ndcg@10"] >= curve[best_epoch - 1]["ndcg@10"]
-        ):
-            best, best_epoch = model, epoch
+        figure = figures["ndcg@10"] if validation.decisive else 0.0
+        if figure >= best_figure:
+            best, best_epoch, best_figure = model, epoch, figure
             on_best(best)
-        elif epoch - best_epoch >= patience:
+        elif epoch - best_epoch >= patience and figure < (1 - _LEAST_FALL) * best_figure:
             break
     progress.remove_task(task)
-    return best
+    return best, model
 
 
 def _balance(model: BuiltinModel, validation: _Validation) -> BuiltinModel:
