@@ -5,7 +5,6 @@ import shlex
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pyarrow.csv
 import pytest
@@ -15,7 +14,6 @@ from espalier.catalog.files import write_items
 from espalier.cli.main import build_app
 from espalier.errors import InvalidInput
 from espalier.models.folder import load_model
-from espalier.training.keeper import Keeper
 from espalier.training.synthetic import make_shop
 
 FILES = "--events events.csv --items items.csv"
@@ -107,12 +105,21 @@ def test_bad_input_gets_one_line_and_writes_nothing(folder, line, cause):
     assert set(folder.iterdir()) == before
 
 
-def test_a_signal_waits_for_a_save_under_way(folder, tmp_path, monkeypatch):
-    model, keeper, rename = load_model(folder / "model"), Keeper(tmp_path), Path.rename
-    monkeypatch.setattr(Path, "rename", lambda *paths: (rename(*paths), signal.raise_signal(signal.SIGTERM)))
-    with pytest.raises(KeyboardInterrupt), keeper.interruptible():
-        keeper.save(model)
-    assert load_model(tmp_path).record["epoch"] == keeper.epoch
+def test_a_signal_waits_for_a_save_under_way_and_raises_nothing():
+    script = """
+import signal
+from espalier.cli.interrupts import Interrupts
+
+with Interrupts() as interrupts:
+    try:
+        with interrupts.held():
+            signal.raise_signal(signal.SIGTERM)
+            interrupts.farewell = "saved"
+    finally:
+        print("unwound", flush=True)
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (130, "", "saved\n")
 
 
 def test_an_interrupted_run_keeps_its_best_model(tmp_path):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from espalier.cli.file_options import EVENT_FLAGS, ITEM_FLAGS, file_flags
+from espalier.cli.interrupts import Interrupts
 from espalier.cli.train import Device, EventsFile, ItemsFile, progress_bars
 from espalier.errors import InvalidInput
 
@@ -61,7 +62,7 @@ def command(
     log, catalog = read_events(events, files), read_items(items, files) if items else None
     trial = Trial.of(Events.of(log, catalog), tested, cold, sample)
 
-    with progress_bars() as progress:
+    with Interrupts(), progress_bars() as progress:
         if cold and isinstance(model, BuiltinModel) and wanted != trained:
             progress.console.print(f"{folder} was not trained with --cold {cold}: training a copy that is.")
             model = train(log, catalog, wanted, device=device, progress=progress).on(device, half=False)

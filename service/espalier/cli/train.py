@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from espalier.cli.file_options import EVENT_FLAGS, ITEM_FLAGS, file_flags
+from espalier.cli.interrupts import Interrupts
 from espalier.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -61,7 +62,6 @@ def command(
     from espalier.serving.devices import choose_device
     from espalier.training.events import Split
     from espalier.training.fit import train
-    from espalier.training.keeper import Keeper
     from espalier.training.settings import Settings
 
     check_replaceable(out, KIND)
@@ -77,21 +77,20 @@ def command(
         embedding_column=embedding_column and snake_case(embedding_column),
     )
     log, catalog = read_events(events, files), read_items(items, files) if items else None
-    keeper = Keeper(out)
-    try:
-        with keeper.interruptible(), progress_bars() as progress:
-            model = train(
-                log, catalog, settings, origin=origin, device=device, progress=progress, on_best=keeper.save
-            )
-    except KeyboardInterrupt:
-        kept = f"{out} holds the best model so far, from epoch {keeper.epoch}"
-        typer.echo(f"Interrupted: {kept if keeper.epoch else 'no epoch had ended'}.", err=True)
-        raise typer.Exit(130) from None
+
+    def save(model: "BuiltinModel") -> None:
+        with interrupts.held():
+            model.save(out)
+            epoch = model.record["epoch"]
+            interrupts.farewell = f"Interrupted: {out} holds the best model so far, from epoch {epoch}."
+
+    with Interrupts("Interrupted: no epoch had ended.") as interrupts, progress_bars() as progress:
+        model = train(log, catalog, settings, origin=origin, device=device, progress=progress, on_best=save)
     figures = "".join(
         f", validation {name} {value:.4f}" for name, value in model.record.get("validation", {}).items()
     )
     sizes = f"{len(model.known.ids):,} items, {model.record['events']:,} events"
-    typer.echo(f"Wrote {out}: {sizes}, epoch {keeper.epoch}{figures}.")
+    typer.echo(f"Wrote {out}: {sizes}, epoch {model.record['epoch']}{figures}.")
 
 
 def progress_bars() -> "Progress":

@@ -147,4 +147,4 @@ def _mix(values: Ints) -> Ints:
     """Scramble integers into 53 bits, which JSON holds exactly."""
     product = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     product = (product ^ product >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
-    return (product >> np.uint64(11)).astype(np.int64)
+    return np.asarray(product >> np.uint64(11), np.int64)

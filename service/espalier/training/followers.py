@@ -51,7 +51,7 @@ class Pull(nn.Module):
 
     def forward(self, counts: Tensor, log_totals: Tensor) -> Tensor:
         scale, up, down = self.terms
-        return (scale + up * counts.clamp(min=_NONE).log() - down * log_totals).exp() * (counts > _NONE)
+        return torch.exp(scale + up * counts.clamp(min=_NONE).log() - down * log_totals) * (counts > _NONE)
 
 
 def own_counts(length: int, device: torch.device) -> Tensor:

@@ -44,7 +44,9 @@ def loss(network: Network, pull: Pull, windows: Windows, negatives: Negatives) -
     states = states[real]
 
     right = (states * wanted[:, :-1]).sum(1) + wanted[:, -1]
-    log_total, shares = _SampledSoftmax.apply(states, negatives.vectors, targets, negatives)
+    log_total, shares = _SampledSoftmax.apply(  # type: ignore[no-untyped-call]
+        states, negatives.vectors, targets, negatives
+    )
     generated = functional.logsigmoid(right - log_total)
     on_target, in_all = (mass[real] for mass in _pointer_masses(network, pull, windows, odds))
     mixed = torch.logaddexp(generated, (on_target + 1e-30).log())

@@ -43,9 +43,10 @@ def begin(events: Events, settings: Settings, origin: SidMap | BuiltinModel | No
     order = np.lexsort(sids.T[::-1])
     ids, sids, content, features = ids.take(order), sids[order], content.take(order), features[order]
 
-    refreshing = isinstance(origin, BuiltinModel)
     network = Network(
-        origin.network.shape if refreshing else Shape(group_codes_of(sids), plan_window(events))
+        origin.network.shape
+        if isinstance(origin, BuiltinModel)
+        else Shape(group_codes_of(sids), plan_window(events))
     )
     vectors = np.random.default_rng(settings.seed).standard_normal(
         (len(ids), network.shape.width), np.float32

@@ -279,7 +279,7 @@ def _nearest(queries: Rows, known: Rows, postings: Rows, budget: int, items: Int
 
 
 @kernel
-def insert(items: Ints, scores: Floats, item: int, score: float) -> None:
+def insert(items: Ints, scores: Floats, item: int, score: np.float32) -> None:
     """Put an item into a list that is sorted best first, in place of its worst."""
     at = len(items) - 1
     while at > 0 and scores[at - 1] < score:

@@ -69,7 +69,7 @@ class Network(nn.Module):
             return table[:, age.clamp(min=0)].masked_fill(age < 0, -torch.inf)
 
         def split(joined: Tensor, parts: int) -> Tensor:
-            return joined.unflatten(2, (parts, -1)).transpose(1, 2)
+            return torch.unflatten(joined, 2, (parts, -1)).transpose(1, 2)
 
         x = self.dropout(inputs)
         query, key, value = (split(part(x), self.shape.heads) for part in (self.query, self.key, self.value))
