@@ -25,15 +25,15 @@ import uvloop
 from benchmarks import harness, workloads
 from benchmarks.stock_traffic import Traffic, Window
 from espalier.catalog.table import ItemTable
+from espalier.inventory.background import release_freed
 from espalier.inventory.build import Plan, build, building, seed
 from espalier.inventory.builder import Builder
 from espalier.inventory.cursor import Cursor
-from espalier.inventory.memory import release_freed
 from espalier.inventory.redis_log import RedisLog
 from espalier.inventory.replica import Reader
 from espalier.inventory.settings import BuildPolicy, Settings
 from espalier.inventory.store import Store
-from espalier.inventory.versions import number_of
+from espalier.inventory.versions import MODEL_NAME_LENGTH, number_of
 from espalier.models.base import Model
 from tests.support.redis import RedisServer
 from tests.support.server import Server
@@ -205,7 +205,7 @@ def build_cost(size: int, rounds: int) -> Figures:
         store = Store(Settings(folder, build=ON_DEMAND))
         store.model = lambda _: shop.model
         reader = Reader(store, ItemTable.from_arrow(shop.items), Cursor(sid_map=shop.model.sid_map))
-        plan = Plan(reader, "", ("random",), "seed")
+        plan = Plan(reader, "", ("0" * MODEL_NAME_LENGTH,), "seed")
         del reader
         for number in range(1 + rounds):
             release_freed()

@@ -15,7 +15,10 @@ from espalier.inventory.log import Entry, Page, Position
 
 EPOCH = {"_epoch": ""}  # Marks where a log begins, or begins again.
 
+MOST_ATTRIBUTES = 1000  # Each is a column in every worker, so one entry could otherwise exhaust them all.
+
 _LAST_MILLIS = 253_402_300_799_000  # The end of the year 9999. A producer may choose any ID.
+_QUOTED = 300  # Characters of a rejected entry that the status and the log repeat.
 
 
 def batch(records: Sequence[object]) -> dict[str, str]:
@@ -36,6 +39,8 @@ def replaced(since: Position) -> dict[str, str]:
 
 
 def with_attributes(schema: Schema, attributes: Schema, retype: bool) -> Schema:
+    if (count := len(schema.keys() | attributes.keys())) > max(MOST_ATTRIBUTES, len(schema)):
+        raise InvalidInput(f"that would make {count:,} attributes, and the limit is {MOST_ATTRIBUTES:,}")
     for name, kind in attributes.items():
         if schema.get(name, kind) != kind and not retype:
             raise InvalidInput(f"{name!r} is {schema[name]}; only `feed push --replace` can make it {kind}")
@@ -68,9 +73,8 @@ class Update:
     runs: list[Run]
     rejections: list[Rejection] = field(default_factory=list)
 
-    @property
-    def size(self) -> int:
-        return sum(len(run.changes) for run in self.runs)
+    def reject(self, position: Position, item_id: str, problem: str) -> None:
+        self.rejections.append(Rejection(str(position), item_id[:_QUOTED], problem[:_QUOTED]))
 
 
 def parse_page(page: Page, cursor: Cursor, schema: Schema) -> Update:
@@ -80,7 +84,7 @@ def parse_page(page: Page, cursor: Cursor, schema: Schema) -> Update:
         try:
             _add_entry(update, entry)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            update.rejections.append(Rejection(str(entry.position), "", str(error)[:200]))
+            update.reject(entry.position, "", str(error))
     return update
 
 
@@ -110,4 +114,4 @@ def _add_change(update: Update, position: Position, change: Change | None, probl
     if change is not None:
         update.runs[-1].changes.append(change)
     if problems:
-        update.rejections.append(Rejection(str(position), change.id if change else "", "; ".join(problems)))
+        update.reject(position, change.id if change else "", "; ".join(problems))

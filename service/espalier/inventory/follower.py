@@ -1,5 +1,6 @@
 """A worker's two loops: one applies the feed to the snapshot being served, and one swaps versions in."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,11 +11,11 @@ import structlog
 
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, EspalierError, InvalidFilter, NotReady, StoreUnavailable
+from espalier.inventory.background import in_background, release_freed
 from espalier.inventory.build import Plan, build, building
 from espalier.inventory.entries import Update
 from espalier.inventory.lease import Busy, Fenced
-from espalier.inventory.log import Head, Page
-from espalier.inventory.memory import release_freed
+from espalier.inventory.log import PAGE_ENTRIES, Head, Page
 from espalier.inventory.progress import IDLE_SECONDS, Progress
 from espalier.inventory.replica import Reader, Replica
 from espalier.inventory.settings import Observer
@@ -24,7 +25,8 @@ from espalier.inventory.versions import Version, number_of
 OnEngine = Callable[[Callable[[], None]], object]
 """Runs a function on the engine's thread, between two batches, and returns when it has."""
 
-GATHER_SECONDS = 0.004  # Under a steady feed, changes gather for this long and are applied together.
+GATHER_SECONDS = 0.002  # Under a steady feed, changes gather for this long and are applied together.
+SMALL_PAGE, PAUSE_SECONDS = 16, 0.001  # How a new version catches up while the old one serves.
 RETRY_SECONDS = 0.25
 REFUSED_SECONDS = 30.0  # A refused version is tried again this often, in case its files were mended.
 WARM_FILTERS = 64
@@ -69,7 +71,9 @@ class Follower:
 
     def begin(self, active: str) -> bool:
         """Load the first version. False means that a later one has overtaken it meanwhile."""
-        return self._swap_in(Replica.load_sound(self._store, active), active)
+        replica = Replica.load_sound(self._store, active)
+        replica.reader.catch_up(self.progress.note_rejections)
+        return self._swap_in(Serving(replica, self._warm_snapshot(replica)), active)
 
     def follow(self) -> None:
         while not self._stop.is_set():
@@ -144,12 +148,15 @@ class Follower:
                 self._repair(version)
         elif not self._is_refused(head.active):
             self._try_version(head.active)
-            release_freed()
+            in_background(release_freed)
 
     def _try_version(self, name: str) -> None:
         start = time.monotonic()
         try:
-            if self._swap_in(Replica.load(self._store, name), name):
+            replica = in_background(lambda: Replica.load(self._store, name))
+            self._catch_up_gently(replica.reader)
+            snapshot = in_background(lambda: self._warm_snapshot(replica))
+            if self._swap_in(Serving(replica, snapshot), name):
                 self._observe("swap", "ok", time.monotonic() - start)
         except (StoreUnavailable, Busy, Fenced):
             raise
@@ -158,12 +165,19 @@ class Follower:
             logger.error(self.refusal.message, exc_info=not isinstance(error, EspalierError))
             self._observe("swap", "refused", time.monotonic() - start)
 
-    def _swap_in(self, replica: Replica, active: str) -> bool:
-        """Warm `replica` and catch it up off the engine's thread, which then only sets a reference."""
-        reader, old = replica.reader, self._serving
-        reader.catch_up(self.progress.note_rejections)
-        new = Serving(replica, self._warm_snapshot(replica))
-        reader.catch_up(self.progress.note_rejections)
+    def _catch_up_gently(self, reader: Reader) -> None:
+        """Parsing holds the GIL, so pages are small. They grow, so that even a fast feed is overtaken."""
+        for turn in itertools.count():
+            reader.apply(update := reader.read(min(SMALL_PAGE + turn // SMALL_PAGE, PAGE_ENTRIES)))
+            self.progress.note_rejections(update)
+            if not update.page.more:
+                return
+            self._stop.wait(PAUSE_SECONDS)
+
+    def _swap_in(self, new: Serving, active: str) -> bool:
+        """Catch `new` up off the engine's thread, which then only sets a reference."""
+        replica, reader, old = new.replica, new.replica.reader, self._serving
+        self._catch_up_gently(reader)
         with self._changing:
             started = time.monotonic()
             reader.catch_up(self.progress.note_rejections)

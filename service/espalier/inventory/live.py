@@ -18,12 +18,12 @@ from espalier.catalog.values import now_micros
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, InvalidInput, NotFound, NotReady, StoreUnavailable
 from espalier.inventory import entries
+from espalier.inventory.background import give_way, release_freed
 from espalier.inventory.build import seed, switch_model
 from espalier.inventory.builder import Builder
 from espalier.inventory.follower import RETRY_SECONDS, Follower, OnEngine
 from espalier.inventory.lease import Busy, Fenced
 from espalier.inventory.log import Position
-from espalier.inventory.memory import release_freed
 from espalier.inventory.settings import Observer, Settings
 from espalier.inventory.status import Listed, Status
 from espalier.inventory.store import Store
@@ -63,7 +63,7 @@ class Inventory:
                 "swaps": self._follower.keep_current,
             }
             if self._settings.redis is None:
-                loops["builder"] = lambda: Builder(self._store, self._observe).run(self._stop)
+                loops["builder"] = self._build
             for name, loop in loops.items():
                 self._threads.append(threading.Thread(target=loop, name=name, daemon=True))
                 self._threads[-1].start()
@@ -153,6 +153,10 @@ class Inventory:
 
     def rollback(self, force: bool = False) -> Listed:
         return self._switch(_earlier_models, "rollback", force)
+
+    def _build(self) -> None:
+        give_way()
+        Builder(self._store, self._observe).run(self._stop)
 
     def _try_to_begin(self) -> bool:
         store, settings = self._store, self._settings

@@ -69,7 +69,7 @@ class Log(ABC):
         """Log one entry. It is never sent twice, so after an error it may or may not be there."""
 
     @abstractmethod
-    def read(self, after: Position) -> Page:
+    def read(self, after: Position, most: int = PAGE_ENTRIES) -> Page:
         """The entries that follow `after`, with the state that tells whether any are missing."""
 
     def head(self) -> Head:

@@ -103,8 +103,8 @@ class RedisLog(Log):
     def append(self, fields: Mapping[str, str]) -> Position:
         return _position(self._call("XADD", self._feed, "*", *chain(*fields.items())))
 
-    def read(self, after: Position) -> Page:
-        reply = self._run(_READ, str(after), PAGE_ENTRIES, PAGE_BYTES)
+    def read(self, after: Position, most: int = PAGE_ENTRIES) -> Page:
+        reply = self._run(_READ, str(after), most, PAGE_BYTES)
         store_id, active, added, length, positions, anchored, found, more = reply
         epoch, first, last, deleted = map(_position, positions)
         head = Head(store_id.decode(), active.decode(), epoch, added, added - length, first, last, deleted)

@@ -13,6 +13,7 @@ from espalier.engine.index import Index
 from espalier.errors import Damaged
 from espalier.inventory.cursor import Cursor
 from espalier.inventory.entries import EPOCH, Update, parse_page
+from espalier.inventory.log import PAGE_ENTRIES
 from espalier.inventory.store import Store
 from espalier.inventory.versions import Version
 from espalier.models.base import Model
@@ -29,11 +30,11 @@ class Reader:
     cursor: Cursor
     active: str = ""  # The newest version that this reader has seen active.
 
-    def read(self) -> Update:
+    def read(self, most: int = PAGE_ENTRIES) -> Update:
         """The next page of the log. If the log has lost its pointer or its end, that is mended first."""
         log, cursor, schema = self.store.log, self.cursor, self.items.schema
         while True:
-            page = log.read(cursor.position)
+            page = log.read(cursor.position, most)
             if page.head.store_id != self.store.id or page.head.active < self.active:
                 self.store.reconcile(self.active)
             elif cursor.is_past_the_end(page):

@@ -45,7 +45,7 @@ class SqliteLog(Log):
         with self._transaction():
             return self._insert(fields)
 
-    def read(self, after: Position) -> Page:
+    def read(self, after: Position, most: int = PAGE_ENTRIES) -> Page:
         with self._transaction("DEFERRED"):
             query = self._db.execute
             state = query("SELECT store, active, epoch, last, added, removed FROM state")
@@ -61,7 +61,7 @@ class SqliteLog(Log):
                 fields = {name.encode(): value.encode() for name, value in json.loads(text).items()}
                 entries.append(Entry(Position(millis, sequence), fields))
                 size += len(text)
-                if len(entries) == PAGE_ENTRIES or size >= PAGE_BYTES:
+                if len(entries) == most or size >= PAGE_BYTES:
                     break
             rows.close()
         return Page(head, anchor is not None, entries, bool(entries) and entries[-1].position < last)

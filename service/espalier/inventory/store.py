@@ -6,6 +6,7 @@ import weakref
 
 import structlog
 
+from espalier.catalog.schema import shown
 from espalier.errors import Conflict, Damaged, InvalidInput, NotFound
 from espalier.folders import read_manifest
 from espalier.inventory.log import Log
@@ -78,9 +79,9 @@ class Store:
         if identity is None:
             raise Damaged(f"{location} holds versions, but its store.json is missing")
         if identity.namespace != self.settings.namespace:
-            raise Conflict(f"{location} belongs to the namespace {identity.namespace!r}")
+            raise Conflict(f"{location} belongs to the namespace {shown(identity.namespace)}")
         if logged_id not in ("", identity.id):
-            raise Conflict(f"the feed belongs to store {logged_id}, and {location} to store {identity.id}")
+            raise Conflict(f"the feed belongs to store {logged_id}, and {location} to {shown(identity.id)}")
         return identity.id
 
 

@@ -14,7 +14,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TypeVar
 
 import fsspec
 import msgspec
@@ -31,9 +30,8 @@ FORMAT = 1
 MODEL_NAME_LENGTH = 16  # A stored model is named by this much of its digest.
 
 _NAME = re.compile(r"\.?([0-9]{10}-[0-9a-f]{8})")  # A local draft starts with a dot.
+_MODEL_NAME = re.compile(f"[0-9a-f]{{{MODEL_NAME_LENGTH}}}")
 _PUBLISHED = ".published"
-
-Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,13 @@ class Version:
     reason: str
     items: int
     indexed: int
+
+    def __post_init__(self) -> None:
+        """Names become paths, which retention removes, and positions go to the log."""
+        if not self.models or not all(map(_MODEL_NAME.fullmatch, self.models)):
+            raise ValueError("it does not name its models")
+        if self.created.tzinfo is None or not all(0 <= part < 2**64 for part in self.cursor.position):
+            raise ValueError("it has no valid time or feed position")
 
     @property
     def number(self) -> int:
@@ -82,10 +87,13 @@ class VersionFolder:
         self._described: dict[str, Version] = {}
 
     def identity(self) -> Identity | None:
-        try:
-            identity = self._parse("store.json", Identity)
-        except NotFound:
-            return None
+        with self._reachable():
+            try:
+                identity = msgspec.json.decode(self._fs.cat_file(f"{self._root}/store.json"), type=Identity)
+            except FileNotFoundError:
+                return None
+            except (ValueError, RecursionError) as error:
+                raise Damaged(f"{self.location}/store.json is damaged: {error}") from None
         if identity.format > FORMAT:
             raise Damaged(f"{self.location} has store format {identity.format}; this release reads {FORMAT}")
         return identity
@@ -108,14 +116,15 @@ class VersionFolder:
     def describe(self, name: str) -> Version:
         """A version's manifest, without the cost of fetching or verifying its files."""
         if name not in self._described:
-            self._described[name] = self._parse(f"versions/{name}/{MANIFEST}", Version)
+            with self._fetched(f"versions/{name}", only=MANIFEST) as path:
+                self._described[name] = _read_version(path, name, verify=False)
         return self._described[name]
 
     def history(self) -> list[Version]:
         """The published versions whose manifests can be read, oldest first."""
         found = {}
         for name in self.published():
-            with suppress(Damaged, NotFound):
+            with suppress(Damaged, InvalidInput):  # The latter, if a builder has just removed it.
                 found[name] = self.describe(name)
         self._described = found.copy()
         return list(found.values())
@@ -131,13 +140,7 @@ class VersionFolder:
     def reading(self, name: str) -> Iterator[tuple[Version, Path]]:
         """Yield a version, and a local folder of its files, which have passed their checksums."""
         with self._fetched(f"versions/{name}") as path:
-            try:
-                version = msgspec.convert(read_manifest(path, KIND, FORMAT), Version)
-            except msgspec.ValidationError as error:
-                raise Damaged(f"{path / MANIFEST} does not describe a version: {error}") from None
-            if version.name != name:
-                raise Damaged(f"{path} holds a copy of another version, {version.name}")
-            yield version, path
+            yield _read_version(path, name, verify=True), path
 
     def mark_published(self, name: str) -> None:
         self._put(f"versions/{name}{_PUBLISHED}", b"")
@@ -190,7 +193,7 @@ class VersionFolder:
                         self._fs.put_file(str(file), f"{self._root}/{key}/{file.relative_to(scratch)}")
 
     @contextmanager
-    def _fetched(self, key: str) -> Iterator[Path]:
+    def _fetched(self, key: str, only: str = "") -> Iterator[Path]:
         with self._reachable():
             if not self._fs.exists(f"{self._root}/{key}/{MANIFEST}"):
                 raise Damaged(f"{self.location}/{key}/{MANIFEST} is missing")
@@ -200,20 +203,11 @@ class VersionFolder:
                 return
             with tempfile.TemporaryDirectory(prefix="espalier-") as scratch:
                 with self._reachable():
-                    self._fs.get(f"{self._root}/{key}/", scratch, recursive=True)
+                    self._fs.get(f"{self._root}/{key}/{only}", f"{scratch}/", recursive=True)
                 try:
                     yield Path(scratch)
                 except Damaged as error:
                     raise Damaged(str(error).replace(scratch, f"{self.location}/{key}")) from None
-
-    def _parse(self, key: str, record: type[Record]) -> Record:
-        with self._reachable():
-            try:
-                return msgspec.json.decode(self._fs.cat_file(f"{self._root}/{key}"), type=record)
-            except FileNotFoundError:
-                raise NotFound(f"{self.location}/{key} is missing") from None
-            except (ValueError, RecursionError) as error:
-                raise Damaged(f"{self.location}/{key} is damaged: {error}") from None
 
     def _put(self, key: str, content: bytes) -> None:
         with self._reachable():
@@ -243,3 +237,13 @@ class VersionFolder:
             raise
         except failures as error:
             raise StoreUnavailable(f"{self.location} cannot be used: {error}") from None
+
+
+def _read_version(path: Path, name: str, verify: bool) -> Version:
+    try:
+        version = msgspec.convert(read_manifest(path, KIND, FORMAT, verify=verify), Version)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Damaged(f"{path / MANIFEST} does not describe a version: {error}") from None
+    if version.name != name:
+        raise Damaged(f"{path} holds a copy of another version, {shown(version.name)}")
+    return version
