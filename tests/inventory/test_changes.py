@@ -1,13 +1,16 @@
 """From a producer to a page."""
 
+import json
 import threading
 
 import pytest
+import torch
 
 from espalier.catalog.filters.parser import parse
 from espalier.engine.requests import Slot
 from espalier.errors import InvalidInput, NotReady
-from tests.inventory.workers import ALL, EAGER, Site, eventually, new_item
+from espalier.search.decoder import Decoder
+from tests.inventory.workers import ALL, EAGER, Site, eventually, model, new_item
 
 
 def test_a_change_needs_no_build_and_reaches_every_worker(site):
@@ -31,11 +34,21 @@ def test_cached_filters_follow_an_item_there_and_back(site):
         assert worker.served("kind = 'bags'") == ALL - set(shoes)
 
 
-def test_a_hidden_item_stays_hidden_in_slots_swaps_rollbacks_and_restarts(site):
+class Failing(Decoder):
+    def logits(self, owners, codes, levels):
+        return (torch.full((len(owners), model().vocab_sizes[level]), torch.nan) for level in levels)
+
+
+def test_a_hidden_item_stays_hidden_in_fallbacks_slots_rollbacks_and_restarts(site, monkeypatch):
     def check(worker):
         slot = Slot(parse("id = 'A'", {}, worker.snapshot.items.schema), [1])
         assert worker.served(slots=[slot]) == worker.served(exact=True) == ALL - {"A"}
         assert worker.served(candidates=["A"]) == set()
+        with monkeypatch.context() as patch:
+            patch.setattr(worker.snapshot.model, "encode", lambda *_: Failing())
+            assert {item.id: item.source for item in worker.page().items} == dict.fromkeys(
+                "BCDEF", "fallback"
+            )
 
     worker = site.worker()
     worker.publish(site.add_model(1))
@@ -98,6 +111,17 @@ def test_raw_entries_apply_as_far_as_they_can_be_read(on_redis):
     assert [found.item_id for found in status.recent_rejections] == ["A", "B", "C", "", "", "", ""]
     worker.activate(1)
     assert worker.status().rejected_entries == worker.events.count(("entry", "rejected")) == 7
+
+
+def test_one_entry_can_exhaust_neither_the_workers_nor_the_status(on_redis):
+    worker, wide = on_redis.worker(), dict.fromkeys(map(str, range(999)), "text")
+    with pytest.raises(InvalidInput, match="1,001 attributes, and the limit is 1,000"):
+        worker.change_schema(wide)
+    on_redis.xadd(_schema=json.dumps(wide))
+    worker.reach(on_redis.xadd(id="x" * 100_000, **wide))
+    assert list(worker.snapshot.items.schema) == ["kind", "price"]
+    rejections = worker.status().recent_rejections
+    assert len(rejections) == 2 and len(str(rejections)) < 1000
 
 
 def test_entries_from_before_the_seed_apply_on_top_of_it(on_redis):

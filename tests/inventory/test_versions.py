@@ -1,6 +1,7 @@
 """Building, swapping, rolling back and keeping versions."""
 
 import gc
+import json
 import shutil
 import threading
 import weakref
@@ -13,6 +14,7 @@ import pyarrow as pa
 import pytest
 
 from espalier.errors import Conflict, Damaged, InvalidInput, NotFound
+from espalier.folders import write_manifest
 from espalier.inventory.build import Plan, build, building
 from espalier.inventory.cursor import Cursor
 from espalier.inventory.lease import Busy, Fenced
@@ -188,6 +190,24 @@ def test_a_damaged_version_is_refused_while_the_old_one_serves(on_redis, cause):
     assert worker.events.count(("swap", "refused")) == 1
 
 
+@pytest.mark.parametrize(("models", "signed"), [("other", False), ([], True), (["../.."], True)])
+def test_a_damaged_manifest_of_an_old_version_makes_retention_remove_no_model(site, models, signed):
+    worker, spare = site.worker(), site.add_model(1)
+    for number in (1, 2):
+        worker.activate(number)
+    worker.close()
+    path = site.version_path(1)
+    fields = json.loads((path / "manifest.json").read_bytes())
+    fields["models"] = [spare] if models == "other" else models
+    (path / "manifest.json").write_text(json.dumps(fields))
+    if signed:
+        write_manifest(path, "version", 1, {key: fields[key] for key in Version.__dataclass_fields__})
+    worker = site.worker(build=BuildPolicy(keep_versions=2, keep_hours=0, keep_models=1))
+    assert [version.number for version in worker.versions()] == [3, 2]
+    worker.activate(3)
+    assert worker.publish(spare).model == spare
+
+
 def test_a_trie_from_another_sid_map_is_refused(on_redis):
     worker, (store, plan) = on_redis.worker(), prepared(on_redis)
     store.model = lambda name: model(1)
@@ -300,7 +320,7 @@ def test_the_version_of_each_hour_is_kept_for_a_day():
 
     def kept(*minutes_ago):
         history = [
-            Version(f"{n:010}", ("m",), "", Cursor(), now - timedelta(minutes=ago), "", 0, 0)
+            Version(f"{n:010}", ("0" * 16,), "", Cursor(), now - timedelta(minutes=ago), "", 0, 0)
             for n, ago in enumerate(minutes_ago)
         ]
         found = retained(history, BuildPolicy(keep_versions=2), now)

@@ -1,0 +1,58 @@
+"""A store that the first release wrote. tests/fixtures/README.md says what it holds."""
+
+import asyncio
+import shutil
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from espalier.inventory.settings import BuildPolicy, Settings
+from espalier.serving.histories import open_histories
+from espalier.serving.messages import Event
+from tests.inventory.workers import Worker
+
+HISTORY = ["item-3", "built-in"]
+BEST = {"item-9": -1.474, "item-11": -2.229, "item-0": -2.538, "item-10": -2.619, "item-8": -4.058}
+
+
+@pytest.fixture
+def store(tmp_path):
+    return str(shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1", tmp_path / "store"))
+
+
+def test_a_format_1_store_gives_the_answers_that_it_gave_and_can_be_built_on(store):
+    with closing(Worker(Settings(store, build=BuildPolicy(debounce=600, max_delay=600)))) as worker:
+        worker.start()
+        status = worker.status()
+        assert (status.version, status.indexed, status.pending, status.feed_gap) == (2, 24, 1, False)
+        best = worker.page(history=HISTORY).items[:5]
+        assert {item.id: item.score for item in best} == pytest.approx(BEST, abs=2e-3)
+        assert worker.served() == {f"item-{n}" for n in (0, 3, *range(5, 24))} | {"built-in"}
+        assert worker.served("size = 'XL'") == {"item-5"}
+
+        worker.change({"id": "item-3", "price": 1, "_as_of": "2020-01-01"})  # The version holds its clock.
+        assert worker.catalog()["item-3"] == {
+            "available": True,
+            "title": "Bribri compact black boots",
+            "price": 9.5,
+            "on_sale": False,
+            "added": datetime(2025, 5, 16, tzinfo=UTC),
+            "regions": ["FR", "GB", "US"],
+            "size": None,
+        }
+        assert worker.activate(2).number == 3 and "pending" in worker.served()
+
+
+def test_a_format_1_history_is_read_and_knows_its_event_ids(store, monkeypatch):
+    monkeypatch.setattr("espalier.serving.histories.reader.PATIENCE", 60)
+
+    async def read():
+        histories = open_histories(store, None, "espalier", 200, 1e10)
+        await histories.append([Event("u1", "a repeat", None, "e1")])
+        found = await histories.read("u1")
+        await histories.close()
+        return found
+
+    assert asyncio.run(read()) == HISTORY
