@@ -17,8 +17,8 @@ ARG EXTRAS=s3
 RUN pip install ".[${EXTRAS}]"
 
 FROM source AS build-cuda
-# This build of torch brings the CUDA libraries, and its own release of Triton.
-RUN sed -i '/^triton==/d' constraints.txt && pip install torch
+# This build of torch brings the CUDA libraries and Triton.
+RUN pip install torch
 COPY pyproject.toml README.md LICENSE ./
 COPY service service
 ARG EXTRAS=s3
