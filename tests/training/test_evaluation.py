@@ -41,10 +41,10 @@ def test_a_baseline_ranks_as_a_dense_product_would(filter_seen):
     affinity, popular = co_occurrence(events), by_popularity(events, np.arange(len(events.catalog)) % 3 > 0)
     cases = np.arange(0, len(events), 7)
     for case, ranked in zip(
-        cases, Baseline(events, affinity, popular).rank(cases, 20, filter_seen, 0.99), strict=True
+        cases, Baseline(events, [affinity, affinity], popular).rank(cases, 20, filter_seen, 0.99), strict=True
     ):
         history = events.history(case)
-        scores = 0.99 ** np.arange(len(history)) @ affinity.toarray()[history[::-1]]
+        scores = 0.99 ** np.arange(len(history)) @ (affinity @ affinity).toarray()[history[::-1]]
         allowed = [item for item in popular if not (filter_seen and item in history)]
         expected = sorted(allowed, key=lambda item: -scores[item])[:20]
         assert set(ranked) <= set(allowed)

@@ -1,6 +1,9 @@
 """Simple recommenders that a model has to beat. Each sees the same events as it does."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import matmul
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +26,7 @@ class Baseline:
     """An item's score is its affinity with the history, newest first. Popularity settles ties."""
 
     events: Events
-    affinity: sparse.csr_array  # [history item, item]
+    affinity: Sequence[sparse.csr_array]  # Factors of [history item, item], which may be too large to hold.
     popular: Ints  # The eligible items, most popular first.
 
     def tune(self, validation: Ints, filter_seen: bool) -> float:
@@ -36,14 +39,15 @@ class Baseline:
 
     def rank(self, cases: Ints, k: int, filter_seen: bool, decay: float) -> Ints:
         """[cases, k]: rows of the catalog, best first, then -1."""
-        affinity = self.affinity[:, self.popular]  # Columns are now places in the order of popularity.
+        # Columns are now places in the order of popularity.
+        factors = [*self.affinity[:-1], self.affinity[-1][:, self.popular]]
         places = np.full(len(self.events.catalog), len(self.popular))
         places[self.popular] = np.arange(len(self.popular))
         barred = np.zeros(len(self.popular) + 1, bool)
         ranked = np.full((len(cases), k), -1)
         for first in range(0, len(cases), _CHUNK):
             histories = [self.events.history(case) for case in cases[first : first + _CHUNK]]
-            scores = self._weights(histories, decay) @ affinity
+            scores = reduce(matmul, factors, self._weights(histories, decay))
             for row, history in enumerate(histories):
                 seen = places[history] if filter_seen else history[:0]
                 cells = slice(scores.indptr[row], scores.indptr[row + 1])
@@ -77,8 +81,8 @@ def by_popularity(training: Events, eligible: Bools) -> Ints:
     return rows[np.argsort(-counts[rows], kind="stable")]
 
 
-def text_affinity(catalog: pa.Table, source: Source, eligible: Bools) -> sparse.csr_array:
-    """The cosine of each item's TF-IDF vector with each eligible item's."""
+def text_affinity(catalog: pa.Table, source: Source) -> list[sparse.csr_array]:
+    """The cosines between items' TF-IDF vectors, as two factors."""
     content = Content.fit(catalog, source)
     vectors = as_matrix(content.known, len(content.vocabulary))
-    return sparse.csr_array(vectors @ (sparse.diags_array(eligible.astype(np.float32)) @ vectors).T)
+    return [vectors, vectors.T.tocsr()]

@@ -59,7 +59,7 @@ def evaluate(ranker: Ranker, trial: Trial) -> dict[str, Any]:
     depth = max(metrics.CUTOFFS)
     baselines = _baselines(ranker.model, trial)
     identity = sparse.eye_array(len(trial.eligible), dtype=np.float32, format="csr")
-    repeating = Baseline(trial.events, identity, by_popularity(trial.training, trial.eligible))
+    repeating = Baseline(trial.events, [identity], by_popularity(trial.training, trial.eligible))
     tables = {}
     for name, filter_seen in {"seen_filtered": True, "seen_kept": False}.items():
         rankings = ranker.rank(trial.test, depth, filter_seen=filter_seen)
@@ -104,11 +104,11 @@ def compare_rankings(ranker: Ranker, reference: Ranker, trial: Trial) -> dict[st
 def _baselines(model: Model, trial: Trial) -> dict[str, Baseline]:
     catalog = trial.events.catalog
     blind = "random" if trial.cold else "popularity"  # No cold item is more popular than another.
-    affinities = {blind: sparse.csr_array((len(catalog), len(catalog)), dtype=np.float32)}
+    affinities = {blind: [sparse.csr_array((len(catalog), len(catalog)), dtype=np.float32)]}
     if not trial.cold:
-        affinities["item_to_item"] = co_occurrence(trial.training)
+        affinities["item_to_item"] = [co_occurrence(trial.training)]
     elif isinstance(model, BuiltinModel):
-        affinities["tf_idf"] = text_affinity(catalog, model.content.source, trial.eligible)
+        affinities["tf_idf"] = text_affinity(catalog, model.content.source)
     popular = by_popularity(trial.training, trial.eligible)
     return {name: Baseline(trial.events, affinity, popular) for name, affinity in affinities.items()}
 
