@@ -23,7 +23,7 @@ import structlog
 import uvloop
 
 from benchmarks import harness, workloads
-from benchmarks.stock_traffic import Traffic, Window
+from benchmarks.stock_traffic import Traffic, Window, after
 from espalier.catalog.table import ItemTable
 from espalier.inventory.background import release_freed
 from espalier.inventory.build import Plan, build, building, seed
@@ -38,7 +38,8 @@ from espalier.models.base import Model
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 
-K, SWAPS, CALLERS = 10, 50, 64
+K, CALLERS = 10, 64
+FREEING_SECONDS = 0.05  # Freeing the old version is part of a swap.
 ATTRIBUTES = ["available", "title", "brand", "price", "regions"]
 FILTERS = [None, "price < 60", "price < 60 AND 'DE' IN regions"]
 ON_DEMAND = BuildPolicy(max_changes=0, keep_versions=2, keep_hours=0)  # Every step builds.
@@ -57,6 +58,10 @@ def quiet_log() -> None:
 
 def ms(seconds: list[float], quantile: float) -> float:
     return 1e3 * float(np.quantile(seconds, quantile))
+
+
+def latencies(windows: list[Window]) -> list[float]:
+    return [answer.received - answer.sent for window in windows for answer in window.answers]
 
 
 def new_item(model: Model, number: int) -> dict[str, str]:
@@ -92,51 +97,49 @@ def throughput(traffic: Traffic, run: Callable, rounds: int, seconds: float) -> 
 
 
 def swaps(
-    traffic: Traffic, run: Callable, settings: Settings, worker: psutil.Process, rate: float, seconds: float
+    traffic: Traffic,
+    run: Callable,
+    settings: Settings,
+    worker: psutil.Process,
+    rate: float,
+    count: int,
+    seconds: float,
 ) -> Figures:
     """Each version is built, waits through `seconds` of load, and is then published under the same load."""
-    harness.progress(f"{SWAPS} swaps")
+    harness.progress(f"{count} swaps")
     quiet: list[Window] = []
     swapping: list[Window] = []
     memory: list[float] = []
 
     def around_publish(number: int, publish: Callable[[], bool]) -> None:
-        end = perf_counter() + seconds
-        quiet.append(run(traffic.steady(rate, lambda: perf_counter() >= end)))
-        memory.append(worker.memory_info().rss / 2**20)
+        quiet.append(run(traffic.steady(rate, after(seconds))))
         if not publish():
             raise AssertionError(f"version {number} was not published")
-        swapping.append(run(traffic.steady(rate, lambda: traffic.version >= number and is_at_rest())))
+        swapping.append(run(traffic.steady(rate, lambda: traffic.version >= number)))
+        swapping.append(run(traffic.steady(rate, after(FREEING_SECONDS))))
+        memory.append(worker.memory_info().rss / 2**20)
 
-    def is_at_rest() -> bool:
-        """Freeing the old version is part of a swap, so the window goes on for a moment."""
-        if len(ends) == len(swapping):
-            ends.append(perf_counter() + 0.05)
-        return perf_counter() >= ends[-1]
-
-    ends: list[float] = []
     store = Store(replace(settings, build=ON_DEMAND))
     store.log = log = WatchedLog(settings.redis, settings.namespace)
     log.around_publish = around_publish
     builder = Builder(store, unobserved)
-    for _ in range(SWAPS):
+    for _ in range(count):
         builder.step()
-    if len(swapping) != SWAPS:
-        raise AssertionError(f"there were {len(swapping)} swaps")
-    run(asyncio.sleep(seconds))
-    memory.append(worker.memory_info().rss / 2**20)
+    if len(memory) != count:
+        raise AssertionError(f"there were {len(memory)} swaps")
 
-    figures = {"swap_seconds": statistics.median(window.seconds for window in swapping)}
+    figures = {"swap_seconds": statistics.median(window.seconds for window in swapping[::2])}
     for name, windows in (("quiet", quiet), ("swapping", swapping)):
-        latencies = [latency for window in windows for latency in window.latencies]
         delays = [delay for window in windows for delay in window.delays]
         for quantile, label in ((0.5, "p50"), (0.99, "p99")):
-            figures[f"request_{name}_{label}_ms"] = ms(latencies, quantile)
+            figures[f"request_{name}_{label}_ms"] = ms(latencies(windows), quantile)
             figures[f"visible_{name}_{label}_ms"] = ms(delays, quantile)
     sent = sum(len(window.changes) for window in quiet + swapping)
     return figures | {
         "changes_per_second": sent / sum(window.seconds for window in quiet + swapping),
-        "rss_first_swap_mib": memory[1],
+        "first_tenth_p50_ms": ms(latencies(quiet[: 1 + count // 10]), 0.5),
+        "last_tenth_p50_ms": ms(latencies(quiet[-1 - count // 10 :]), 0.5),
+        "rss_first_swap_mib": memory[0],
         "rss_last_swap_mib": memory[-1],
     }
 
@@ -157,7 +160,7 @@ def time_to_new_item(traffic: Traffic, run: Callable, settings: Settings, model:
         thread.join()
 
 
-def live(size: int, quick: bool) -> Figures:
+def live(size: int, count: int, quick: bool) -> Figures:
     harness.progress(f"a store of {size:,} items")
     shop = workloads.made_up(size, ATTRIBUTES)
     requests = [
@@ -178,7 +181,7 @@ def live(size: int, quick: bool) -> Figures:
             gc.disable()  # A collection in the driver would pass for a slow answer.
             figures = throughput(traffic, run, *((3, 0.5) if quick else (7, 1.0)))
             worker, rate = psutil.Process(server.process.pid), figures["steady_per_second"]
-            figures |= swaps(traffic, run, settings, worker, rate, 0.1 if quick else 0.5)
+            figures |= swaps(traffic, run, settings, worker, rate, count, 0.1 if quick else 0.5)
             gc.enable()
             figures["new_item_seconds"] = time_to_new_item(
                 traffic, run, settings, shop.model, 1 if quick else 3
@@ -238,6 +241,7 @@ def builds(sizes: tuple[int, int], rounds: int) -> list[Figures]:
 def main() -> None:
     flags = harness.parser(__doc__)
     flags.add_argument("--only", choices=["live", "builds"], help="run one half")
+    flags.add_argument("--swaps", type=int, default=50)
     options = flags.parse_args()
     size = 100_000 if options.quick else 1_000_000
     harness.use_one_core()
@@ -245,7 +249,7 @@ def main() -> None:
     sections, ratios = {}, {}
     if options.only != "live":
         sizes = (size // 3, size * 10 // 3) if options.quick else (size, 10 * size)
-        small, large = builds(sizes, rounds=1 if options.quick else 2)
+        small, large = builds(sizes, rounds=2)
         sections |= {f"build of {sizes[0]:,}": small, f"build of {sizes[1]:,}": large}
         growth = {name: large[name] / small[name] for name in small}
         ratios |= {
@@ -253,7 +257,7 @@ def main() -> None:
             "build_memory_growth_over_items": growth["build_peak_extra_mib"] * sizes[0] / sizes[1],
         }
     if options.only != "builds":
-        got = sections["live"] = live(size, options.quick)
+        got = sections["live"] = live(size, options.swaps, options.quick)
         ratios |= {
             "errors": got.pop("errors"),
             "stale_items": got.pop("stale_items"),

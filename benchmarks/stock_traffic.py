@@ -47,15 +47,16 @@ class Window:
     seconds: float = 0.0
 
     @property
-    def latencies(self) -> list[float]:
-        return [answer.received - answer.sent for answer in self.answers]
-
-    @property
     def delays(self) -> list[float]:
         """From sending each XADD to the first ordinary answer that includes it."""
         reached = list(itertools.accumulate((answer.position for answer in self.answers), max))
         firsts = ((sent, bisect_right(reached, (at.millis, at.sequence - 1))) for sent, at in self.changes)
         return [self.answers[first].received - sent for sent, first in firsts if first < len(reached)]
+
+
+def after(seconds: float) -> Callable[[], bool]:
+    end = perf_counter() + seconds
+    return lambda: perf_counter() >= end
 
 
 class Traffic:
@@ -92,14 +93,14 @@ class Traffic:
             writer.close()
 
     async def closed_loop(self, callers: int, seconds: float, changing: bool) -> Window:
-        window, end = Window(), perf_counter() + seconds
+        window, done = Window(), after(seconds)
 
         async def caller() -> None:
-            while perf_counter() < end:
+            while not done():
                 await self._shop(window)
 
         streams = {self._change: CHANGES_PER_SECOND} if changing else {}
-        arriving = self._arrivals(window, streams, lambda: perf_counter() >= end)
+        arriving = self._arrivals(window, streams, done)
         await asyncio.gather(arriving, *(caller() for _ in range(callers)))
         return window
 

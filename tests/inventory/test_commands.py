@@ -2,7 +2,10 @@
 
 import json
 from contextlib import closing
+from pathlib import Path
 
+import httpx
+import psutil
 import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
@@ -20,6 +23,7 @@ SEED = "id,kind,price\nA,shoes,1\nB,shoes,2\nC,shoes,3\nD,bags,4\nE,bags,5\nF,ba
 class Shop:
     def __init__(self, site, server):
         self.site, self.url, self.client = site, server.url, site.enter_context(server.client())
+        self.process = psutil.Process(server.process.pid)
 
     def run(self, *arguments):
         command = [*map(str, arguments), "--url", self.url]
@@ -155,6 +159,26 @@ def test_a_model_is_published_listed_rolled_back_and_activated(shop):
     with pytest.raises(NotFound, match="no version 999"):
         shop.run("versions", "activate", 999)
     assert shop.client.status().model == second.model
+
+
+def test_swaps_leave_behind_no_metric_series_open_files_or_mapped_versions(shop):
+    def after_swaps(count):
+        for _ in range(count):
+            shop.client.activate(shop.client.status().version)
+            assert shop.served("price > 0") == ALL
+            with pytest.raises(InvalidInput):
+                shop.served("prize > 0")
+        lines = httpx.get(f"{shop.url}/metrics").text.splitlines()
+        return {line.rpartition(" ")[0] for line in lines if not line.startswith("#")}, shop.process.num_fds()
+
+    def mapped_versions():
+        return {Path(map.path).parent for map in shop.process.memory_maps() if "/data/versions/" in map.path}
+
+    after_swaps(1)
+    series, files = after_swaps(1)
+    later_series, later_files = after_swaps(20)
+    assert later_series == series and later_files < files + 10
+    eventually(lambda: len(mapped_versions()) == 1)
 
 
 def test_a_service_that_is_not_there_is_named():

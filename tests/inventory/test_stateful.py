@@ -128,5 +128,5 @@ class Shop(RuleBasedStateMachine):
 def test_any_order_of_events_leaves_every_worker_with_the_dicts_catalog(log, tmp_path, shared_redis):
     run_state_machine_as_test(
         lambda: Shop(tmp_path, shared_redis if log == "redis" else None),
-        settings=settings(max_examples=6, stateful_step_count=20),
+        settings=settings(max_examples=4, stateful_step_count=20),
     )

@@ -342,3 +342,16 @@ def test_a_swap_frees_the_old_version_without_the_cycle_collector(site):
     finally:
         gc.enable()
     assert len(worker.snapshot.masks.recent(9)) == 2  # The filter was warmed before the swap.
+
+
+def test_a_swap_frees_an_old_version_that_a_cycle_holds(on_redis):
+    worker = on_redis.worker()
+    cycle, old = [worker.snapshot], weakref.ref(worker.snapshot)
+    cycle.append(cycle)
+    gc.disable()
+    try:
+        del cycle
+        worker.activate(1)
+        eventually(lambda: old() is None)
+    finally:
+        gc.enable()

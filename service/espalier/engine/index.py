@@ -51,14 +51,20 @@ class Index:
         return cls(trie, items, Placement(sids, inputs, vectors), id_rank)
 
 
-def build_index(model: Model, items: ItemTable, placement: Placement | None = None) -> Index:
-    """Index `items`, which are left as they are. `placement` has their rows; by default, the model's."""
+def build_index(
+    model: Model, items: ItemTable, placement: Placement | None = None, by_id: Ints | None = None
+) -> Index:
+    """Index `items`, which are left as they are. `placement` has their rows; by default, the model's.
+
+    `by_id` lists the rows in order of ID, for a caller who knows that without sorting.
+    """
     if placement is None:
         placement = model.place(items.to_arrow())
     # Starting from ID order puts items that share a SID in the order in which ties are settled.
-    id_rank = items.id_rank()
-    by_id = np.empty_like(id_rank)
-    by_id[id_rank] = np.arange(len(id_rank))
+    if by_id is None:
+        by_id = np.argsort(items.id_rank())
+    id_rank = np.empty(len(by_id), np.int32)
+    id_rank[by_id] = np.arange(len(by_id))
     indexed = placement.placed & ~items.deleted
     rows = by_id[indexed[by_id]]
     trie, order = build_trie(np.take(placement.sids, rows, axis=0), model.vocab_sizes)

@@ -1,8 +1,11 @@
 """Loading and freeing versions in a process that is serving, at the least cost to its requests."""
 
 import ctypes
+import gc
 import os
 import sys
+import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -13,6 +16,7 @@ Result = TypeVar("Result")
 
 # About a tenth of a busy core. Much less, and a thread that is set aside with the GIL would stall the rest.
 NICENESS = 10
+DROP_SECONDS = 1.0
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it, or needs it.
 
@@ -27,6 +31,19 @@ def in_background(work: Callable[[], Result]) -> Result:
     """Wait for `work`, which runs on a thread that gives way. It should seldom hold the GIL."""
     with ThreadPoolExecutor(1, "background", give_way) as thread:
         return thread.submit(work).result()
+
+
+def when_dropped(value: object) -> threading.Event:
+    dropped = threading.Event()
+    weakref.finalize(value, dropped.set)
+    return dropped
+
+
+def release_once(dropped: threading.Event) -> None:
+    """Calls in progress let go of a replaced version soon. A traceback's cycle would keep it for long."""
+    if not dropped.wait(DROP_SECONDS):
+        gc.collect()
+    in_background(release_freed)
 
 
 def release_freed() -> None:

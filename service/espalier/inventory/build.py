@@ -11,22 +11,21 @@ import numpy as np
 import pyarrow as pa
 import structlog
 
-from espalier.arrays import Ints
 from espalier.catalog.table import ItemTable
-from espalier.catalog.values import now_micros
-from espalier.engine.index import Index, build_index
+from espalier.engine.index import Index
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, InvalidInput, StoreUnavailable
 from espalier.inventory import entries
 from espalier.inventory.cursor import Cursor
 from espalier.inventory.lease import Fenced, leased
 from espalier.inventory.log import Position
+from espalier.inventory.reindex import reindex
 from espalier.inventory.replica import Reader, Replica
 from espalier.inventory.retention import prune
 from espalier.inventory.settings import Observer
 from espalier.inventory.store import Store
 from espalier.inventory.versions import Identity, Version
-from espalier.models.base import Model, Placement
+from espalier.models.base import Model
 
 MOST_UNPLACED = 0.01  # The share of available items that a new model may leave out, unless it is forced.
 
@@ -64,7 +63,7 @@ def build(store: Store, holder: str, plan: Plan) -> Replica:
     """Index, store and publish a version, and then drop what it makes needless."""
     model = store.model(plan.models[0])
     same_model = plan.base is not None and plan.base.version.model == plan.models[0]
-    index = _index(model, plan.reader.items, plan.base.index.placement if plan.base and same_model else None)
+    index = reindex(model, plan.reader.items, plan.base.index if plan.base else None, same_model)
     plan.check(index)
     if not same_model:
         _require_servable(model, index, store.settings.device)
@@ -121,30 +120,6 @@ def switch_model(
         if not force and models[0] != base.version.model:
             plan = replace(plan, check=_require_most_placed)
         return build(store, holder, plan).version
-
-
-def place(model: Model, items: ItemTable, rows: Ints, known: Placement | None) -> Placement:
-    """Place `rows`, by their `_sid` or their content, clear of the SIDs in `known`."""
-    given = items.given_sids(rows, model.sid_map, len(model.vocab_sizes))
-    return model.place(items.to_arrow(rows), None if known is None else known.sids[known.placed], given)
-
-
-def _index(model: Model, items: ItemTable, known: Placement | None) -> Index:
-    """Index `items`. Those that `known` has placed stay where they are, and the others get another try."""
-    rows = np.arange(len(items))
-    if known is None:
-        placement = place(model, items, rows, None)
-    else:
-        settled = np.zeros(len(items), np.bool_)
-        settled[: len(known.sids)] = known.placed
-        placement, unsettled = known, rows[~settled]
-        if len(unsettled):
-            rows[unsettled] = len(known.sids) + np.arange(len(unsettled))
-            placement = known.extend(place(model, items, unsettled, known)).take(rows)
-    if (expired := items.expired(now_micros())).any():
-        kept = np.flatnonzero(~expired)
-        items, placement = items.take(kept), placement.take(kept)
-    return build_index(model, items, placement)
 
 
 def _publish(store: Store, holder: str, parent: str, version: Version, index: Index) -> None:

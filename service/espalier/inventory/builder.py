@@ -9,10 +9,11 @@ import numpy as np
 import structlog
 
 from espalier.errors import EspalierError
-from espalier.inventory.build import Plan, build, building, place
+from espalier.inventory.build import Plan, build, building
 from espalier.inventory.entries import Update
 from espalier.inventory.lease import Busy, Fenced
 from espalier.inventory.log import Head
+from espalier.inventory.reindex import place
 from espalier.inventory.replica import Replica
 from espalier.inventory.settings import Observer
 from espalier.inventory.store import Store
@@ -124,4 +125,4 @@ def _any_placeable(replica: Replica, arrivals: list[int]) -> bool:
         return False
     if rows[-1] >= len(known.sids) or (known.sids[rows, 0] >= 0).any():
         return True
-    return bool(place(replica.model, items, rows, None).placed.any())
+    return bool(place(replica.model, items, rows).placed.any())

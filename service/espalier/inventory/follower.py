@@ -11,7 +11,7 @@ import structlog
 
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, EspalierError, InvalidFilter, NotReady, StoreUnavailable
-from espalier.inventory.background import in_background, release_freed
+from espalier.inventory.background import in_background, release_once, when_dropped
 from espalier.inventory.build import Plan, build, building
 from espalier.inventory.entries import Update
 from espalier.inventory.lease import Busy, Fenced
@@ -147,8 +147,11 @@ class Follower:
             if version.cursor.is_cut_off(head):
                 self._repair(version)
         elif not self._is_refused(head.active):
+            dropped = when_dropped(self.serving.replica.index)
             self._try_version(head.active)
-            in_background(release_freed)
+            if self.serving.replica.version is version:
+                dropped.set()  # It serves on, and the new one is what was dropped.
+            release_once(dropped)
 
     def _try_version(self, name: str) -> None:
         start = time.monotonic()

@@ -1,0 +1,36 @@
+"""An index that is made from the last one equals one that is made from nothing."""
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from espalier.catalog.apply import apply_changes
+from espalier.catalog.changes import Change
+from espalier.catalog.table import ItemTable
+from espalier.catalog.values import DAY, now_micros
+from espalier.engine.index import build_index
+from espalier.inventory.reindex import reindex
+from tests.inventory.workers import CATALOG, model
+
+# How many days ago each ID was deleted, if it was.
+arrivals = st.dictionaries(st.text("AFa\0é😀", min_size=1, max_size=3), st.sampled_from([None, None, 29, 31]))
+
+
+@settings(max_examples=40)
+@given(rounds=st.lists(arrivals, min_size=1, max_size=3))
+def test_ids_keep_their_order_and_tombstones_last_30_days(rounds):
+    index, now = build_index(model(), ItemTable.from_arrow(CATALOG)), now_micros()
+    tied = tuple(model().known.sids[0].tolist())
+    for number, arrived in enumerate(rounds):
+        items = index.items
+        changes = [
+            Change(f"{id}{number}", delete=days is not None, sid=tied, as_of=now - (days or 0) * DAY)
+            for id, days in arrived.items()
+        ]
+        apply_changes(items, changes, now, model().sid_map)
+        expired = {f"{id}{number}" for id, days in arrived.items() if days == 31}
+        index = reindex(model(), items, index, keep_sids=True)
+        ids = index.items.ids(np.arange(len(index.items)))
+        assert set(ids) == set(items.ids(np.arange(len(items)))) - expired
+        in_order = sorted(ids, key=str.encode)
+        assert [in_order[rank] for rank in index.id_rank] == ids[: index.trie.size]
