@@ -137,7 +137,7 @@ def test_a_user_id_brings_its_history_and_why_gives_each_reason(visit, client):
 def test_a_sold_out_item_leaves_whoever_marks_it(visit, client):
     page = visit()
     first, second, *_ = shows(page, client)
-    press(page.locator("#page"), "Sold out")
+    press(page.locator("#page"), "Mark sold out")
     expect(page.locator("#page li").first).to_have_attribute("data-id", second.id)
     assert not client.item(first.id).available
     press(page, "Undo")
@@ -161,7 +161,7 @@ def test_a_title_that_is_a_script_stays_text_and_fits_a_phone(visit, client):
     page.get_by_label("Search the catalog").fill("<script>")
     expect(page.locator("#found .name")).to_have_text([SCRIPT])
     expect(page.locator("#page li").first).to_contain_text(MARKUP)
-    press(page.locator("#page"), "Sold out")
+    press(page.locator("#page"), "Mark sold out")
     expect(page.locator("#toast")).to_contain_text(SCRIPT)
     press(page, "Add to history")
     expect(page.locator("#history .name")).to_have_text([SCRIPT])
@@ -206,7 +206,7 @@ def test_a_key_is_shown_only_what_it_may_see_and_do(visit, client):
     shows(page, client, filter="age_rating = 0")
     expect(page.locator("#attributes code")).to_have_text(["id", "title", "category", "price"])
     for hidden in (
-        page.get_by_role("button", name="Sold out"),
+        page.get_by_role("button", name="Mark sold out"),
         page.locator("#versions"),
         page.locator("#user"),
     ):

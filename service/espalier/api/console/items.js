@@ -42,7 +42,7 @@ export function addButton(item) {
 }
 
 export function stockButton(item, available) {
-  const text = available ? "Sold out" : "Restock";
+  const text = available ? "Mark sold out" : "Restock";
   const change = () => setStock(item, !available);
   return may("write") && button(text, `${text}: ${nameOf(item)}`, `stock ${item.id}`, change);
 }

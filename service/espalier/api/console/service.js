@@ -55,6 +55,7 @@ async function drawVersions(active) {
     return show(byId("version-list"), el("li.muted", {}, problem.detail));
   }
   const serving = answer.versions.find((version) => version.active)?.model;
+  byId("rollback").disabled = answer.versions.every((version) => version.model === serving);
   show(byId("version-list"), answer.versions.map((version) => row(version, serving)));
 }
 
