@@ -6,6 +6,7 @@ import json
 import random
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ class Recipe:
     def spellings(self) -> dict[str, list[str]]:
         return json.loads(self.sids.read_bytes())
 
-    def prompt(self, spellings: dict[str, list[str]], history: list[str]) -> str:
+    def prompt(self, spellings: dict[str, list[str]], history: Sequence[str]) -> str:
         return self.template.replace("{history}", self.separator.join("".join(spellings[i]) for i in history))
 
 
@@ -51,7 +52,7 @@ def t5_recipe(data: Path) -> Recipe:
         for event in csv.DictReader(events):
             users[event["user_id"]].append(event["item_id"])
     examples = [(seen[max(0, i - 10) : i], seen[i]) for seen in users.values() for i in range(1, len(seen))]
-    return Recipe("t5", data / "beauty/sids.index.json", examples, "{history}", "", "{eos}", 450, 48, 3e-3)
+    return Recipe("t5", data / "beauty/sids.index.json", examples, "{history}", "", "{eos}", 320, 32, 2e-3)
 
 
 def causal_recipe(data: Path) -> Recipe:
@@ -101,8 +102,12 @@ def _train(recipe: Recipe, model: Any, tokenizer: Any) -> None:
     for example in recipe.examples:
         by_length[len(example[0])].append(example)
     betas = (0.9, 0.999 if model.config.is_encoder_decoder else 0.95)
-    optimizer = torch.optim.AdamW(model.parameters(), recipe.rate, betas, weight_decay=0.01, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, recipe.rate, recipe.steps, pct_start=0.1)
+    # T5's embeddings start some 20 times as large as its other weights, and take steps to match.
+    embeddings = model.get_input_embeddings().weight
+    groups = [{"params": [embeddings]}, {"params": [p for p in model.parameters() if p is not embeddings]}]
+    rates = [recipe.rate * (20 if model.config.is_encoder_decoder else 1), recipe.rate]
+    optimizer = torch.optim.AdamW(groups, betas=betas, weight_decay=0.01, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rates, recipe.steps, pct_start=0.1)
     model.eval()  # Less than one epoch needs no dropout.
     for step in range(recipe.steps):
         batch = generator.sample(by_length[len(generator.choice(recipe.examples)[0])], recipe.batch)

@@ -179,9 +179,9 @@ def live(size: int, count: int, quick: bool) -> Figures:
         with server:
             traffic, run = Traffic(int(server.url.rpartition(":")[2]), redis.url, requests, K), runner.run
             gc.disable()  # A collection in the driver would pass for a slow answer.
-            figures = throughput(traffic, run, *((3, 0.5) if quick else (7, 1.0)))
+            figures = throughput(traffic, run, *((3, 0.4) if quick else (7, 1.0)))
             worker, rate = psutil.Process(server.process.pid), figures["steady_per_second"]
-            figures |= swaps(traffic, run, settings, worker, rate, count, 0.1 if quick else 0.5)
+            figures |= swaps(traffic, run, settings, worker, rate, count, 0.06 if quick else 0.4)
             gc.enable()
             figures["new_item_seconds"] = time_to_new_item(
                 traffic, run, settings, shop.model, 1 if quick else 3
@@ -248,7 +248,7 @@ def main() -> None:
     quiet_log()
     sections, ratios = {}, {}
     if options.only != "live":
-        sizes = (size // 3, size * 10 // 3) if options.quick else (size, 10 * size)
+        sizes = (size // 5, 2 * size) if options.quick else (size, 10 * size)
         small, large = builds(sizes, rounds=2)
         sections |= {f"build of {sizes[0]:,}": small, f"build of {sizes[1]:,}": large}
         growth = {name: large[name] / small[name] for name in small}

@@ -31,16 +31,14 @@ EARLY, LATE = (0.4, 0.5), (0.9, 1.0)
 
 class Soak:
     def __init__(self, stack: Stack) -> None:
-        self._stack, self._other_model = stack, stack.folder / "other-model"
+        self._stack, self._other = stack, stack.folder / "other"
         self._watched = {each.log.stem: each for each in (stack.builder, *stack.workers)}
         self._done: Counter[str] = Counter()
         self._faults: list[str] = []
 
     def prepare(self) -> None:
         self._stack.up(**SETTINGS)
-        shop = self._stack.folder / "demo/shop"
-        files = f"--events={shop / 'events.csv'}", f"--items={shop / 'items.csv'}"
-        _espalier("train", *files, "--epochs=1", f"--out={self._other_model}")
+        _espalier("demo", "--prepare", "--epochs=1", f"--folder={self._other}")  # For its model.
 
     def run(self, seconds: int, users: int) -> dict[str, Any]:
         plan: list[tuple[float, Callable[[], None]]] = [
@@ -82,7 +80,8 @@ class Soak:
     def swap_model(self) -> None:
         url, key = self._stack.workers[0].url(), self._stack.key("operator")
         if self._done["swap_model"] == 0:
-            _espalier("versions", "publish", f"--model={self._other_model}", f"--url={url}", f"--key={key}")
+            model = self._other / "shop/model"
+            _espalier("versions", "publish", f"--model={model}", f"--url={url}", f"--key={key}")
             return
         with Client(url, key) as client:
             newest, *older = client.versions().versions
