@@ -72,7 +72,7 @@ def file_flags(*groups: Flags, environment: bool = False) -> Callable[[Command],
 def _parameter(name: str, flag: _Flag, environment: bool) -> inspect.Parameter:
     variable = f"ESPALIER_{name.upper()}" if environment else None
     option = typer.Option(help=flag.help, metavar=flag.metavar, envvar=variable, rich_help_panel="Files")
-    annotation: Any = Annotated[flag.type | None, option]  # type: ignore[name-defined]
+    annotation: Any = Annotated[flag.type | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

@@ -1,7 +1,7 @@
 """`espalier import-model`: wrap a Hugging Face checkpoint in a model folder."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 _PROMPT, _SCORES, _HEAD = "Prompt", "Scores", "Output head"
 
 
-def _option(panel: str, text: str, **limits: int) -> object:
-    return typer.Option(help=text, rich_help_panel=panel, **limits)  # type: ignore[call-overload]
+def _option(panel: str, text: str, **limits: Any) -> object:
+    return typer.Option(help=text, rich_help_panel=panel, **limits)
 
 
 @file_flags({name: ITEM_FLAGS[name] for name in ("id_column", "encoding")})

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from espalier.cli.file_options import ITEM_FLAGS, file_flags
+from espalier.cli.interrupts import Interrupts
 from espalier.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def command(
     from espalier.serving.messages import Refusal
 
     refused = 0
-    with requests.open(encoding="utf-8-sig") as file:
+    with requests.open(encoding="utf-8-sig") as file, Interrupts():
         recommender = Recommender(model, read_items(items, files), device=device)
         try:
             for number, answer in _answers(recommender, enumerate(file, 1)):
@@ -46,6 +47,7 @@ def command(
                     typer.echo(f"error: {requests}, line {number}: {answer}", err=True)
                 response = Refusal(problem_of(answer)) if isinstance(answer, Exception) else answer
                 sys.stdout.buffer.write(msgspec.json.encode(response) + b"\n")
+                sys.stdout.buffer.flush()  # An interrupt exits without flushing.
         except UnicodeDecodeError:
             raise InvalidInput(f"{requests} is not UTF-8 text") from None
     raise typer.Exit(1 if refused else 0)

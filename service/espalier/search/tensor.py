@@ -73,7 +73,7 @@ class TensorKernel(Kernel):
     def _groups(self, widths: Ints) -> list[Ints]:
         """Queries of like width, since all in a group are padded to its widest."""
         buckets = np.ceil(np.log2(widths, where=widths > 0, out=np.full(len(widths), -1.0))).astype(int)
-        groups = []
+        groups: list[Ints] = []
         for bucket in np.unique(buckets[widths > 0]):
             members = np.flatnonzero(buckets == bucket)
             most = max(1, _MOST_CELLS // (2 ** int(bucket) * max(*self.trie.fanouts, *self.trie.vocab_sizes)))

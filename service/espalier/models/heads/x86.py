@@ -110,7 +110,7 @@ def _interleave(codes: Ints) -> tuple[Ints, Ints]:
     count, width = codes.shape
     bundles = (count + _STATES - 1) // _STATES
     states = np.zeros((bundles, width // 4, _STATES, 4), np.int8)
-    starts = np.zeros((bundles, width // BLOCK, _STATES, _LANES_PER_WORD), _LANE)
+    starts: Ints = np.zeros((bundles, width // BLOCK, _STATES, _LANES_PER_WORD), _LANE)
     for s in range(count):
         for d in range(width):
             states[s // _STATES, d // 4, s % _STATES, d % 4] = codes[s, d]

@@ -32,7 +32,7 @@ class Packing:
         if self._places is not None:
             padded = packed.new_zeros(len(packed), self._shape[0] * self._shape[1], *packed.shape[2:])
             packed = padded.index_copy_(1, self._places, packed)
-        return packed.unflatten(1, self._shape).transpose(0, 1)
+        return torch.unflatten(packed, 1, self._shape).transpose(0, 1)
 
     def pack(self, padded: Tensor) -> Tensor:
         packed = padded.transpose(0, 1).flatten(1, 2)
@@ -94,7 +94,7 @@ class Pool:
         new = torch.stack([keys, values])
         self._stored = with_room(new[:, :, :0] if self._stored is None else self._stored, 2, size)
         self._stored.index_copy_(2, nodes, new)
-        return self._stored.index_select(2, paths.flatten()).unflatten(2, paths.shape)
+        return torch.unflatten(self._stored.index_select(2, paths.flatten()), 2, paths.shape)
 
 
 def attend(queries: Tensor, key_heads: int, scale: float, sources: Sequence[Source]) -> Tensor:

@@ -145,10 +145,12 @@ def load_network(folder: Path, device: str, precision: str, *, plain: bool = Fal
     return network
 
 
-def _faster(layer: Any) -> torch.nn.Module:
+def _faster(layer: Any) -> Any:
     """A layer that computes the same."""
     if isinstance(layer, NewGELUActivation):
         return torch.nn.GELU(approximate="tanh")
+    if isinstance(layer, torch.nn.Dropout):
+        return torch.nn.Identity()
     if isinstance(layer, torch.nn.Linear | Conv1D) and can_pack(layer.weight):
         return PackedLinear(layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
     return layer

@@ -61,8 +61,8 @@ _RECORDERS: WeakValueDictionary[int, Recorder] = WeakValueDictionary()  # By str
 
 class CudaRecorder(Recorder):
     """A graph holds the address of its capture stream's cuBLAS workspace. Other work on that stream would
-    race with replays, and the death of any graph captured there frees the workspace (pytorch issue 193402).
-    So a recorder has a stream to itself, and its graphs die together.
+    race with replays, and the death of any graph captured there frees the workspace. So a recorder has
+    a stream to itself, and its graphs die together.
     """
 
     def __init__(self, name: str) -> None:

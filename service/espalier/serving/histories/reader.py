@@ -32,7 +32,7 @@ class Reader:
         if self._reading is None or self._reading.done():
             self._reading = asyncio.create_task(self._read_all())
         if not self._stalled():
-            record = asyncio.get_running_loop().create_future()
+            record: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
             self._wanted.append((user, record))
             try:
                 async with asyncio.timeout(min(seconds, PATIENCE)):
