@@ -20,7 +20,7 @@ import uvloop
 from espalier.api import http, rpc
 from espalier.api.keys import Keys
 from espalier.api.origins import is_loopback
-from espalier.api.shedding import shedding_protocol
+from espalier.api.protocol import http_protocol
 from espalier.errors import InvalidInput
 from espalier.serving.service import Service
 
@@ -122,7 +122,7 @@ async def _serve(
 
 
 def create_http_server(service: Service, keys: Keys, network: Network) -> uvicorn.Server:
-    settings: dict[str, Any] = UVICORN | {"http": shedding_protocol(service)}
+    settings: dict[str, Any] = UVICORN | {"http": http_protocol(service)}
     config = uvicorn.Config(
         http.create_app(service, keys, network.cors_origins),
         ssl_certfile=network.tls_cert,
