@@ -29,10 +29,12 @@ def http_protocol(service: Service) -> type[asyncio.Protocol]:
     )
 
     class Protocol(HttpToolsProtocol):
+        admitted = 0  # In this turn of the loop, on any connection. They reach the queue only in the next.
+
         def on_headers_complete(self) -> None:
             if not self._is_plain_recommend():
                 super().on_headers_complete()
-            elif service.batcher.full and b"origin" not in dict(self.headers):  # That needs CORS headers.
+            elif Protocol.admitted >= service.batcher.room and not self._needs_cors():
                 self.cycle = answered
                 self.transport.write(_REFUSAL)
                 self.on_response_complete()
@@ -40,6 +42,12 @@ def http_protocol(service: Service) -> type[asyncio.Protocol]:
             else:
                 super().on_headers_complete()
                 self.cycle.transport = _OneWrite(self.transport)  # type: ignore[assignment]
+                if not Protocol.admitted:
+                    self.loop.call_soon(setattr, Protocol, "admitted", 0)
+                Protocol.admitted += 1
+
+        def _needs_cors(self) -> bool:
+            return b"origin" in dict(self.headers)
 
         def _is_plain_recommend(self) -> bool:
             """Whether the answer is one head and one body, which may be written now."""

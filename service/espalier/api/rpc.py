@@ -66,7 +66,7 @@ def _handler(route: Route, service: Service, keys: Keys) -> Callable[[bytes, Any
         given = dict(context.invocation_metadata())
         request_id = logs.begin_call(given.get("x-request-id"))
         try:
-            if name == "recommend" and service.batcher.full:
+            if name == "recommend" and not service.batcher.room:
                 raise Overloaded("the queue holds all that max_queue allows")
             # gRPC cancels this task when the caller leaves, or the caller's deadline passes.
             call = Call(keys.identify(given.get("authorization", "").encode()), context.time_remaining())

@@ -96,6 +96,7 @@ async def _serve(
             await service.start()
             gc.collect()
             gc.freeze()  # Or a full collection would walk all of torch and numba, and stall requests.
+            gc.set_threshold(50_000)  # The usual 700 is reached by the live objects of one batch.
             log.info("ready", http=url, grpc=grpc_address, version=service.inventory.snapshot.version)
             if on_ready:
                 on_ready(url)

@@ -63,8 +63,9 @@ class Batcher:
         return len(self._ordinary) + len(self._costly)
 
     @property
-    def full(self) -> bool:
-        return len(self._ordinary) >= self._limits.max_queue
+    def room(self) -> int:
+        """For ordinary requests."""
+        return self._limits.max_queue - len(self._ordinary)
 
     def submit(self, work: Work, request: Request, cost: float, call: Call) -> asyncio.Future[Any]:
         """Queue a request. Those under COSTLY share batches, so they must share `work` too.
