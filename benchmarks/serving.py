@@ -5,6 +5,7 @@ each has a history of its own. Only full pages count.
 """
 
 import contextlib
+import gc
 import itertools
 import os
 import resource
@@ -127,23 +128,27 @@ def over_sockets(
     for each in (ours, plain, ruled, empty):
         each.close()
     with contextlib.closing(driver(port, 2 * Limits().max_queue)) as crowd:
-        return figures | under_load(server, crowd, figures["http_per_second"], rounds, seconds)
+        return figures | under_load(server, crowd, rounds, seconds)
 
 
-def under_load(server: Server, crowd: HttpDriver, peak: float, rounds: int, seconds: float) -> Figures:
+def under_load(server: Server, crowd: HttpDriver, rounds: int, seconds: float) -> Figures:
+    """A machine's speed drifts, so each round finds the peak again just before it offers a multiple."""
     harness.progress("open loop, at half the peak and at three times it")
-    half = [crowd.open_loop(peak / 2, seconds) for _ in range(rounds)]
-    flooded, memory = [], []
+    half, flooded, shares, memory = [], [], [], []
     for _ in range(rounds):
+        half.append(crowd.open_loop(crowd.closed_loop(CALLERS, seconds / 2).per_second / 2, seconds))
+        peak = crowd.closed_loop(CALLERS, seconds / 2).per_second
         flooded.append(crowd.open_loop(3 * peak, 2 * seconds))
+        shares.append((flooded[-1].per_second / peak, flooded[-1].statuses.total() / (2 * seconds * peak)))
         memory.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
+    answered, sent = np.median(shares, 0).tolist()
     if others := {status for run in half + flooded for status in run.statuses} - {200, 429}:
         raise AssertionError(f"under load the service answered {others}")
     return {
         "half_load_p50_ms": median(half, 0.5),
         "half_load_p99_ms": median(half, 0.99),
-        "at_3x_sent_per_second": statistics.median(run.statuses.total() / run.seconds for run in flooded),
-        "at_3x_answers_per_second": median(flooded),
+        "at_3x_sent_over_peak": sent,  # Under 3 if every connection was waiting for a response.
+        "at_3x_answers_over_peak": answered,
         "at_3x_p99_ms": median(flooded, 0.99),
         "at_3x_first_rss_mib": memory[0],
         "at_3x_last_rss_mib": memory[-1],
@@ -214,14 +219,15 @@ def main() -> None:
             pq.write_table(shop.items, items := Path(folder, "items.parquet"))
             server = Server(folder, "--model", model, "--items", items, preexec_fn=on_server_core)
             with plain_stack(model, items) as plain_port, server:
-                rounds, seconds = (2, 0.8) if options.quick else (5, 2.0)
+                gc.freeze()  # A long collection in the driver would pass for a slow answer.
+                rounds, seconds = (2, 0.7) if options.quick else (5, 2.0)
                 got = sections["sockets"] = over_sockets(server, plain_port, shop.histories, rounds, seconds)
         ratios |= {
             "vs_plain_stack": got["http_per_second"] / got["plain_stack_per_second"],
             "share_of_empty_route": got["http_per_second"] / got["empty_route_per_second"],
             "grpc_over_http": got["grpc_per_second"] / got["http_per_second"],
             "p99_over_p50": got["half_load_p99_ms"] / got["half_load_p50_ms"],
-            "goodput_at_3x": got["at_3x_answers_per_second"] / got["http_per_second"],
+            "goodput_at_3x": got["at_3x_answers_over_peak"],
             "rss_last_over_first": got["at_3x_last_rss_mib"] / got["at_3x_first_rss_mib"],
             "rules_over_plain": got["rules_alone_p50_ms"] / got["http_alone_p50_ms"],
         }

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 import redis.asyncio
 
+from benchmarks.harness import progress
 from benchmarks.load import http_request
 from espalier.inventory.log import START, Position
 
@@ -164,8 +165,8 @@ class Traffic:
         id = self._next_to_sell()
         try:
             reply = await self._post("/v1/items", {"items": [{"id": id, "available": False}]})
-        except OSError:
-            self.errors += 1
+        except OSError as error:
+            self._fail(f"a write failed: {error}")
             return
         position = Position.parse(reply.feed_position)
         insort(self._stock[id], (position, False))
@@ -194,17 +195,24 @@ class Traffic:
         least = max(least, self._acknowledged)
         try:
             reply = await self._post("/v1/recommend", request)
-        except OSError:
-            self.errors += 1
+        except OSError as error:
+            self._fail(f"a request failed: {error}")
             return None
         position, ids = Position.parse(reply.feed_position), tuple(item.id for item in reply.items)
-        self.errors += position < least or ("candidates" not in request and len(set(ids)) != self._k)
+        if position < least or ("candidates" not in request and len(set(ids)) != self._k):
+            self._fail(f"a page of {len(set(ids))} items is as of {position}, and {least} was acknowledged")
         self.version = max(self.version, reply.version)
         self._pages.append((max(position, least), ids))
         self._shown.extend(ids)
         return position
 
+    def _fail(self, cause: str) -> None:
+        self.errors += 1
+        progress(cause)
+
     async def _post(self, path: str, body: object) -> Reply:
+        while self._idle and self._idle[-1][0].at_eof():  # The worker closes a connection that is long idle.
+            self._idle.pop()[1].close()
         link = self._idle.pop() if self._idle else await asyncio.open_connection("127.0.0.1", self._port)
         reader, writer = link
         writer.write(http_request(path, msgspec.json.encode(body)))

@@ -59,6 +59,17 @@ async def test_what_queues_while_the_engine_is_busy_forms_the_next_batches():
 
 
 @in_loop
+async def test_an_engine_that_is_behind_goes_on_while_the_loop_is_busy():
+    rig, reached = Rig(max_batch=1), threading.Event()
+    rig.during = lambda names: names == [4] and reached.set()
+    await rig.occupy()
+    futures = rig.submit(1, 2, 3, 4, 5, 6)
+    rig.gate.set()
+    assert reached.wait(30)  # This blocks the loop.
+    assert await rig.finish(futures) == [1, 2, 3, 4, 5, 6]
+
+
+@in_loop
 async def test_a_full_lane_refuses_at_once_and_leaves_the_other_open():
     rig = Rig(max_queue=4)
     await rig.occupy()

@@ -1,7 +1,8 @@
 """The queue before the engine, and the one thread on which the engine runs.
 
-There is no timer: whenever the engine is free it takes what has queued up. All state here belongs to the
-event loop, so there are no locks, and a batch crosses between the threads once each way.
+There is no timer: whenever the engine is free it takes what has queued up. There are no locks either: only
+the event loop adds to a lane, and one thread at a time has the turn to take from them. The engine hands that
+turn back with its answers, unless it is behind. Then it goes on, since an overloaded loop is slow to reply.
 
 A costly request waits in a lane of its own and runs alone. After it, ordinary requests go first for as
 long as it took, so they wait for at most one such request and keep at least half of the engine's time.
@@ -109,14 +110,18 @@ class Batcher:
             results, seconds = batch[0].work([job.request for job in batch])
         except Exception as error:
             results, seconds = [error] * len(batch), {}
-        batch[0].future.get_loop().call_soon_threadsafe(self._finish, batch, results, seconds, started)
-
-    def _finish(
-        self, batch: list[_Job], results: list[Any], seconds: dict[str, float], started: float
-    ) -> None:
         if batch[0].cost >= COSTLY:
             now = perf_counter()
             self._costly_turn = now + (now - started)
+        following = self._take() if len(self._ordinary) > 2 * self._limits.max_batch else []
+        loop = batch[0].future.get_loop()
+        loop.call_soon_threadsafe(self._finish, batch, results, seconds, started, not following)
+        if following:
+            self._engine.submit(self._run, following)  # Behind any stock change that is waiting.
+
+    def _finish(
+        self, batch: list[_Job], results: list[Any], seconds: dict[str, float], started: float, idle: bool
+    ) -> None:
         for job, result in zip(batch, results, strict=True):
             if job.future.cancelled():
                 continue
@@ -126,7 +131,8 @@ class Batcher:
             else:
                 job.future.set_result(result)
         self._metrics.record_batch([started - job.queued for job in batch], seconds)
-        asyncio.get_running_loop().call_soon(self._dispatch)  # After the answers above have been sent.
+        if idle:
+            asyncio.get_running_loop().call_soon(self._dispatch)  # After the answers above have been sent.
 
 
 def _take_from(lane: deque[_Job], budget: float) -> list[_Job]:
