@@ -42,21 +42,21 @@ def decode(trie: Trie, decoder: Decoder, beams: Beams) -> None:
         rows = beams.owners.shape[0]
         if not rows or not levels:
             return
-        for level, logits in zip(levels, decoder.logits(beams.owners, beams.codes, levels), strict=True):
-            _check(logits, rows, trie.vocab_sizes[level])
-            if level < branching:
-                beams.branch(level, logits)
-            else:
-                beams.follow(level, logits)
+        logits = iter(decoder.logits(beams.owners, beams.codes, levels))
+        for level in levels:
+            step = beams.branch if level < branching else beams.follow
+            # No name holds a level's tensor, so the next level's can take its memory while that is in cache.
+            step(level, _checked(next(logits), rows, trie.vocab_sizes[level]))
 
 
-def _check(logits: Tensor, rows: int, vocab_size: int) -> None:
+def _checked(logits: Tensor, rows: int, vocab_size: int) -> Tensor:
     shape = logits.shape
     if len(shape) != 2 or shape[0] != rows or shape[1] < vocab_size or logits.dtype != torch.float32:
         raise ValueError(
             f"the decoder gave {logits.dtype} logits of shape {list(shape)}; "
             f"the trie needs float32 [{rows}, {vocab_size} or more]"
         )
+    return logits
 
 
 class Pass(NamedTuple):

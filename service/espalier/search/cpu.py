@@ -21,6 +21,8 @@ from espalier.search.heap import bound_of, key_of, node_of, pop, push
 from espalier.search.query import Constraints, Query
 from espalier.search.softmax import log_sum_exp
 
+_STRETCH = 8 * LANES  # Children are listed this many at a time, so that a rising bar spares the later ones.
+
 
 class CpuKernel(Kernel):
     def run(self, decoder: Decoder, queries: Sequence[Query], constraints: Constraints, reach: Pass) -> Found:
@@ -89,14 +91,13 @@ def _branch(
 ) -> _Rows:
     queries = len(reach.widths)
     # Room for each query's beam and one more child, which is then the best that was pruned.
-    rooms, fanout = np.zeros(queries, np.int64), 0
+    rooms = np.zeros(queries, np.int64)
     for query in range(queries):
         for row in range(beams.offsets[query], beams.offsets[query + 1]):
-            edges = level.offsets[beams.nodes[row] + 1] - level.offsets[beams.nodes[row]]
-            rooms[query], fanout = rooms[query] + edges, max(fanout, edges)
+            rooms[query] += level.offsets[beams.nodes[row] + 1] - level.offsets[beams.nodes[row]]
         rooms[query] = min(rooms[query], reach.widths[query] + 1)
     out = _new_rows(queries, rooms.sum(), beams.codes.shape[1])
-    heap, children = np.empty((rooms.max(), 2), np.int64), np.empty(fanout + 1, np.int64)
+    heap, children = np.empty((rooms.max(), 2), np.int64), np.empty(_STRETCH, np.int64)
     normalizers = np.zeros(len(logits), np.float32)
 
     end = 0
@@ -168,28 +169,29 @@ def _select(
         normalizer = normalizers[row]
         least = _least_logit(bar, bound, normalizer)
 
-        if len(dense):
-            count = _dense_children(children, logits, row, least, dense, parent)
-        else:
-            count = _sparse_children(
-                children, logits, row, least, codes, offsets[parent], offsets[parent + 1]
-            )
-        if mask:
-            count = _within_mask(children, count, mask, starts)
-        for at in range(count):
-            node = children[at]
-            code = codes[node]
-            if code != END and logits[row, code] < least:  # The bar has risen since.
-                continue
-            low, high = (starts[node], starts[node + 1]) if len(starts) else (node, node + 1)
-            if not _live(mask, listed, only, low, high):
-                continue
-            child = _add(score, logits, row, code, normalizer) + _bonus(bonus_masks, bonuses, low, high)
-            if child >= bar:
-                size = push(heap, size, key_of(child, node), row)
-                if size == len(heap):
-                    bar = bound_of(heap[0, 0])
-                    least = _least_logit(bar, bound, normalizer)
+        begin, end = (0, dense.shape[1]) if len(dense) else (offsets[parent], offsets[parent + 1])
+        for first in range(begin, end, _STRETCH):
+            stop = min(first + _STRETCH, end)
+            if len(dense):
+                count = _dense_children(children, logits, row, least, dense, parent, first, stop)
+            else:
+                count = _sparse_children(children, logits, row, least, codes, first, stop)
+            if mask:
+                count = _within_mask(children, count, mask, starts)
+            for at in range(count):
+                node = children[at]
+                code = codes[node]
+                if code != END and logits[row, code] < least:  # The bar has risen since.
+                    continue
+                low, high = (starts[node], starts[node + 1]) if len(starts) else (node, node + 1)
+                if not _live(mask, listed, only, low, high):
+                    continue
+                child = _add(score, logits, row, code, normalizer) + _bonus(bonus_masks, bonuses, low, high)
+                if child >= bar:
+                    size = push(heap, size, key_of(child, node), row)
+                    if size == len(heap):
+                        bar = bound_of(heap[0, 0])
+                        least = _least_logit(bar, bound, normalizer)
     return size
 
 
@@ -246,16 +248,18 @@ def _least_logit(bar: float, bound: float, normalizer: float) -> float:
 
 
 @inline
-def _dense_children(children: Ints, logits: Floats, row: int, least: float, dense: Ints, parent: int) -> int:
+def _dense_children(
+    children: Ints, logits: Floats, row: int, least: float, dense: Ints, parent: int, start: int, stop: int
+) -> int:
     """List the children whose logit is not below `least` by scanning the row, many codes at a time."""
-    count, whole = 0, dense.shape[1] - dense.shape[1] % LANES
-    for first in range(0, whole, LANES):
+    count, whole = 0, stop - (stop - start) % LANES
+    for first in range(start, whole, LANES):
         bits = not_below(logits.ctypes.data, row * logits.shape[1] + first, least)
         while bits:
             children[count] = dense[parent, first + popcount(~bits & (bits - 1))]
             count += children[count] >= 0
             bits &= bits - 1
-    for code in range(whole, dense.shape[1]):
+    for code in range(whole, stop):
         children[count] = dense[parent, code]
         count += children[count] >= 0
     return count
