@@ -1,6 +1,7 @@
 """The command table, and the one place where errors become one-line messages."""
 
 import importlib
+import os
 import sys
 
 import typer
@@ -36,6 +37,9 @@ def build_app(arguments: list[str]) -> typer.Typer:
 
 
 def main() -> None:
+    # By default, torch's idle threads spin 30 times as long. With another process on one of their cores,
+    # that makes training ten times slower. OpenMP reads this once, as torch loads.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     try:
         build_app(sys.argv[1:])(prog_name="espalier")
     except EspalierError as error:
