@@ -164,7 +164,8 @@ def test_the_kernels_sixteen_bit_sums_never_overflow(count):
 
 
 @pytest.mark.skipif(not vectors.AVX512, reason="the tests above have run the AVX2 kernels")
-def test_the_kernels_are_right_when_built_for_avx2_alone():
-    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+@pytest.mark.parametrize("features", ["+avx2,+fma", "+avx2,+fma,+avx512f,+avx512bw"])
+def test_the_kernels_are_right_when_built_for_older_processors(features):
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
     chosen = ["-k", "sixteen_bit or mass_of_chosen"]
     subprocess.run([sys.executable, "-m", "pytest", __file__, *chosen], env=os.environ | older, check=True)

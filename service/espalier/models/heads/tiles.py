@@ -14,7 +14,7 @@ _STATES_AT_ONCE = 256
 def quantize(points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`points` [n, a multiple of BLOCK] as int8 codes, a scale each, and the norm of what those miss.
 
-    The scales keep within the limits under which the AVX2 kernel's 16-bit sums cannot overflow.
+    The scales keep within the limits under which the x86 kernel's 16-bit sums cannot overflow.
     """
     lanes = torch.linalg.vector_norm(points.reshape(len(points), -1, BLOCK // 4, 2, 2), dim=(2, 4))
     rounded_up = math.sqrt(BLOCK // 2) / 2  # The most that rounding adds to a lane's norm.

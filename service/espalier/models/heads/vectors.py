@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba.core.registry import cpu_target
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-AVX2, AVX512, VNNI = (f"+{name}" in _FEATURES for name in ("avx2", "avx512f", "avx512vnni"))
+AVX2, AVX512, VNNI = (f"+{name}" in _FEATURES for name in ("avx2", "avx512bw", "avx512vnni"))
 
 WORD, INDEX = ir.IntType(32), ir.IntType(64)
 

@@ -1,7 +1,7 @@
-"""The int8 product for x86 CPUs: 64 multiplications an instruction with VNNI, and 32 with AVX2.
+"""The int8 product for x86 CPUs: 64 multiplications an instruction with AVX-512, and 32 with AVX2.
 
 Both multiply unsigned by signed bytes, so rows are stored plus LARGEST, and a lane's sum starts at minus what
-that will contribute. VNNI's lanes have 32 bits. AVX2's have 16, and each sums half of a block's dimensions.
+that will contribute. With VNNI a lane has 32 bits. Otherwise it has 16, and sums half a block's dimensions.
 One may wrap on the way, but it ends on the true sum, which Cauchy-Schwarz keeps within LONGEST_LANE^2 < 2^15.
 """
 
@@ -16,16 +16,18 @@ from numba.extending import intrinsic
 
 from espalier.arrays import Floats, Ints
 from espalier.jit import inline, vector_kernel
-from espalier.models.heads.vectors import INDEX, VNNI, WORD, broadcast, call, element
+from espalier.models.heads.vectors import AVX512, INDEX, VNNI, WORD, broadcast, call, element
 
 TILE = 128  # Rows that share one bound.
 BLOCK = 64  # Dimensions summed in 16 bits.
 LARGEST = 90  # Of a code. A pair of products is at most 2 x 180 x 90 < 2^15, and so never saturates.
 LONGEST_LANE = 181  # The norm of the codes that one lane sums.
 
-_ROWS, _STATES = 64 if VNNI else 16, 4  # What one pass over the dimensions keeps in registers.
-_WORDS = 16 if VNNI else 8  # In a register.
+_ROWS, _STATES = 64 if AVX512 else 16, 4  # What one pass over the dimensions keeps in registers.
+_WORDS = 16 if AVX512 else 8  # In a register.
 _LANE, _LANES_PER_WORD = (np.int32, 1) if VNNI else (np.int16, 2)
+_BYTE_PAIRS = "llvm.x86.avx512.pmaddubs.w.512" if AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
+_HALF_PAIRS = "llvm.x86.avx512.pmaddw.d.512" if AVX512 else "llvm.x86.avx2.pmadd.wd"
 
 # On [0, 1] this quadratic lies between 1.0002 and 1.0038 times 2^f, which leaves room for rounding.
 _C0, _C1, _C2 = (np.float32(1.002 * c) for c in (1.001725, 0.657636, 0.337189))
@@ -56,10 +58,10 @@ def _products(_: Any, rows: Any, states: Any, starts: Any, blocks: Any, out: Any
         def multiply_add(total: Any, row: Any, state: Any) -> Any:
             if VNNI:
                 return call(builder, "llvm.x86.avx512.vpdpbusd.512", words, total, row, state)
-            return builder.add(total, call(builder, "llvm.x86.avx2.pmadd.ub.sw", halves, row, state))
+            return builder.add(total, call(builder, _BYTE_PAIRS, halves, row, state))
 
         def widen(sums: Any) -> Any:
-            return sums if VNNI else call(builder, "llvm.x86.avx2.pmadd.wd", words, sums, halves([1] * 16))
+            return sums if VNNI else call(builder, _HALF_PAIRS, words, sums, halves([1] * 2 * _WORDS))
 
         totals = {cell: cgutils.alloca_once_value(builder, words(None)) for cell in cells}
         lanes = {cell: cgutils.alloca_once(builder, lane) for cell in cells}
