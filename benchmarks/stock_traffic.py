@@ -66,7 +66,11 @@ class Traffic:
     def __init__(self, port: int, redis_url: str, requests: Sequence[dict[str, Any]], k: int) -> None:
         self.version, self.errors = 0, 0
         self._port, self._k = port, k
-        self._redis = redis.asyncio.Redis.from_url(redis_url, decode_responses=True, max_connections=4096)
+        # After a pause, a connection for each change that is due would keep the driver from catching up.
+        pool = redis.asyncio.BlockingConnectionPool.from_url(
+            redis_url, decode_responses=True, max_connections=8
+        )
+        self._redis = redis.asyncio.Redis.from_pool(pool)
         self._requests = itertools.cycle(requests)
         self._rng = np.random.default_rng(0)
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
