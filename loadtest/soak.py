@@ -103,7 +103,9 @@ class Soak:
 
 
 def _mib(pid: int) -> float:
-    return psutil.Process(pid).memory_info().rss / 2**20
+    """Without the pages of files, which the OS may drop at any time and so hide a leak."""
+    memory = psutil.Process(pid).memory_info()
+    return (memory.rss - memory.shared) / 2**20
 
 
 def _espalier(*arguments: str) -> None:
