@@ -71,6 +71,18 @@ def _not_below(_: Any, address: Any, index: Any, least: Any) -> Any:
     return types.int64(types.int64, types.int64, types.float32), emit
 
 
+def _widest_vectors(_: Any) -> Any:
+    """Let the calling kernel's loops use 512 bits. On Intel's processors the compiler would stop at 256."""
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        # llvmlite's own `add` takes only the attributes that it lists.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        return context.get_dummy_value()
+
+    return types.void(), emit
+
+
+widest_vectors: Callable[[], None] = intrinsic(_widest_vectors)
 not_below: Callable[[Any, Any, Any], int] = intrinsic(_not_below)
 popcount: Callable[[Any], int] = intrinsic(_popcount)
 load_int64: Callable[[Any, Any], int] = intrinsic(_load_int64)

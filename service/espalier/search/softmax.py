@@ -6,7 +6,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from espalier.arrays import Floats
-from espalier.jit import vector_kernel
+from espalier.jit import vector_kernel, widest_vectors
 
 _LOG2_E = np.float32(math.log2(math.e))
 _REACH = np.float32(70)  # Millions of terms of exp(70) still sum within float32.
@@ -37,6 +37,7 @@ def log_sum_exp(logits: Floats, row: int) -> float:
 @vector_kernel
 def _sum_exp(logits: Floats, row: int, shift: float) -> float:
     """Sum exp(logit - shift) as 2^n * 2^f: n goes straight into a float's exponent, f into the series."""
+    widest_vectors()
     total = np.float32(0)
     # As constants, the limits would compile to a compare and a blend rather than one instruction each.
     low, high = shift - shift - _REACH, shift - shift + _REACH

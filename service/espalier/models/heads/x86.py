@@ -15,7 +15,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from espalier.arrays import Floats, Ints
-from espalier.jit import inline, vector_kernel
+from espalier.jit import inline, vector_kernel, widest_vectors
 from espalier.models.heads.vectors import AVX512, INDEX, VNNI, WORD, broadcast, call, element
 
 TILE = 128  # Rows that share one bound.
@@ -125,6 +125,7 @@ def reduce_tiles(
     packed: Ints, row_scales: Floats, offsets: Floats, codes: Ints, scales: Floats
 ) -> tuple[Floats, Floats]:
     """[states, tiles] twice: the top logit, and the sum of exp(logit - top), overstated by up to EXCESS."""
+    widest_vectors()
     count, width = codes.shape
     states, starts = _interleave(codes)
     tops = np.empty((count, len(offsets) // TILE), np.float32)
