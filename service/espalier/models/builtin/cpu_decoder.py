@@ -14,7 +14,8 @@ from torch import Tensor
 from espalier.arrays import Floats, Ints
 from espalier.jit import inline, vector_kernel
 from espalier.models.builtin.arrivals import Links
-from espalier.models.builtin.cpu_reader import ReaderWeights, Reading, affine, matrix, read
+from espalier.models.builtin.cpu_products import affine, affine_rows, dot, matrix
+from espalier.models.builtin.cpu_reader import ReaderWeights, Reading, read
 from espalier.models.builtin.items import FLOOR, SPARE_SHARES, WITH_SPARES, KnownItems
 from espalier.models.builtin.network import Network
 from espalier.search.decoder import Decoder
@@ -25,6 +26,7 @@ class HeadWeights(NamedTuple):
     first_code: Ints  # int64 [group levels + 1]
     code_prefix: Floats  # float32 [codes, hidden]
     code_output: Floats  # float32: each group level's matrix for `affine`, end to end.
+    code_rows: Floats  # float32 [codes, hidden + 1]: the same, laid out for one code at a time.
     group_keys: Ints
     group_starts: Ints
     vectors: Floats
@@ -36,11 +38,12 @@ class HeadWeights(NamedTuple):
     def of(cls, network: Network, known: KnownItems) -> Self:
         group_codes, output = network.shape.group_codes, network.code_output
         keys, starts = known.groups(group_codes)
-        levels = map(matrix, output.weight.split(group_codes), output.bias.split(group_codes))
+        levels = list(map(matrix, output.weight.split(group_codes), output.bias.split(group_codes)))
         return cls(
             np.array(network.first_code),
             network.code_prefix.numpy(),
             np.concatenate([level.ravel() for level in levels]),
+            np.ascontiguousarray(np.hstack(levels).T),
             keys,
             starts,
             known.vectors,
@@ -63,48 +66,42 @@ class CpuDecoder(Decoder):
         self._weights = weights
         lengths = np.array([len(history) for history in histories], np.int64)
         self._reading = read(weights.reader, links, np.concatenate(histories, dtype=np.int64), lengths)
+        # The code head's log-sum-exp after each first code and, last, after none. NaN until it is known.
+        self._totals = np.full((len(histories), weights.reader.first_codes + 1), np.nan, np.float32)
 
     def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterator[Tensor]:
         whose, prefixes = np.ascontiguousarray(owners.numpy()), np.ascontiguousarray(codes.numpy())
         for level in levels:
             out = np.empty((len(whose), self._weights.vocab_sizes[level]), np.float32)
-            _score_level(self._weights.head, self._reading, whose, prefixes, level, out)
+            _score_level(self._weights.head, self._reading, self._totals, whose, prefixes, level, out)
             yield torch.from_numpy(out)
 
 
 @vector_kernel
 def _score_level(
-    head: HeadWeights, reading: Reading, owners: Ints, codes: Ints, level: int, out: Floats
+    head: HeadWeights, reading: Reading, totals: Floats, owners: Ints, codes: Ints, level: int, out: Floats
 ) -> None:
     group_levels, size = len(head.first_code) - 1, out.shape[1]
     hidden, scratch = np.empty(head.code_prefix.shape[1], np.float32), np.empty(head.widest, np.float32)
     pointed, reached = np.zeros(size, np.float32), np.empty(size + 1, np.int64)
-    roots, roots_total, roots_owner = (
-        np.empty(head.first_code[1], np.float32),
-        0.0,
-        -1,
-    )  # An owner's rows share them.
+    if level < group_levels:
+        hiddens = np.empty((len(owners), len(hidden)), np.float32)
+        for row in range(len(owners)):
+            _hidden_layer(head, reading.states[owners[row]], codes[row, :level], hiddens[row])
+        affine_rows(hiddens, _code_weights(head, level), out)
     for row in range(len(owners)):
-        state, prefix, logs = reading.states[owners[row]], codes[row, :level], out[row]
+        state, known = reading.states[owners[row]], totals[owners[row]]
+        prefix, logs = codes[row, :level], out[row]
         # `logs` holds log masses, where exp(unit) is the generator's mass on the prefix's group codes.
         if level < group_levels:
-            unit = _code_logits(head, state, prefix, hidden, logs) - math.log(WITH_SPARES)
+            unit = _total(logs, known, prefix) - math.log(WITH_SPARES)
             total = WITH_SPARES
         else:
             unit, total = _member_logits(head, state, prefix, scratch, logs)
 
         count = _gather_pointers(reading, owners[row], prefix, pointed, reached)
         if count:
-            log_generated = 0.0
-            if level:
-                if roots_owner != owners[row]:
-                    roots_total, roots_owner = (
-                        _code_logits(head, state, prefix[:0], hidden, roots),
-                        owners[row],
-                    )
-                log_generated = (
-                    roots[prefix[0]] - roots_total + _log_chance(head, state, prefix, hidden, scratch)
-                )
+            log_generated = _log_chance(head, state, known, prefix, hidden, scratch)
             scale = math.exp(min(-log_generated, 600.0))  # Any more could overflow, and changes nothing.
             for code in reached[:count]:
                 logs[code] = unit + math.log(math.exp(logs[code] - unit) + scale * pointed[code])
@@ -120,32 +117,49 @@ def _score_level(
 
 
 @vector_kernel
-def _code_logits(head: HeadWeights, state: Floats, prefix: Ints, hidden: Floats, logits: Floats) -> float:
-    """Fill in the code head's logits after `prefix`, and return their log-sum-exp."""
-    level, own = len(prefix), state[len(state) - len(hidden) :]
+def _hidden_layer(head: HeadWeights, state: Floats, prefix: Ints, hidden: Floats) -> None:
+    own = state[len(state) - len(hidden) :]
     for i in range(len(hidden)):
         hidden[i] = own[i]
-    for earlier in range(level):
+    for earlier in range(len(prefix)):
         added = head.code_prefix[head.first_code[earlier] + prefix[earlier]]
         for i in range(len(hidden)):
             hidden[i] += added[i]
     for i in range(len(hidden)):
         hidden[i] = max(hidden[i], np.float32(0))
-    rows = len(hidden) + 1
-    weights = head.code_output[rows * head.first_code[level] : rows * head.first_code[level + 1]]
-    affine(hidden, weights.reshape(rows, len(logits)), logits)
-    return log_sum_exp(logits.reshape(1, len(logits)), 0)
 
 
 @inline
-def _log_chance(head: HeadWeights, state: Floats, prefix: Ints, hidden: Floats, scratch: Floats) -> float:
-    """The generator's log-probability of the group codes in `prefix` that follow its first."""
-    total = 0.0
-    for level in range(1, min(len(prefix), len(head.first_code) - 1)):
-        logits = scratch[: head.first_code[level + 1] - head.first_code[level]]
-        total -= _code_logits(head, state, prefix[:level], hidden, logits)
-        total += logits[prefix[level]]
+def _code_weights(head: HeadWeights, level: int) -> Floats:
+    rows, first, end = head.code_rows.shape[1], head.first_code[level], head.first_code[level + 1]
+    return head.code_output[rows * first : rows * end].reshape(rows, end - first)
+
+
+@inline
+def _total(logits: Floats, known: Floats, prefix: Ints) -> float:
+    """The log-sum-exp of the code head's logits after `prefix`. `known` keeps that of a short prefix."""
+    total = log_sum_exp(logits.reshape(1, len(logits)), 0)
+    if len(prefix) < 2:
+        known[prefix[0] if len(prefix) else -1] = total
     return total
+
+
+@inline
+def _log_chance(
+    head: HeadWeights, state: Floats, known: Floats, prefix: Ints, hidden: Floats, scratch: Floats
+) -> float:
+    """The generator's log-probability of the group codes in `prefix`."""
+    chance = 0.0
+    for level in range(min(len(prefix), len(head.first_code) - 1)):
+        _hidden_layer(head, state, prefix[:level], hidden)
+        total = known[prefix[0] if level else -1] if level < 2 else np.nan
+        if math.isnan(total):
+            logits = scratch[: head.first_code[level + 1] - head.first_code[level]]
+            affine(hidden, _code_weights(head, level), logits)
+            total = _total(logits, known, prefix[:level])
+        weights = head.code_rows[head.first_code[level] + prefix[level]]
+        chance += dot(hidden, weights) + weights[-1] - total
+    return chance
 
 
 @vector_kernel

@@ -9,6 +9,7 @@ import torch
 from espalier.arrays import Floats, Ints
 from espalier.jit import inline, kernel, vector_kernel
 from espalier.models.builtin.arrivals import Links
+from espalier.models.builtin.cpu_products import affine, dot, matrix
 from espalier.models.builtin.items import KnownItems
 from espalier.models.builtin.network import MAX_LOG_ODDS, NORM_EPSILON, Network
 
@@ -69,42 +70,6 @@ class ReaderWeights(NamedTuple):
             network.likeness(torch.from_numpy(known.similarity)).numpy(),
             network.shape.group_codes[0],
         )
-
-
-def matrix(weight: torch.Tensor, bias: torch.Tensor | None = None) -> Floats:
-    """A linear layer [outputs, inputs], laid out for `affine`."""
-    return torch.vstack([weight.T, torch.zeros(len(weight)) if bias is None else bias]).contiguous().numpy()
-
-
-@vector_kernel
-def affine(x: Floats, weights: Floats, out: Floats) -> None:
-    """out = x @ weights[:-1] + weights[-1]. It takes four inputs at a time, and skips zeros."""
-    for o in range(len(out)):
-        out[o] = weights[len(x), o]
-    waiting, a, b, c = 0, 0, 0, 0
-    for d in range(len(x)):
-        if x[d] == 0:
-            continue
-        if waiting < 3:
-            waiting, a, b, c = waiting + 1, d, a, b
-            continue
-        xa, xb, xc, xd = x[a], x[b], x[c], x[d]
-        for o in range(len(out)):
-            out[o] += xa * weights[a, o] + xb * weights[b, o] + xc * weights[c, o] + xd * weights[d, o]
-        waiting = 0
-    for _ in range(waiting):
-        xa = x[a]
-        for o in range(len(out)):
-            out[o] += xa * weights[a, o]
-        a, b = b, c
-
-
-@vector_kernel
-def dot(a: Floats, b: Floats) -> float:
-    total = np.float32(0)
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total  # type: ignore[return-value]
 
 
 @kernel
