@@ -89,11 +89,10 @@ class Pool:
     def __init__(self) -> None:
         self._stored: Tensor | None = None  # [keys and values, key heads, nodes, width]
 
-    def paths(self, keys: Tensor, values: Tensor, nodes: Tensor, paths: Tensor, size: int) -> Tensor:
-        """Store [key heads, tokens, width] under `nodes`, all below `size`; return those of `paths`."""
-        new = torch.stack([keys, values])
+    def paths(self, new: Tensor, paths: Tensor, size: int) -> Tensor:
+        """Store `new` under each path's last node, which is below `size`, and return the whole paths."""
         self._stored = with_room(new[:, :, :0] if self._stored is None else self._stored, 2, size)
-        self._stored.index_copy_(2, nodes, new)
+        self._stored.index_copy_(2, paths[:, -1], new)
         return torch.unflatten(self._stored.index_select(2, paths.flatten()), 2, paths.shape)
 
 

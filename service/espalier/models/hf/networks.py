@@ -51,10 +51,6 @@ class Batch(ABC):
         beyond = torch.arange(step.paths.shape[1], device=step.paths.device) > step.depths[:, None]
         return hiding(beyond[None, :, None], self._padding.dtype)
 
-    def _paths(self, layer: Any, keys: Tensor, values: Tensor, step: Step, bias: Tensor) -> Paths:
-        keys, values = self._pools[layer].paths(keys, values, step.paths[:, -1], step.paths, step.size)
-        return Paths(keys, values, bias)
-
 
 class CausalBatch(Batch):
     def __init__(self, network: Network, prefix: "CausalBatch | None", prompts: Sequence[list[int]]) -> None:
@@ -88,7 +84,10 @@ class CausalBatch(Batch):
 
         def look_back(layer: Any, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
             prompts = Contexts(*self._contexts[layer], self._padding, step.packing)
-            paths = self._paths(layer, keys[0], values[0], step, bias)
+            keys_on_path, values_on_path = self._pools[layer].paths(
+                torch.cat([keys, values]), step.paths, step.size
+            )
+            paths = Paths(keys_on_path, values_on_path, bias)
             return attend(queries[0], keys.shape[1], scale, [prompts, paths])[None]
 
         return self._forward(step.tokens, self._lengths[step.owners] + step.depths, look_back)
@@ -115,16 +114,18 @@ class EncoderDecoderBatch(Batch):
     def run(self, step: Step) -> Tensor:
         bias = self._distance_bias[:, step.depths, None, : step.paths.shape[1]] + self._path_padding(step)
 
+        packing, span = step.packing, step.packing.span
+
         # Each token is a sequence of its own to the library, whose position bias then costs nothing.
         def look(layer: Any, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-            source = (
-                self._paths(layer, keys[:, :, 0].transpose(0, 1), values[:, :, 0].transpose(0, 1), step, bias)
-                if layer.is_causal
-                else Contexts(keys, values, self._padding, step.packing)
-            )
-            return attend(queries[:, :, 0].transpose(0, 1), keys.shape[1], scale, [source]).transpose(0, 1)[
-                :, :, None
-            ]
+            queries = queries.transpose(0, 1)  # [heads, tokens, 1, width]
+            if layer.is_causal:
+                new = torch.stack([keys, values])[:, :, :, 0].transpose(1, 2)
+                keys, values = self._pools[layer].paths(new, step.paths, step.size)
+                return scaled_dot_product_attention(queries, keys, values, bias, scale=scale).transpose(0, 1)
+            prompts = keys[span], values[span], self._padding[span]
+            mixed = scaled_dot_product_attention(packing.pad(queries[:, :, 0]), *prompts, scale=scale)
+            return packing.pack(mixed).transpose(0, 1)[:, :, None]
 
         decoder, config = self._network.decoder, self._network.config
         output = decoder(
