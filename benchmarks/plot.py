@@ -11,7 +11,7 @@ SEARCHES = {
     "authors_jax": "STATIC, JAX",
     "authors_torch_compiled": "STATIC, torch.compile",
     "authors_torch_eager": "STATIC, torch",
-    "torch_eager": "Our torch kernel",
+    "torch_compiled": "Our torch kernel, compiled",
 }
 STACKS = {
     "http_per_second": "Espalier, HTTP",
