@@ -73,7 +73,7 @@ class Paths:
     """Each token's ancestors in its beam, and itself."""
 
     def __init__(self, keys: Tensor, values: Tensor, bias: Tensor) -> None:
-        """Keys and values are [key heads, tokens, depth, width], `bias` [heads or 1, tokens, 1, depth]."""
+        """Keys and values are [key heads, tokens, depth, width], `bias` [1, tokens, 1, depth]."""
         self._keys, self._values, self._bias = keys, values, bias
 
     def scores(self, queries: Tensor) -> Tensor:
@@ -90,7 +90,10 @@ class Pool:
         self._stored: Tensor | None = None  # [keys and values, key heads, nodes, width]
 
     def paths(self, new: Tensor, paths: Tensor, size: int) -> Tensor:
-        """Store `new` under each path's last node, which is below `size`, and return the whole paths."""
+        """Store `new` under each path's last node, which is below `size`, and return the whole paths.
+
+        `new` is [keys and values, key heads, tokens, width]. The result has the depth before the width.
+        """
         self._stored = with_room(new[:, :, :0] if self._stored is None else self._stored, 2, size)
         self._stored.index_copy_(2, paths[:, -1], new)
         return torch.unflatten(self._stored.index_select(2, paths.flatten()), 2, paths.shape)

@@ -113,7 +113,6 @@ class EncoderDecoderBatch(Batch):
 
     def run(self, step: Step) -> Tensor:
         bias = self._distance_bias[:, step.depths, None, : step.paths.shape[1]] + self._path_padding(step)
-
         packing, span = step.packing, step.packing.span
 
         # Each token is a sequence of its own to the library, whose position bias then costs nothing.
