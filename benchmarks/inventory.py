@@ -29,6 +29,7 @@ from espalier.inventory.background import release_freed
 from espalier.inventory.build import Plan, build, building, seed
 from espalier.inventory.builder import Builder
 from espalier.inventory.cursor import Cursor
+from espalier.inventory.redis_client import RedisClient
 from espalier.inventory.redis_log import RedisLog
 from espalier.inventory.replica import Reader
 from espalier.inventory.settings import BuildPolicy, Settings
@@ -120,7 +121,7 @@ def swaps(
         memory.append(worker.memory_info().rss / 2**20)
 
     store = Store(replace(settings, build=ON_DEMAND))
-    store.log = log = WatchedLog(settings.redis, settings.namespace)
+    store.log = log = WatchedLog(RedisClient(settings.redis, "--redis", True), settings.namespace)
     log.around_publish = around_publish
     builder = Builder(store, unobserved)
     for _ in range(count):

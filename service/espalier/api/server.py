@@ -46,6 +46,7 @@ class Network:
     tls_key: Path | None = None
     linger: float = 0.0  # Seconds from turning unready to closing the ports, for load balancers to notice.
     drain: float = 20.0  # Seconds that calls in progress then get.
+    metrics_port: int | None = None
 
     def check(self, keys: Keys) -> None:
         if not keys and not is_loopback(self.host):

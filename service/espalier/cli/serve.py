@@ -74,6 +74,9 @@ def assemble(
     namespace: Annotated[
         str, flag("namespace", "The prefix of this store's Redis keys.", STORE)
     ] = "espalier",
+    allow_volatile_redis: Annotated[
+        bool, flag("allow-volatile-redis", "Accept a Redis that can lose acknowledged writes.", STORE)
+    ] = False,
     max_staleness: Annotated[
         float | None, flag("max-staleness", "Turn unready at this feed lag, in seconds.", STORE, min=0)
     ] = None,
@@ -81,6 +84,9 @@ def assemble(
     host: Annotated[str, flag("host", "Any address but loopback needs --keys.", NETWORK)] = "127.0.0.1",
     http_port: Annotated[int, flag("http-port", "0 takes any free port.", NETWORK, min=0, max=65535)] = 8080,
     grpc_port: Annotated[int, flag("grpc-port", "0 takes any free port.", NETWORK, min=0, max=65535)] = 50051,
+    metrics_port: Annotated[
+        int | None, flag("metrics-port", "Serve /metrics here too, with no key.", NETWORK, min=0, max=65535)
+    ] = None,
     cors_origin: Annotated[
         list[str] | None, flag("cors-origin", "An origin whose pages may call. Repeat for more.", NETWORK)
     ] = None,
@@ -116,13 +122,16 @@ def assemble(
 
     logs.configure(log_level)
     known = Keys.read(keys) if keys else Keys()
-    network = Network(host, http_port, grpc_port, cors_origin or (), tls_cert, tls_key, linger, drain)
+    network = Network(
+        host, http_port, grpc_port, cors_origin or (), tls_cert, tls_key, linger, drain, metrics_port
+    )
     network.check(known)
     torch.set_num_threads(threads)
     settings = Settings(
         data_dir=data_dir,
         redis=redis,
         namespace=namespace,
+        allow_volatile_redis=allow_volatile_redis,
         model=model,
         items=functools.partial(read_items, items, files) if items else None,
         device=choose_device(device),
@@ -132,7 +141,12 @@ def assemble(
         max_staleness=max_staleness,
     )
     histories = open_histories(
-        data_dir, history_redis or redis, namespace, history_items, history_days * 86_400
+        data_dir,
+        history_redis or redis,
+        namespace,
+        history_items,
+        history_days * 86_400,
+        allow_volatile_redis,
     )
     return Service(settings, histories, limits), known, network
 

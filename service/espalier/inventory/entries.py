@@ -72,6 +72,7 @@ class Update:
     cursor: Cursor  # Where the reader stands afterwards.
     runs: list[Run]
     rejections: list[Rejection] = field(default_factory=list)
+    superseded: int = 0  # Changes that lost to newer ones. Known once the update is applied.
 
     def reject(self, position: Position, item_id: str, problem: str) -> None:
         self.rejections.append(Rejection(str(position), item_id[:_QUOTED], problem[:_QUOTED]))

@@ -4,14 +4,8 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
-
-from espalier.errors import InvalidInput, StoreUnavailable
 from espalier.inventory.log import PAGE_BYTES, PAGE_ENTRIES, Entry, Head, Log, Page, Position
-
-TIMEOUT_SECONDS = 3.0
+from espalier.inventory.redis_client import TIMEOUT_SECONDS, RedisClient
 
 # Every script gets the same keys. Redis does not undo a failed script, so each one
 # does first the write that can be refused.
@@ -80,28 +74,14 @@ redis.call('HSET', state, 'epoch', epoch)
 """
 
 
-def connect(url: str) -> redis.Redis:
-    """A client that gives up on a stalled link, and never repeats a command whose reply was lost."""
-    try:
-        return redis.Redis.from_url(
-            url,
-            protocol=2,
-            retry=Retry(NoBackoff(), 0),
-            socket_timeout=TIMEOUT_SECONDS,
-            socket_connect_timeout=TIMEOUT_SECONDS,
-        )
-    except ValueError:  # Its text may quote the URL, and so a password.
-        raise InvalidInput("--redis takes a URL such as redis://localhost:6379/0") from None
-
-
 class RedisLog(Log):
-    def __init__(self, url: str, namespace: str) -> None:
-        self._client = connect(url)
+    def __init__(self, client: RedisClient, namespace: str) -> None:
+        self._client = client
         self._feed = f"{namespace}:feed"
         self._keys = (self._feed, f"{{{self._feed}}}:state", f"{{{self._feed}}}:lease")
 
     def append(self, fields: Mapping[str, str]) -> Position:
-        return _position(self._call("XADD", self._feed, "*", *chain(*fields.items())))
+        return _position(self._client.write("XADD", self._feed, "*", *chain(*fields.items())))
 
     def read(self, after: Position, most: int = PAGE_ENTRIES) -> Page:
         reply = self._run(_READ, str(after), most, PAGE_BYTES)
@@ -113,10 +93,10 @@ class RedisLog(Log):
 
     def wait(self, after: Position, seconds: float) -> None:
         millis = max(1, round(1000 * min(seconds, TIMEOUT_SECONDS / 2)))
-        self._call("XREAD", "COUNT", 1, "BLOCK", millis, "STREAMS", self._feed, str(after))
+        self._client.call("XREAD", "COUNT", 1, "BLOCK", millis, "STREAMS", self._feed, str(after))
 
     def trim(self, before: Position) -> None:
-        self._call("XTRIM", self._feed, "MINID", str(before))
+        self._client.call("XTRIM", self._feed, "MINID", str(before))
 
     def acquire(self, holder: str, seconds: float) -> bool:
         return bool(self._run(_ACQUIRE, holder, max(1, round(1000 * seconds))))
@@ -134,34 +114,14 @@ class RedisLog(Log):
         self._run(_BEGIN_EPOCH, str(seen), after.millis + 1, *chain(*fields.items()))
 
     def warnings(self) -> list[str]:
-        info = self._call("INFO")
-        found = []
-        if not info.get("aof_enabled"):
-            found.append("Redis has appendonly off, so its restart loses the changes since the last version")
-        elif (fsync := self._fsync_policy()) != "always":
-            found.append(f"Redis has appendfsync {fsync}, so a crash of its host can lose the latest changes")
-        if str(info.get("maxmemory_policy")).startswith("allkeys"):
-            found.append(f"Redis has maxmemory-policy {info['maxmemory_policy']}, which can evict the feed")
-        return found
+        return self._client.check()
 
     def close(self) -> None:
         self._client.close()
 
-    def _fsync_policy(self) -> str:
-        try:
-            return str(self._call("CONFIG GET", "appendfsync").get("appendfsync", "unknown"))
-        except StoreUnavailable:  # Hosted services forbid CONFIG.
-            return "unknown"
-
     def _run(self, script: str, *arguments: str | int) -> Any:
         # EVAL, not EVALSHA: Redis caches the script all the same, and a restart needs no special case.
-        return self._call("EVAL", _KEYS + script, len(self._keys), *self._keys, *arguments)
-
-    def _call(self, *command: str | int) -> Any:
-        try:
-            return self._client.execute_command(*command)
-        except redis.RedisError as error:
-            raise StoreUnavailable(f"Redis is unavailable: {error}") from None
+        return self._client.call("EVAL", _KEYS + script, len(self._keys), *self._keys, *arguments)
 
 
 def _position(id: bytes) -> Position:

@@ -49,7 +49,8 @@ class Reader:
             if schema is not self.items.schema and schema != self.items.schema:
                 self.items.declare(schema)
             if changes:
-                apply_changes(self.items, changes, 0, sid_map)  # Every parsed change has its own time.
+                # Every parsed change has its own time.
+                update.superseded += apply_changes(self.items, changes, 0, sid_map).dropped
         self.cursor = update.cursor
 
     def catch_up(self, each: Callable[[Update], None] = lambda _: None) -> Update:

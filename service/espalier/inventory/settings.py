@@ -29,6 +29,7 @@ class Settings:
     data_dir: str  # A path, or an fsspec URL.
     redis: str | None = None  # Without it, the log is in `data_dir` and the builder runs in this process.
     namespace: str = "espalier"
+    allow_volatile_redis: bool = False
     model: Path | None = None  # `model` and `items` are read only to seed an empty store.
     items: Callable[[], pa.Table] | None = None
     device: str = "cpu"

@@ -10,6 +10,7 @@ from espalier.catalog.schema import shown
 from espalier.errors import Conflict, Damaged, InvalidInput, NotFound
 from espalier.folders import read_manifest
 from espalier.inventory.log import Log
+from espalier.inventory.redis_client import RedisClient
 from espalier.inventory.redis_log import RedisLog
 from espalier.inventory.settings import Settings
 from espalier.inventory.sqlite_log import SqliteLog
@@ -87,7 +88,9 @@ class Store:
 
 def _open_log(settings: Settings, folder: VersionFolder) -> Log:
     if settings.redis is not None:
-        return RedisLog(settings.redis, settings.namespace)
+        return RedisLog(
+            RedisClient(settings.redis, "--redis", settings.allow_volatile_redis), settings.namespace
+        )
     if folder.local is None:
         raise InvalidInput(f"{folder.location} is not a local folder, so it needs --redis")
     return SqliteLog(folder.local / LOG_FILE)

@@ -86,20 +86,34 @@ class VersionFolder:
         self.location: str = self._root if self.local else self._fs.unstrip_protocol(self._root)
         self._described: dict[str, Version] = {}
 
-    def identity(self) -> Identity | None:
+    def read_file(self, key: str) -> bytes | None:
+        with self._reachable(), suppress(FileNotFoundError):
+            return bytes(self._fs.cat_file(f"{self._root}/{key}"))
+        return None
+
+    def write_file(self, key: str, content: bytes) -> None:
         with self._reachable():
-            try:
-                identity = msgspec.json.decode(self._fs.cat_file(f"{self._root}/store.json"), type=Identity)
-            except FileNotFoundError:
-                return None
-            except (ValueError, RecursionError) as error:
-                raise Damaged(f"{self.location}/store.json is damaged: {error}") from None
+            if not self.local:
+                self._fs.pipe_file(f"{self._root}/{key}", content)
+                return
+            self.local.mkdir(parents=True, exist_ok=True)
+            with (self.local / key).open("wb", buffering=0) as file:
+                file.write(content)
+                os.fsync(file.fileno())
+
+    def identity(self) -> Identity | None:
+        if (content := self.read_file("store.json")) is None:
+            return None
+        try:
+            identity = msgspec.json.decode(content, type=Identity)
+        except (ValueError, RecursionError) as error:
+            raise Damaged(f"{self.location}/store.json is damaged: {error}") from None
         if identity.format > FORMAT:
             raise Damaged(f"{self.location} has store format {identity.format}; this release reads {FORMAT}")
         return identity
 
     def claim(self, identity: Identity) -> None:
-        self._put("store.json", msgspec.json.encode(identity))
+        self.write_file("store.json", msgspec.json.encode(identity))
 
     def names(self) -> list[str]:
         """Every version's name, oldest first, also of those that were never finished or published."""
@@ -143,7 +157,7 @@ class VersionFolder:
             yield _read_version(path, name, verify=True), path
 
     def mark_published(self, name: str) -> None:
-        self._put(f"versions/{name}{_PUBLISHED}", b"")
+        self.write_file(f"versions/{name}{_PUBLISHED}", b"")
 
     def remove(self, name: str) -> None:
         self._remove(f"versions/{name}{_PUBLISHED}")  # First, so that half a version is never listed.
@@ -208,16 +222,6 @@ class VersionFolder:
                     yield Path(scratch)
                 except Damaged as error:
                     raise Damaged(str(error).replace(scratch, f"{self.location}/{key}")) from None
-
-    def _put(self, key: str, content: bytes) -> None:
-        with self._reachable():
-            if not self.local:
-                self._fs.pipe_file(f"{self._root}/{key}", content)
-                return
-            self.local.mkdir(parents=True, exist_ok=True)
-            with (self.local / key).open("wb", buffering=0) as file:
-                file.write(content)
-                os.fsync(file.fileno())
 
     def _list(self, key: str) -> list[str]:
         with self._reachable(), suppress(FileNotFoundError):

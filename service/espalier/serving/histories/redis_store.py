@@ -2,12 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-import redis
-
-from espalier.errors import InvalidInput, StoreUnavailable
-from espalier.inventory.redis_log import connect
+from espalier.inventory.redis_client import RedisClient
 from espalier.serving.histories.store import Swap
 
 # ARGV is the lifetime, then each key's old and new record. It returns the positions that it left alone.
@@ -25,32 +21,21 @@ return lost
 
 
 class RedisStore:
-    def __init__(self, url: str, namespace: str) -> None:
-        try:
-            self._client = connect(url)
-        except InvalidInput:
-            raise InvalidInput(
-                "--redis and --history-redis take a URL such as redis://localhost:6379/0"
-            ) from None
+    def __init__(self, client: RedisClient, namespace: str) -> None:
+        self._client = client
         self._prefix = f"{{{namespace}:feed}}:history:"
 
     def get(self, users: Sequence[str]) -> list[bytes | None]:
-        return list(self._call("MGET", *[self._prefix + user for user in users]))
+        return list(self._client.call("MGET", *[self._prefix + user for user in users]))
 
     def swap(self, swaps: Sequence[Swap], seconds: float) -> list[str]:
         keys = [self._prefix + swap.user for swap in swaps]
         records = [record for swap in swaps for record in (swap.old or b"", swap.new)]
-        lost = self._call("EVAL", _SWAP, len(keys), *keys, math.ceil(1000 * seconds), *records)
+        lost = self._client.write("EVAL", _SWAP, len(keys), *keys, math.ceil(1000 * seconds), *records)
         return [swaps[position].user for position in lost]
 
     def delete(self, user: str) -> None:
-        self._call("DEL", self._prefix + user)
+        self._client.write("DEL", self._prefix + user)
 
     def close(self) -> None:
         self._client.close()
-
-    def _call(self, *command: str | bytes | int) -> Any:
-        try:
-            return self._client.execute_command(*command)
-        except redis.RedisError as error:
-            raise StoreUnavailable(f"the Redis that holds histories is unavailable: {error}") from None
