@@ -1,4 +1,4 @@
-"""Making one version: the first from a seed, the next from the feed, or one with another model."""
+"""Making one version: from a catalog as the feed has left it, with the same model or another."""
 
 import secrets
 import time
@@ -8,15 +8,12 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 import numpy as np
-import pyarrow as pa
 import structlog
 
-from espalier.catalog.table import ItemTable
 from espalier.engine.index import Index
 from espalier.engine.snapshot import Snapshot
-from espalier.errors import Conflict, InvalidInput, StoreUnavailable
+from espalier.errors import Conflict, StoreUnavailable
 from espalier.inventory import entries
-from espalier.inventory.cursor import Cursor
 from espalier.inventory.lease import Fenced, leased
 from espalier.inventory.log import Position
 from espalier.inventory.reindex import reindex
@@ -83,30 +80,6 @@ def build(store: Store, holder: str, plan: Plan) -> Replica:
     return Replica(store, version, model, index)
 
 
-def seed(store: Store, observe: Observer) -> None:
-    """Make the first version of an empty store from the settings' model and items."""
-    settings = store.settings
-    if settings.model is None:
-        raise InvalidInput(
-            f"{store.folder.location} holds no version yet: give --model and --items to seed it"
-        )
-    with building(store, observe) as holder:
-        if store.reconcile():
-            raise Fenced("another worker has seeded the store")
-        table = settings.items() if settings.items else None
-        name = store.folder.add_model(settings.model)
-        model = store.model(name)
-        if table is None:
-            table = pa.table({"id": model.ids, "available": np.ones(len(model.ids), np.bool_)})
-        # Entries that came before the seed apply on top of it. Adding one of our own gives
-        # the version a count of entries, by which a reader can tell if the log is ever flushed.
-        store.log.append(entries.EPOCH)
-        reader = Reader(store, ItemTable.from_arrow(table), Cursor(sid_map=model.sid_map))
-        reader.catch_up()
-        reader.cursor = replace(reader.cursor, gaps=())
-        build(store, holder, Plan(reader, "", (name,), "seed", check=_require_some_placed))
-
-
 def switch_model(
     store: Store, observe: Observer, choose: Callable[[Version], tuple[str, ...]], reason: str, force: bool
 ) -> Version:
@@ -166,11 +139,6 @@ def _require_servable(model: Model, index: Index, device: str) -> None:
         Snapshot(model, index, device=device).warm_up()
     except Exception as error:
         raise Conflict(f"the model failed a trial request: {' '.join(str(error).split())}") from error
-
-
-def _require_some_placed(index: Index) -> None:
-    if len(index.items) and not index.trie.size:
-        raise InvalidInput("the model can place none of the items: are their IDs those that it was made for?")
 
 
 def _require_most_placed(index: Index) -> None:

@@ -19,11 +19,12 @@ from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, InvalidInput, NotFound, NotReady, StoreUnavailable
 from espalier.inventory import entries
 from espalier.inventory.background import give_way, release_freed
-from espalier.inventory.build import seed, switch_model
+from espalier.inventory.build import switch_model
 from espalier.inventory.builder import Builder
 from espalier.inventory.follower import RETRY_SECONDS, Follower, OnEngine
 from espalier.inventory.lease import Busy, Fenced
 from espalier.inventory.log import Position
+from espalier.inventory.seed import seed
 from espalier.inventory.settings import Observer, Settings
 from espalier.inventory.status import Listed, Status
 from espalier.inventory.store import Store

@@ -1,0 +1,46 @@
+"""The first version of an empty store."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from espalier.catalog.table import ItemTable
+from espalier.engine.index import Index
+from espalier.errors import InvalidInput
+from espalier.inventory import entries
+from espalier.inventory.build import Plan, build, building
+from espalier.inventory.cursor import Cursor
+from espalier.inventory.lease import Fenced
+from espalier.inventory.replica import Reader
+from espalier.inventory.settings import Observer
+from espalier.inventory.store import Store
+
+
+def seed(store: Store, observe: Observer) -> None:
+    """Make the first version of an empty store from the settings' model and items."""
+    settings = store.settings
+    if settings.model is None:
+        raise InvalidInput(
+            f"{store.folder.location} holds no version yet: give --model and --items to seed it"
+        )
+    with building(store, observe) as holder:
+        if store.reconcile():
+            raise Fenced("another worker has seeded the store")
+        table = settings.items() if settings.items else None
+        name = store.folder.add_model(settings.model)
+        model = store.model(name)
+        if table is None:
+            table = pa.table({"id": model.ids, "available": np.ones(len(model.ids), np.bool_)})
+        # Entries that came before the seed apply on top of it. Adding one of our own gives
+        # the version a count of entries, by which a reader can tell if the log is ever flushed.
+        store.log.append(entries.EPOCH)
+        reader = Reader(store, ItemTable.from_arrow(table), Cursor(sid_map=model.sid_map))
+        reader.catch_up()
+        reader.cursor = replace(reader.cursor, gaps=())
+        build(store, holder, Plan(reader, "", (name,), "seed", check=_require_some_placed))
+
+
+def _require_some_placed(index: Index) -> None:
+    if len(index.items) and not index.trie.size:
+        raise InvalidInput("the model can place none of the items: are their IDs those that it was made for?")
