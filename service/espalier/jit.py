@@ -1,25 +1,97 @@
 """The one way that we compile CPU kernels, and the machine operations that numba has no name for."""
 
-from collections.abc import Callable
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import types
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.types.containers import BaseTuple
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 LANES = 32
 
+_IMPORTS_A_COMPILER = re.compile(rb"^ *(from|import) .*\b(jit|numba|llvmlite)\b", re.MULTILINE)
+
+
+@cache
+def _kernel_sources_digest() -> str:
+    """Of every file that can hold kernel code, which is one that imports this module, numba or llvmlite."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(b"\0".join(filter(_IMPORTS_A_COMPILER.search, sources))).hexdigest()[:16]
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+
+def _constants(value: Any, names: set[str], seen: set[Any]) -> Iterator[object]:
+    """What compiled code that uses `value` has frozen into it. `names` are those that the code reads."""
+    value = getattr(value, "py_func", None) or getattr(value, "__wrapped__", value)
+    if isinstance(value, FunctionType):
+        if value.__module__.startswith(__package__) and value not in seen:
+            seen.add(value)
+            own = _names(value.__code__)
+            for name in sorted(own & value.__globals__.keys()):
+                yield from _constants(value.__globals__[name], own, seen)
+    elif isinstance(value, ModuleType):
+        if value.__name__.startswith(__package__):
+            for name in sorted(names & vars(value).keys()):
+                yield from _constants(vars(value)[name], names - {name}, seen)
+    elif isinstance(value, tuple | BaseTuple):
+        yield getattr(value, "fields", None)  # A signature names a named tuple's class, but not its order.
+        for each in value:
+            yield from _constants(each, names, seen)
+    elif isinstance(value, np.ndarray | np.generic):
+        yield value.dtype.str, value.shape, value.tobytes()
+    elif isinstance(value, int | float | str | bytes):
+        yield value
+    elif isinstance(value, type):
+        yield value.__name__, getattr(value, "_fields", None)
+
+
+class _KernelCache(FunctionCache):  # type: ignore[misc]
+    """numba checks only a kernel's own file, though its machine code holds all that the kernel calls.
+
+    This cache checks every kernel source, and the values of the constants that other files supply.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        # The digest is in the files' names, so two releases that share a folder never read each other's code.
+        self._stem = f"{self._impl.filename_base}.{_kernel_sources_digest()}"
+        self._cache_file = IndexDataCacheFile(
+            self.cache_path, self._stem, self._impl.locator.get_source_stamp()
+        )
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):  # On a full disk the kernel still runs, and the next start compiles it again.
+            for path in Path(self.cache_path).glob(f"{self._impl.filename_base}.*"):
+                if not path.name.startswith(self._stem):
+                    path.unlink(missing_ok=True)
+            super().save_overload(signature, compiled)
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        constants = list(_constants((self._py_func, *signature), set(), set()))
+        return super()._index_key(signature, codegen), hashlib.sha256(repr(constants).encode()).digest()
+
 
 def _compile(function: Function, **options: Any) -> Function:
     # Serial and without the GIL: numba's own threads would change torch's thread count.
-    options = {"nogil": True, "error_model": "numpy"} | options
-    try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # No writable cache folder, as on a read-only root: compile at each start.
-        return cast(Function, numba.njit(**options)(function))
+    compiled = numba.njit(**{"nogil": True, "error_model": "numpy"} | options)(function)
+    with suppress(RuntimeError):  # No writable cache folder, as on a read-only root: compile at each start.
+        compiled._cache = _KernelCache(function)  # What `cache=True` does, with our class.
+    return cast(Function, compiled)
 
 
 def kernel(function: Function) -> Function:
