@@ -87,10 +87,12 @@ class Run:
                 if self.violations[kind] <= 10:
                     logging.error("%s over %s, at %s: %s", kind, transport, page["feed_position"], detail)
 
-    def write(self, changes: list[Fields]) -> None:
+    def write(self, changes: list[Fields]) -> bool:
+        """Whether the changes were acknowledged."""
         self.ledger.sending(changes)
         if answer := self.timed("http", "write", lambda: self._write_through_outage(changes)):
             self.ledger.acknowledge(changes, answer["feed_position"], time.monotonic())
+        return bool(answer)
 
     def _write_through_outage(self, changes: list[Fields]) -> Any:
         end = time.monotonic() + self.options.store_outage
@@ -140,6 +142,8 @@ def begin(environment: Environment, **_: Any) -> None:
 
 @events.quitting.add_listener
 def finish(environment: Environment, **_: Any) -> None:
+    # After a signal, locust gets here with the users still running, and a later change would never be undone.
+    environment.runner.stop()
     if run.undo:
         run.write(list(run.undo.values()))
     outcome = run.outcome()
@@ -181,15 +185,16 @@ class ChurnUser(Paced):
 
     @task
     def churn(self) -> None:
-        due = [run.undo.pop(id) for id in list(run.undo)[:-MOST_CHANGED]]
+        due = list(run.undo.values())[:-MOST_CHANGED]
         shown = {id for id in run.on_show if id in run.ledger.items and run.ledger.items[id].indexed}
-        untouched = sorted(shown - run.undo.keys() - {change["id"] for change in due})
+        untouched = sorted(shown - run.undo.keys())
         changes = due + [self._change(id) for id in random.sample(untouched, min(2, len(untouched)))]
         if shown and time.monotonic() >= self._next_arrival:
             self._next_arrival = time.monotonic() + NEW_ITEM_SECONDS
             changes.append(self._arrival(like=shown.pop()))
-        if changes:
-            run.write(changes)
+        if changes and run.write(changes):  # An undo that fails stays on the list, and is sent again.
+            for change in due:
+                del run.undo[change["id"]]
 
     def _change(self, id: str) -> Fields:
         item = run.ledger.items[id]
