@@ -1,5 +1,8 @@
+import logging
 import os
+from logging.handlers import BufferingHandler
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Test processes run side by side, and the servers that they start inherit this.
@@ -18,3 +21,13 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def reruns():
+    """The batches that failed as a whole. A test that expects one takes it from this list."""
+    handler, logger = BufferingHandler(1000), logging.getLogger("espalier.engine")
+    logger.addHandler(handler)
+    yield handler.buffer
+    logger.removeHandler(handler)
+    assert not handler.buffer, logging.Formatter().format(handler.buffer[0])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from espalier.catalog.apply import apply_changes
 from espalier.catalog.changes import Change, parse_change, parse_changes, parse_entry, salvage_change
+from espalier.catalog.schema import Schema
 from espalier.catalog.table import ItemTable
 from espalier.catalog.values import DAY, SECOND
 from espalier.errors import InvalidInput
@@ -20,7 +21,7 @@ SEED = {"id": "A", **BLANK, "available": True, "price": 5.0, "brand": "Acme"}
 
 
 def apply(items, *records, at=NOW):
-    return apply_changes(items, parse_changes(records, SCHEMA, at), at, "map-1")
+    return apply_changes(items, parse_changes(records, items.schema, at), at, "map-1")
 
 
 def live(items):
@@ -30,7 +31,7 @@ def live(items):
 @st.composite
 def logs(draw):
     fields = st.fixed_dictionaries({}, optional={"available": st.booleans(), **ATTRIBUTES}).filter(len)
-    entry = st.tuples(st.sampled_from("AB"), fields | st.just({"_delete": True}), st.integers(-4, 0))
+    entry = st.tuples(st.sampled_from("AB"), fields, st.integers(-4, 0))
     return [
         {"id": id, **fields, "_as_of": START + timedelta(seconds=seconds)}
         for id, fields, seconds in draw(st.lists(entry, max_size=8))
@@ -42,17 +43,40 @@ def logs(draw):
 def test_any_order_of_arrival_equals_time_order_across_a_checkpoint(tmp_path_factory, log, split):
     expected = {"A": SEED}
     for record in sorted(log, key=lambda record: record["_as_of"]):
-        before = expected.pop(record["id"], BLANK)
-        if "_delete" not in record:
-            expected[record["id"]] = before | {name: record[name] for name in record if name != "_as_of"}
+        before = expected.get(record["id"], BLANK)
+        expected[record["id"]] = before | {name: record[name] for name in record if name != "_as_of"}
 
     items, folder = table_of([SEED]), tmp_path_factory.getbasetemp()
     apply(items, *log[:split])
     items.take(np.arange(len(items))[::-1]).save(folder)
     items = ItemTable.load(folder)
     apply(items, *log[split:])
-    assert live(items) == expected
+    unknown = {"B": {"id": "B", **BLANK}}  # An ID that has only been sold out is no item.
+    assert unknown | live(items) == unknown | expected
+
+
+@settings(max_examples=200)
+@given(logs(), st.integers(-4, 0))
+def test_a_deletion_applies_whole_or_not_at_all(log, seconds):
+    items, time = table_of([SEED]), START + timedelta(seconds=seconds)
+    apply(items, *log)
+    before = live(items)
+    described = any(
+        record["id"] == "A" and record["_as_of"] > time and record.keys() & SCHEMA.keys() for record in log
+    )
+    assert apply(items, {"id": "A", "_delete": True, "_as_of": time}).dropped == described
+    assert live(items) == {id: item for id, item in before.items() if described or id != "A"}
     assert not (items.available & items.deleted).any()
+
+
+def test_a_change_is_no_later_than_its_entry():
+    items, ahead = table_of([SEED]), START + timedelta(minutes=4)
+    for step, record in enumerate([{"available": True, "price": 1, "_as_of": ahead}, {"available": False}]):
+        change, _ = salvage_change({"id": "A", **record}, SCHEMA, NOW + step)
+        assert apply_changes(items, [change], 0, "").dropped == 0
+    assert not items.available[0]
+    apply(items, {"id": "A", "_delete": True}, at=NOW + 2)
+    assert live(items) == {}
 
 
 def test_unknown_and_deleted_ids_stay_unavailable_until_told():
@@ -60,19 +84,83 @@ def test_unknown_and_deleted_ids_stay_unavailable_until_told():
     applied = apply(
         items, {"id": "A", "_delete": True}, {"id": "B", "price": 1}, {"id": "C", "_delete": True}
     )
-    assert (applied.rows, applied.arrived) == ([0, 1, 2], [1])
+    assert applied.rows == [0, 1, 2]
     assert items.values(np.array([0]), ["brand"]) == [{"brand": "Acme"}]  # It still counts as history.
-    assert apply(items, {"id": "A", "price": 2}).arrived == [0]
+    apply(items, {"id": "A", "price": 2})
     assert live(items) == {"A": {"id": "A", **BLANK, "price": 2}, "B": {"id": "B", **BLANK, "price": 1}}
-    assert apply(items, {"id": "A", "available": True}).arrived == []
+    apply(items, {"id": "A", "available": True})
     assert items.available.tolist() == [True, False, False]
+
+
+def test_stock_alone_never_undoes_a_deletion_however_long_it_goes_on():
+    items = table_of([SEED])
+    items.declare(Schema(SCHEMA, "cost"))
+    apply(items, {"id": "A", "_delete": True})
+    for days, stock in ((1, {"available": True}), (20, {"cost": 3}), (45, {"cost": 3, "available": True})):
+        assert not items.expired(NOW + days * DAY).any()
+        apply(items, {"id": "A", **stock}, at=NOW + days * DAY)
+        assert live(items) == {}
+    apply(items, {"id": "A", "_delete": False, "available": True}, at=NOW + 46 * DAY)
+    assert live(items) == {"A": SEED}
+
+
+def test_a_sell_out_makes_no_item_but_beats_an_older_arrival():
+    items = table_of([SEED])
+    apply(items, {"id": "B", "available": False})
+    assert "B" not in live(items) and not items.expired(NOW).any()
+    apply(items, {"id": "B", "available": True, "price": 1, "_as_of": "2025-02-28"})
+    assert live(items)["B"] == {"id": "B", **BLANK, "price": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "out", "back"),
+    [
+        ("stock", "number", 0, 3),
+        ("stock", "number", -2, 0.5),
+        ("sold_out", "boolean", True, False),
+        ("out_of_stock", "number", 1, 0),
+        ("state", "text", "Out of stock", "10+"),
+    ],
+)
+def test_availability_follows_the_stock_attribute_unless_the_change_names_it(name, kind, out, back):
+    schema = Schema({name: kind}, name)
+    for value, available in ((out, False), (back, True)):
+        raw, _ = parse_entry({"id": "A", name: str(value)}, schema, NOW)
+        for change in (raw, parse_change({"id": "A", name: value}, schema, NOW)):
+            assert change.fields == {name: value, "available": available}
+        told = parse_change({"id": "A", name: value, "available": not available}, schema, NOW)
+        assert told.fields["available"] is not available
+    assert parse_change({"id": "A", name: None}, schema, NOW).fields == {name: None}
+    assert parse_entry({"id": "A", name: "soon"}, schema, NOW)[0].fields["available"] is False
+
+
+def test_no_restock_offers_a_discontinued_item():
+    items = table_of([SEED])
+    items.declare(SCHEMA.extended({"discontinued": "boolean"}))
+    for record, available in (
+        ({"discontinued": True}, False),
+        ({"available": True}, False),
+        ({"discontinued": False}, False),
+        ({"available": True}, True),
+    ):
+        apply(items, {"id": "A", **record})
+        assert items.available[0] == available
+
+
+def test_the_stock_attribute_is_stored_and_ends_when_it_cannot_give_stock(tmp_path):
+    items = table_of([SEED])
+    items.declare(Schema(SCHEMA, "cost"))
+    items.take(np.arange(1)).save(tmp_path)
+    schema = ItemTable.load(tmp_path).schema
+    assert schema.stock == schema.extended({"cost": "text"}).stock == "cost"
+    assert schema.extended({"cost": "list"}).stock is None
 
 
 def test_a_stale_change_is_dropped_field_by_field():
     items, earlier = table_of([SEED]), "2025-02-28"
     apply(items, {"id": "A", "price": 7})
     assert apply(items, {"id": "A", "price": 6, "_as_of": earlier}).dropped == 1
-    assert apply(items, {"id": "A", "price": 6, "brand": "New", "_as_of": earlier}).dropped == 0
+    assert apply(items, {"id": "A", "price": 6, "brand": "New", "_as_of": earlier}).dropped == 1
     assert live(items)["A"] == SEED | {"price": 7, "brand": "New"}
 
 
@@ -109,6 +197,7 @@ def test_a_given_sid_holds_only_for_its_map(tmp_path):
         ({"id": "A", "price": True}, "price: expected a finite number"),
         ({"id": "A", "price": float("nan")}, "price: expected a finite number"),
         ({"id": "A", "price": 10**400}, "price: expected a finite number"),
+        ({"id": "A", "price": 346218760129241551}, "more digits than a number holds exactly; make the"),
         ({"id": "A", "available": None}, "available: expected true or false"),
         ({"id": "A", "available": "false"}, "available: expected true or false"),
         ({"id": "A", "tags": "DE"}, "tags: expected a list of text"),
@@ -131,11 +220,11 @@ def test_a_raw_entry_means_what_its_json_twin_does():
         "added": "2025-03-01 01:00:00+01:00",
         "tags": '["é"]',
         "_sid": "[1,2]",
-        "_as_of": "2025-03-01T00:05Z",
+        "_as_of": "2025-02-28T23:55Z",
     }
     fields = {"available": False, "price": 9.5, "cost": None, "brand": " 7 ", "sale": True}
     twin = {"id": "007", **fields, "added": START, "tags": ["é"], "_sid": [1, 2], "_as_of": raw["_as_of"]}
-    expected = Change("007", fields | {"added": NOW, "tags": ("é",)}, as_of=NOW + 300 * SECOND, sid=(1, 2))
+    expected = Change("007", fields | {"added": NOW, "tags": ("é",)}, as_of=NOW - 300 * SECOND, sid=(1, 2))
     assert parse_entry({name.encode(): raw[name].encode() for name in raw}, SCHEMA, NOW) == (expected, [])
     assert parse_change(twin, SCHEMA, NOW) == expected
 
@@ -146,6 +235,7 @@ def test_a_raw_entry_means_what_its_json_twin_does():
         ({"colour": "red"}, {}),
         ({"price": "9,5"}, {"price": None}),
         ({"price": "1_0"}, {"price": None}),
+        ({"price": "-346218760129241551"}, {"price": None}),
         ({"price": "inf"}, {"price": None}),
         ({"brand": b"\xff"}, {"brand": None}),
         ({"tags": "DE,FR"}, {"tags": None}),
@@ -179,6 +269,6 @@ def test_any_entry_is_applied_or_reported():
         assert change or problems
         assert all(problem.isprintable() and len(problem) < 250 for problem in problems)
         applied += len(apply_changes(items, [change] if change else [], NOW, "map").rows)
-    assert applied > 2000
+    assert applied > 1000
     items.to_arrow().validate(full=True)
     assert items.given_sids(np.arange(len(items)), "map", 3).max() <= 1

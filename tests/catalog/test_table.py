@@ -133,9 +133,9 @@ def test_a_schema_survives_json_and_refuses_nonsense():
 def test_a_missing_file_or_a_later_format_is_refused(tmp_path):
     with pytest.raises(Damaged, match=FILE):
         ItemTable.load(tmp_path)
-    with pa.ipc.new_file(tmp_path / FILE, pa.schema([], {"format": "2"})):
+    with pa.ipc.new_file(tmp_path / FILE, pa.schema([], {"format": "3"})):
         pass
-    with pytest.raises(Damaged, match="its format is 2, and this release reads 1"):
+    with pytest.raises(Damaged, match="its format is 3, and this release reads up to 2"):
         ItemTable.load(tmp_path)
 
 
@@ -163,3 +163,14 @@ def test_a_damaged_file_is_refused_or_safe_to_use(tmp_path):
         if loaded.schema == SCHEMA:
             MaskCache(loaded, len(loaded), 0).get(filter)
     assert refused > 300
+
+
+@pytest.mark.parametrize(("changed", "stock"), [(5, "stock"), (0, None)])
+def test_format_1_has_a_stock_attribute_if_its_unchanged_rows_follow_one(tmp_path, changed, stock):
+    columns = {"id": ["A", "B", "C"], "available": [True, False, True], "_delete": [False] * 3}
+    table = pa.table(
+        columns | {"stock": [2.0, 0, 0], "_clock:stock": [0, 0, changed]}, metadata={"format": "1"}
+    )
+    with pa.ipc.new_file(tmp_path / FILE, table.schema) as writer:
+        writer.write_table(table)
+    assert ItemTable.load(tmp_path).schema.stock == stock

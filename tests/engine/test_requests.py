@@ -96,7 +96,7 @@ def test_a_hidden_item_is_in_no_slot_and_no_fallback(shop):
     assert not answer.certified
 
 
-def test_a_failing_request_leaves_its_batch_alone(shop):
+def test_a_failing_request_leaves_its_batch_alone(shop, reruns):
     requests = [
         Request(filter=where("gone")),
         Request(k=1),
@@ -107,6 +107,7 @@ def test_a_failing_request_leaves_its_batch_alone(shop):
     assert isinstance(first, InvalidFilter)
     assert isinstance(third, Exception)
     assert (second.items[0].id, fourth.items[0].id) == ("A", "B")
+    assert reruns.pop().exc_info[0] is InvalidInput
 
 
 def test_explain_gives_every_reason(shop):

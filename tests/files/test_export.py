@@ -18,7 +18,7 @@ ITEM = st.fixed_dictionaries(
     {
         "id": TEXT.filter(str.strip),
         "available": st.booleans(),
-        "title": st.none() | TEXT.filter(len),
+        "title": st.none() | TEXT,
         "price": st.none() | st.floats(allow_nan=False, allow_infinity=False),
         "new": st.none() | st.booleans(),
         "added": st.none() | st.datetimes(timezones=st.just(UTC)),
@@ -51,6 +51,17 @@ def test_csv_is_plain_and_holds_no_live_formula(tmp_path):
     write_items(catalog(title="=1+1", price=-2.0, tags=["a", "b"]), tmp_path / "out.csv")
     rows = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
     assert rows[1] == ["A", "true", '="=1+1"', "-2", "", "", "a|b"]
+
+
+def test_no_id_or_header_is_written_as_a_formula(tmp_path):
+    schema = Schema({"@cmd": "number"})
+    table = pa.Table.from_pylist(
+        [{"id": id, "available": True} for id in ("=2+2", " -1", "007")], schema.arrow
+    )
+    write_items(table, tmp_path / "out.csv")
+    header, *rows = csv.reader((tmp_path / "out.csv").read_text().splitlines())
+    assert [header[2], *(row[0] for row in rows)] == ['="@cmd"', '="=2+2"', '=" -1"', "007"]
+    assert read_items(tmp_path / "out.csv", schema=schema).equals(table)
 
 
 def test_no_path_means_json_lines_on_stdout(capsys):

@@ -223,6 +223,7 @@ def test_a_change_sets_only_what_its_row_names(save):
     ]
 
 
-def test_a_blank_cell_clears_a_value_but_says_nothing_of_availability(save):
-    _, named = read_changes(save("id,price,available\nA,,\n"))
-    assert (named["price"].tolist(), named["available"].tolist()) == ([True], [False])
+def test_a_blank_cell_changes_nothing_and_null_clears_a_value(save):
+    table, named = read_changes(save("id,price,tags,available\nA, ,,\nB,NULL,[],\n"))
+    assert [named[name].tolist() for name in named] == [[False, False], [False, True], [False, True]]
+    assert table.to_pylist()[1] == {"id": "B", "available": None, "price": None, "tags": []}

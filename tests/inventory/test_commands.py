@@ -1,7 +1,10 @@
 """`espalier feed` and `espalier versions`, against a running worker."""
 
 import json
+import os
+import time
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import httpx
@@ -18,6 +21,11 @@ from tests.support.redis import RedisServer, free_port
 from tests.support.server import Server
 
 SEED = "id,kind,price\nA,shoes,1\nB,shoes,2\nC,shoes,3\nD,bags,4\nE,bags,5\nF,bags,6\n"
+
+
+def with_stock(header="available", rest="yes", **cells):
+    top, *rows = SEED.splitlines()
+    return "\n".join([f"{top},{header}", *(f"{row},{cells.get(row[0], rest)}" for row in rows)])
 
 
 class Shop:
@@ -50,7 +58,7 @@ class Shop:
 def running(tmp_path_factory):
     folder = tmp_path_factory.mktemp("commands")
     pq.write_table(CATALOG, folder / "items.parquet")
-    with RedisServer(folder / "redis", durable=False) as redis, Site(folder, redis) as site:
+    with RedisServer(folder / "redis", durable=True) as redis, Site(folder, redis) as site:
         seed = "--model", site.model_path(), "--items", folder / "items.parquet"
         with Server(folder, *seed, "--redis", redis.url, "--namespace", site.settings.namespace) as server:
             yield Shop(site, server)
@@ -59,18 +67,88 @@ def running(tmp_path_factory):
 @pytest.fixture
 def shop(running):
     """With the seed's catalog again."""
-    running.push(SEED, "--replace", "--force")
+    running.push(with_stock(), "--replace", "--force", "--as-of", "now")
     running.client.activate(running.client.status().version)
     assert running.served() == ALL
     return running
 
 
 def test_a_push_sets_only_what_its_file_names(shop):
-    assert "2 changed" in shop.push("SKU;Price\nA;9,5\nB;\n")
+    assert "2 changed" in shop.push("SKU;Price;Kind\nA;9,5;\nB;NULL;\nE;;\n")
     shop.push('{"id": "C", "available": false}\n{"id": "D", "_delete": true}\n', name="push.jsonl")
     assert shop.served() == set("ABEF") and shop.served("price = 9.5 AND kind = 'shoes'") == {"A"}
     catalog = shop.catalog()
     assert "D" not in catalog and catalog["C"]["price"] == 3 and catalog["B"].get("price") is None
+    assert catalog["E"] == {"available": True, "kind": "bags", "price": 5}
+
+
+def test_unknown_ids_are_counted_apart_every_time(shop):
+    for flags in (["--dry-run"], [], []):
+        said = shop.push("id,available,price\nA,false,\nb,false,\n", *flags)
+        assert "1 changed, 1 unknown" in said and "Unknown to the catalog: 1 ID ('b')" in said
+    assert shop.catalog().keys() == ALL and shop.catalog()["A"]["price"] == 1
+
+
+def test_a_change_that_loses_is_counted_and_reported_to_its_sender(shop):
+    def counted():
+        return float(
+            httpx.get(f"{shop.url}/metrics").text.split("\nespalier_superseded_changes_total ")[1].split()[0]
+        )
+
+    before, ahead = counted(), datetime.now(UTC) + timedelta(minutes=4)
+    assert not shop.client.change_items([{"id": "A", "available": True, "_as_of": ahead}]).superseded
+    assert not shop.client.change_items([hide("A"), {"id": "B", "price": 8}]).superseded
+    late = [{"id": "A", "available": True}, {"id": "B", "_delete": True}]
+    answer = shop.client.change_items([change | {"_as_of": "2020-01-01"} for change in late])
+    assert (answer.superseded, counted()) == (["A", "B"], before + 2)
+    assert shop.served() == ALL - {"A"} and shop.catalog()["B"]["kind"] == "shoes"
+
+
+@pytest.mark.parametrize(
+    "text", [SEED, with_stock(A=""), with_stock(A="N/A"), with_stock("discontinued", "no")]
+)
+def test_a_replace_that_is_silent_on_stock_keeps_it(shop, text):
+    shop.client.write_items([hide("A")])
+    assert "1 restocked" not in shop.push(text, "--replace", "--as-of", "now")
+    assert shop.served() == ALL - {"A"}
+
+
+def test_a_restock_loses_to_a_sell_out_or_deletion_that_is_newer_than_its_file(shop):
+    (file := shop.site.folder / "old.csv").write_text(with_stock().replace("C,shoes,3", "C,shoes,30"))
+    os.utime(file, (0, time.time() - 7200))
+    shop.client.write_items([hide("A"), {"id": "B", "_delete": True}, {"id": "C", "price": 4}])
+    said = shop.run("feed", "push", file, "--replace")
+    assert "0 added" in said and "0 restocked" in said and "kept for 2 IDs ('A', 'B')" in said
+    assert shop.served() == set("CDEF") and shop.served("price = 30") == {"C"}
+    assert "1 restocked" in shop.run("feed", "push", file, "--replace", "--as-of", "now")
+    assert shop.catalog()["A"]["available"] and shop.catalog()["B"]["available"]
+
+
+def test_one_stock_change_means_the_same_on_every_path(shop):
+    assert "Availability now follows on_shelf" in shop.push(
+        with_stock("on_shelf", "5"), "--replace", "--available-column", "on_shelf"
+    )
+    for level, served in ((0, set("DEF")), (2, ALL)):
+        shop.site.xadd(id="A", on_shelf=level)
+        shop.client.write_items([{"id": "B", "on_shelf": level}])
+        shop.push(f"id,on_shelf\nC,{level}\n")
+        assert shop.served() == served
+    shop.client.write_items([hide("A")])
+    shop.push("id,on_shelf\nA,9\nB,0\n", "--keep-availability")
+    assert shop.served() == ALL - {"A"}
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_an_export_comes_back_unchanged(shop, suffix):
+    shop.client.write_items(
+        [{"id": "A", "kind": ""}, {"id": "B", "kind": None}, {"id": "=2+2", "kind": "@x"}]
+    )
+    good, file = shop.catalog(), shop.site.folder / f"all.{suffix}"
+    shop.run("feed", "export", "--out", file)
+    assert shop.run("feed", "push", file, "--replace") == "Nothing to change.\n"
+    shop.client.write_items([{"id": "A", "kind": None}, {"id": "B", "kind": ""}])
+    shop.run("feed", "push", file, "--replace", "--max-removed", 0.2)
+    assert shop.catalog() == good
 
 
 @pytest.mark.parametrize(
@@ -82,11 +160,14 @@ def test_a_push_sets_only_what_its_file_names(shop):
         ("id,price,_as_of\nA,7,\nB,7,2999-01-01\n", [], InvalidInput, "five minutes ahead"),
         (SEED + "G,bags,cheap\n", ["--replace"], InvalidInput, "'cheap'"),
         (SEED.replace("F,bags,6\n", ""), ["--replace"], Conflict, "would remove 1 of 6"),
+        (with_stock(A="no"), ["--replace"], Conflict, "would sell out 1 of 6"),
+        ("id\nA\nB\nC\nD\nE\nF\n", ["--replace"], Conflict, r"would clear values \(kind, price\) of 6 of 6"),
+        (SEED, ["--replace", "--as-of", "noon"], InvalidInput, "--as-of: expected an ISO 8601"),
     ],
-    ids=["value", "attribute", "retype", "future", "replace", "removal"],
+    ids=["value", "attribute", "retype", "future", "replace", "removal", "sell-out", "clearing", "time"],
 )
 def test_a_file_with_a_fault_sends_nothing(running, text, flags, error, message):
-    running.push(SEED, "--replace", "--force")
+    running.push(with_stock(), "--replace", "--force", "--as-of", "now")
     logged = running.logged()
     with pytest.raises(error, match=message):
         running.push(text, *flags, "--batch-size", 1)
@@ -102,7 +183,8 @@ def test_a_replace_sends_only_the_differences_and_adds_attributes(shop):
     assert shop.logged() == logged
     shop.push(text, "--replace", "--max-removed", 0.2)
     ((_, entry),) = shop.site.client.xrevrange(shop.site.feed, count=1)
-    assert json.loads(entry["_batch"]) == [
+    sent = json.loads(entry["_batch"])
+    assert sent[2].pop("_as_of") and sent == [
         {"id": "A", "size": 9},
         {"id": "B", "price": 20},
         {"id": "G", "available": True, "kind": "bags", "price": 7},
@@ -130,9 +212,10 @@ def test_an_export_of_an_earlier_version_undoes_a_bad_feed_and_keeps_todays_stoc
 def test_a_replace_closes_a_gap_but_not_without_the_stock(shop):
     shop.site.client.flushall()
     eventually(lambda: shop.client.status().feed_gap)
-    assert "stays open" in shop.push(SEED, "--replace", "--keep-availability")
+    assert "stays open" in shop.push(with_stock(), "--replace", "--keep-availability")
+    assert "stays open" in shop.push(SEED, "--replace")
     assert shop.client.status().feed_gap
-    assert "closed the feed gap" in shop.push(SEED, "--replace")
+    assert "closed the feed gap" in shop.push(with_stock(), "--replace")
     with closing(shop.site.worker()) as late:
         assert not shop.client.status().feed_gap and not late.status().feed_gap
 

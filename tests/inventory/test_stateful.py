@@ -65,6 +65,8 @@ class Shop(RuleBasedStateMachine):
             if "_delete" in change:
                 self.items.pop(id, None)
                 continue
+            if id in ALL and id not in self.items and not change.keys() & {"kind", "price"}:
+                continue  # Stock alone undoes no deletion.
             item = self.items.setdefault(id, {"available": False, "kind": None, "price": None})
             item.update({name: change[name] for name in fields if name in change})
             self.given[id] = self.models[0]

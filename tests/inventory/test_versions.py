@@ -41,7 +41,7 @@ def counts(worker):
 
 def test_a_new_item_is_placed_by_its_content_and_moves_no_other(on_redis):
     shop = trained_shop()
-    worker, builder = on_redis.worker(model=shop.model_path, items=lambda: shop.items), on_redis.builder()
+    worker, builder = on_redis.worker(model=shop.model_path, items=shop.items_path), on_redis.builder()
     before = sids(worker)
     worker.change(
         shop.items.to_pylist()[0] | {"id": "new", "available": True}, {"id": "item-1", "title": "kettle"}
@@ -260,18 +260,15 @@ def test_workers_that_start_together_seed_once(on_redis):
     assert [worker.served() for worker in workers] == [ALL] * 3 and len(workers[0].versions()) == 1
 
 
-def test_a_store_with_a_version_never_reads_the_seed(site):
-    site.worker().close()
-    assert site.worker(model=site.folder / "missing", items=lambda: 1 / 0).served() == ALL
-
-
 def test_a_seed_that_is_refused_leaves_the_store_empty(tmp_path):
     with Site(tmp_path) as site:
         with pytest.raises(InvalidInput, match="give --model and --items"):
             site.worker(model=None)
         with pytest.raises(InvalidInput, match="can place none"):
-            site.worker(items=lambda: pa.table({"id": ["x"]}))
-        assert site.worker(items=None).served() == ALL
+            site.worker(items=site.items_path(pa.table({"id": ["x"]})))
+        with pytest.raises(InvalidInput, match="does not know what is in stock: give --items"):
+            site.worker(items=None)
+        assert site.worker().served() == ALL
 
 
 def test_a_log_and_a_folder_of_different_stores_are_refused(on_redis, tmp_path):

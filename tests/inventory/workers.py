@@ -108,13 +108,20 @@ class Site(ExitStack):
         namespace = secrets.token_hex(4)
         self.feed = f"{namespace}:feed"
         url = redis and redis.url
-        self.settings = Settings(str(folder / "data"), url, namespace, self.model_path(), lambda: CATALOG)
+        self.settings = Settings(
+            str(folder / "data"), url, namespace, model=self.model_path(), items=self.items_path()
+        )
         self.client = redis and self.enter_context(redis.client())
 
     def model_path(self, *arguments):
         path = self.folder / f"model{arguments}"
         if not path.exists():
             model(*arguments).save(path)
+        return path
+
+    def items_path(self, table=CATALOG):
+        path = self.folder / f"items-{secrets.token_hex(4)}.parquet"
+        pq.write_table(table, path)
         return path
 
     def add_model(self, *arguments):

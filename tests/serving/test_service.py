@@ -13,6 +13,7 @@ from espalier.api.server import Network, create_http_server
 from espalier.catalog.masks import MaskCache
 from espalier.inventory.settings import Settings
 from espalier.serving import queries
+from espalier.serving.calls import ANYONE, Call
 from espalier.serving.histories import open_histories
 from espalier.serving.limits import Limits
 from espalier.serving.service import Service
@@ -23,7 +24,7 @@ from tests.support.shop import trained_shop
 def in_service(tmp_path):
     async def run(test):
         shop = trained_shop()
-        settings = Settings(str(tmp_path), model=shop.model_path, items=lambda: shop.items)
+        settings = Settings(str(tmp_path), model=shop.model_path, items=shop.items_path)
         service = Service(
             settings, open_histories(str(tmp_path), None, "espalier", 10, 60), Limits(max_queue=2)
         )
@@ -105,5 +106,17 @@ def test_an_unforeseen_error_keeps_its_text_from_the_caller(in_service, monkeypa
         response = await recommend()
         assert (response.status_code, response.json()["code"]) == (500, "internal")
         assert "secret" not in response.text
+
+    in_service(test)
+
+
+def test_a_batch_that_fails_is_counted_and_its_requests_are_answered(in_service, monkeypatch, reruns):
+    async def test(service, _):
+        encode = (model := service.inventory.snapshot.model).encode
+        monkeypatch.setattr(model, "encode", lambda *given: encode(*given) if len(given[-1]) == 1 else 1 / 0)
+        pages = await queries.recommend_each(service, Call(ANYONE), [{"k": 1}, {"k": 2}])
+        assert [len(page.items) for page in pages] == [1, 2]
+        assert service.metrics.registry.get_sample_value("espalier_batch_reruns_total") == 1
+        assert reruns.pop().exc_info[0] is ZeroDivisionError
 
     in_service(test)

@@ -63,7 +63,11 @@ class Client:
 
     def write_items(self, changes: Iterable[Mapping[str, Any]]) -> str:
         """Apply all of `changes` or none, and return the feed position from which they hold."""
-        return self._post("/v1/items", {"items": list(changes)}, m.Written).feed_position
+        return self.change_items(changes).feed_position
+
+    def change_items(self, changes: Iterable[Mapping[str, Any]]) -> m.Changed:
+        """As `write_items`, with the whole answer: also which changes lost, and which IDs were unknown."""
+        return self._post("/v1/items", {"items": list(changes)}, m.Changed)
 
     def export(self, version: int | None = None) -> bytes:
         """The catalog as a Parquet file."""
@@ -73,8 +77,14 @@ class Client:
     def schema(self) -> dict[str, str]:
         return self._get("/v1/schema", m.Attributes).attributes
 
-    def change_schema(self, attributes: Mapping[str, str], retype: bool = False) -> str:
-        return self._post("/v1/schema", m.SchemaChange(dict(attributes), retype), m.Written).feed_position
+    def stock_attribute(self) -> str | None:
+        return self._get("/v1/schema", m.Attributes).stock
+
+    def change_schema(
+        self, attributes: Mapping[str, str], retype: bool = False, stock: str | None = None
+    ) -> str:
+        change = m.SchemaChange(dict(attributes), retype, stock)
+        return self._post("/v1/schema", change, m.Written).feed_position
 
     def close_gap(self, since: str) -> str:
         return self._post("/v1/feed/replaced", m.Replaced(since), m.Written).feed_position

@@ -50,7 +50,7 @@ ROUTES = (
           "Search the catalog, in order of ID"),
     Route(operations.get_item, "GET", "/v1/items/{id}", "query", m.ById, m.CatalogItem,
           "One item"),
-    Route(operations.write_items, "POST", "/v1/items", "write", m.Changes, m.Written,
+    Route(operations.write_items, "POST", "/v1/items", "write", m.Changes, m.Changed,
           "Change items, all or none. Answers once the changes are stored and applied on this worker"),
     Route(operations.export_items, "GET", "/v1/export", "write", m.ExportRequest, m.Export,
           "The whole catalog as Parquet, as it is now or was at a version"),

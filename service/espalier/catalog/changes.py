@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from espalier.catalog.schema import Kind, Schema, shown, suggestion
+from espalier.catalog.stock import in_stock
 from espalier.catalog.values import SECOND, Value, format_time, from_json, from_text, is_text, json_or_text
 from espalier.errors import InvalidInput
 
@@ -20,10 +21,14 @@ _GUARDS = ("available", "_delete", "_as_of")  # If one of these is unreadable, t
 class Change:
     id: str
     fields: dict[str, Value] = field(default_factory=dict)  # `available` and attributes, typed.
-    delete: bool = False
+    delete: bool | None = None  # False asks for a deleted item to be restored.
     as_of: int | None = None
     sid: tuple[int, ...] | None = None
     sid_map: str | None = None
+
+    def describes_item(self, schema: Schema) -> bool:
+        """Whether it says more than stock, which is all that a warehouse's system knows of an item."""
+        return self.sid is not None or any(name not in ("available", schema.stock) for name in self.fields)
 
 
 def parse_change(record: object, schema: Schema, now: int) -> Change:
@@ -48,7 +53,7 @@ def salvage_change(record: object, schema: Schema, logged_at: int) -> tuple[Chan
     """What can be used of a logged JSON change, and its problems. With no usable ID, there is no change.
 
     An unknown attribute is ignored, and an unreadable one becomes null. An unreadable `available`,
-    `_delete` or `_as_of` makes the item unavailable.
+    stock, `_delete` or `_as_of` makes the item unavailable.
     """
     return _dated(*_read(record, schema, logged_at), logged_at)
 
@@ -65,8 +70,9 @@ def _text(raw: bytes | str) -> str:
 
 
 def _dated(change: Change | None, problems: list[str], logged_at: int) -> tuple[Change | None, list[str]]:
-    if change is not None and change.as_of is None:
-        change.as_of = logged_at
+    """No change is later than its entry, or a fast clock would make it beat the changes that follow."""
+    if change is not None:
+        change.as_of = logged_at if change.as_of is None else min(change.as_of, logged_at)
     return change, problems
 
 
@@ -87,12 +93,14 @@ def _read(
         try:
             if name in _NOT_ATTRIBUTES or name in schema:
                 _read_field(change, name, value, schema, now, raw)
+                if name == schema.stock and "available" not in record and change.fields[name] is not None:
+                    change.fields["available"] = in_stock(name, change.fields[name])
             elif name != "id":  # A suggestion is slow, and a feed may repeat its mistake in every entry.
                 hint = suggestion(str(name), [*schema, *_NOT_ATTRIBUTES]) if strict else ""
                 problems.append(f"unknown attribute {shown(name)}{hint}")
         except InvalidInput as error:
             problems.append(f"{name}: {error}")
-            suspect |= name in _GUARDS
+            suspect |= name in _GUARDS or (name == schema.stock and "available" not in record)
             if name in schema:
                 change.fields[name] = None
             elif name == "_sid_map":
@@ -109,7 +117,7 @@ def _read_field(change: Change, name: str, given: Any, schema: Schema, now: int,
     kind = Kind.BOOLEAN if name == "available" else _CONTROL_KINDS.get(name) or schema[name]
     value = from_text(kind, given) if raw else from_json(kind, given)
     if name == "_delete":
-        change.delete = bool(value)
+        change.delete = cast(bool | None, value)
     elif name == "_sid_map":
         change.sid_map = cast(str | None, value)
     elif name == "_as_of":

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from espalier.arrays import Bools, Ints
 from espalier.catalog.schema import Kind
 from espalier.catalog.strings import END, StringPool, binary_array, buffers_of, with_room
-from espalier.catalog.values import FIRST_TIME, LAST_TIME, format_time
+from espalier.catalog.values import EXACT_BELOW, FIRST_TIME, LAST_TIME, format_time, from_json
 from espalier.errors import InvalidInput
 
 Cells: TypeAlias = NDArray[Any]
@@ -69,7 +69,11 @@ class NumberColumn(Column):
 
     @classmethod
     def from_arrow(cls, array: pa.Array) -> Self:
-        column = cls(array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+        numbers = array.cast(pa.float64(), safe=False)
+        if pa.types.is_integer(array.type):
+            for whole in array.filter(pc.greater_equal(pc.abs(numbers), EXACT_BELOW)).unique().to_pylist():
+                from_json(cls.kind, whole)
+        column = cls(numbers.to_numpy(zero_copy_only=False))
         column.cells[np.isinf(column.cells)] = np.nan
         return column
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from espalier.errors import InvalidInput
 
 BUILT_IN = ("id", "available")
+STOCK_KEY = b"espalier.stock"  # Arrow metadata that names a table's stock attribute.
 
 
 class Kind(StrEnum):
@@ -24,6 +25,10 @@ class Kind(StrEnum):
     def arrow(self) -> pa.DataType:
         """The type of this kind's columns in an Arrow table of items."""
         return _ARROW_TYPES[self]
+
+    @property
+    def can_give_stock(self) -> bool:
+        return self not in (Kind.TIME, Kind.LIST)
 
     @classmethod
     def of(cls, type: pa.DataType) -> "Kind | None":
@@ -51,9 +56,12 @@ _ARROW_TYPES = {
 
 
 class Schema(Mapping[str, Kind]):
-    """An ordered, immutable map from attribute name to kind. `id` and `available` are not attributes."""
+    """An ordered, immutable map from attribute name to kind. `id` and `available` are not attributes.
 
-    def __init__(self, kinds: Mapping[str, str] | None = None) -> None:
+    `stock` names the attribute from which availability follows, if there is one.
+    """
+
+    def __init__(self, kinds: Mapping[str, str] | None = None, stock: str | None = None) -> None:
         self._kinds: dict[str, Kind] = {}
         for name, kind in (kinds or {}).items():
             if not name or name in BUILT_IN or name.startswith("_"):
@@ -61,7 +69,10 @@ class Schema(Mapping[str, Kind]):
             if kind not in list(Kind):
                 raise InvalidInput(f"{shown(name)} has the kind {shown(kind)}; use {', '.join(Kind)}")
             self._kinds[name] = Kind(kind)
-        self._hash = hash(frozenset(self._kinds.items()))
+        if stock is not None and not self.kind(stock).can_give_stock:
+            raise InvalidInput(f"{shown(stock)} is a {self[stock]}, so it cannot give the stock")
+        self.stock = stock
+        self._hash = hash((frozenset(self._kinds.items()), stock))
 
     @classmethod
     def of(cls, table: pa.Table) -> Self:
@@ -74,7 +85,8 @@ class Schema(Mapping[str, Kind]):
             if field.name in kinds:
                 raise InvalidInput(f"two columns are named {shown(field.name)}")
             kinds[field.name] = kind
-        return cls(kinds)
+        stock = (table.schema.metadata or {}).get(STOCK_KEY, b"").decode()
+        return cls(kinds, stock if stock in kinds else None)
 
     @classmethod
     def from_json(cls, kinds: object) -> Self:
@@ -89,14 +101,24 @@ class Schema(Mapping[str, Kind]):
     def arrow(self) -> pa.Schema:
         """The columns of an Arrow table of items."""
         attributes = [(name, kind.arrow) for name, kind in self._kinds.items()]
-        return pa.schema([("id", pa.string()), ("available", pa.bool_()), *attributes])
+        return pa.schema([("id", pa.string()), ("available", pa.bool_()), *attributes], self.metadata)
+
+    @property
+    def metadata(self) -> dict[bytes, bytes]:
+        return {STOCK_KEY: self.stock.encode()} if self.stock else {}
+
+    def extended(self, kinds: Mapping[str, str]) -> Self:
+        """With these attributes added or retyped."""
+        merged = {**self, **type(self)(kinds)}
+        return type(self)(merged, self.stock if self.stock and merged[self.stock].can_give_stock else None)
 
     def only(self, names: Iterable[str] | None) -> Self:
         """The schema as a key with this attribute list sees it. None is no restriction."""
         if names is None:
             return self
         allowed = set(names)
-        return type(self)({name: kind for name, kind in self._kinds.items() if name in allowed})
+        kinds = {name: kind for name, kind in self._kinds.items() if name in allowed}
+        return type(self)(kinds, self.stock if self.stock in kinds else None)
 
     def kind(self, name: str) -> Kind:
         """The kind of an attribute that a user named, or an error that gives the nearest name."""
@@ -117,13 +139,15 @@ class Schema(Mapping[str, Kind]):
         return len(self._kinds)
 
     def __eq__(self, other: object) -> bool:
-        return self._kinds == (other._kinds if isinstance(other, Schema) else other)
+        if isinstance(other, Schema):
+            return (self._kinds, self.stock) == (other._kinds, other.stock)
+        return self._kinds == other
 
     def __hash__(self) -> int:
         return self._hash
 
     def __repr__(self) -> str:
-        return f"Schema({self.to_json()})"
+        return f"Schema({self.to_json()}, {self.stock!r})"
 
 
 def shown(value: object) -> str:

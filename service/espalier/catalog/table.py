@@ -1,6 +1,6 @@
 """The catalog in memory: flat columns addressed by row number, with no Python object per item."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,15 +12,17 @@ from espalier.arrays import Bools, Ints
 from espalier.catalog.columns import COLUMNS, Column, IdColumn, TextColumn, contiguous, read_column
 from espalier.catalog.journal import Journal
 from espalier.catalog.schema import Kind, Schema
+from espalier.catalog.stock import QUANTITY_NAMES, quantity_behind
 from espalier.catalog.strings import StringPool, pack, with_room
 from espalier.catalog.values import DAY, Value
 from espalier.errors import Damaged, InvalidInput
 
 TOMBSTONE_LIFE = 30 * DAY
 DELETE = "_delete"  # The field whose clock dates a tombstone.
+RENEWED = "_renewed"  # A clock with no field: when a restock last named a deleted item.
 SID = "_sid"  # A hidden text column, "SID_MAP 1,2,3", that exists once a change has given a SID.
 
-FILE, FORMAT = "items.arrow", b"1"
+FILE, FORMAT = "items.arrow", 2
 _CLOCK = "_clock:"
 _CHUNK_ROWS = 1 << 18  # Keeps each Arrow chunk's text within 32-bit offsets.
 
@@ -39,6 +41,7 @@ class ItemTable:
         deleted: Bools,
         columns: dict[str, Column],
         clocks: Mapping[str, Ints],
+        stock: str | None,
     ) -> None:
         size = len(ids)
         self._ids = ids
@@ -47,28 +50,28 @@ class ItemTable:
         self._columns = columns
         # When each field of each row last changed, or 0. A field has no array until its first change.
         self._clocks = {field: with_room(clock, size) for field, clock in clocks.items()}
-        self.schema = Schema({name: column.kind for name, column in columns.items() if name != SID})
+        self.schema = Schema({name: column.kind for name, column in columns.items() if name != SID}, stock)
         self.journal = Journal()
 
     @classmethod
     def from_arrow(cls, table: pa.Table) -> Self:
         """Items from a text column `id`, attributes, and perhaps `available`, where a null is true."""
-        columns = {name: read_column(table, name, kind) for name, kind in Schema.of(table).items()}
+        schema = Schema.of(table)
+        columns = {name: read_column(table, name, kind) for name, kind in schema.items()}
         available = np.ones(len(table), np.bool_)
         if "available" in table.column_names:
             available = _flags(table, "available", null=True)
-        return cls(_read_ids(table), available, np.zeros(len(table), np.bool_), columns, {})
+        return cls(_read_ids(table), available, np.zeros(len(table), np.bool_), columns, {}, schema.stock)
 
-    def to_arrow(self, rows: Ints | None = None) -> pa.Table:
-        """`rows`, by default all of them. A deleted item is there too, unavailable."""
+    def to_arrow(self, rows: Ints | None = None, attributes: Iterable[str] | None = None) -> pa.Table:
+        """`rows` with `attributes`, by default all of each. A deleted item is there too, unavailable."""
         rows = np.arange(len(self)) if rows is None else rows
-        schema, batches = self.schema.arrow, []
+        shown = self.schema.only(attributes)
+        schema, batches = shown.arrow, []
         for start in range(0, len(rows), _CHUNK_ROWS):
             chunk = rows[start : start + _CHUNK_ROWS]
-            ids, *attributes = (
-                column.to_arrow(column.at(chunk)) for column in map(self.column, ["id", *self.schema])
-            )
-            batches.append(pa.record_batch([ids, self._available[chunk], *attributes], schema=schema))
+            ids, *values = (column.to_arrow(column.at(chunk)) for column in map(self.column, ["id", *shown]))
+            batches.append(pa.record_batch([ids, self._available[chunk], *values], schema=schema))
         return pa.Table.from_batches(batches, schema)
 
     def __len__(self) -> int:
@@ -138,9 +141,10 @@ class ItemTable:
 
     def expired(self, now: int) -> Bools:
         """The tombstones that have outlived their 30 days."""
-        if DELETE not in self._clocks:
-            return np.zeros(len(self), np.bool_)
-        return self.deleted & (self._clocks[DELETE][: len(self)] < now - TOMBSTONE_LIFE)
+        expired = self.deleted.copy()
+        for field in self._clocks.keys() & {DELETE, RENEWED, "available"}:
+            expired &= self._clocks[field][: len(self)] < now - TOMBSTONE_LIFE
+        return expired
 
     def take(self, rows: Ints) -> Self:
         """A table of distinct `rows`, in that order, with their clocks and tombstones."""
@@ -150,11 +154,12 @@ class ItemTable:
             self._deleted[rows],
             {name: column.take(rows) for name, column in self._columns.items()},
             {field: clock[rows] for field, clock in self._clocks.items()},
+            self.schema.stock,
         )
 
-    def declare(self, schema: Mapping[str, Kind]) -> None:
+    def declare(self, schema: Schema) -> None:
         """Add the attributes that are new. One whose kind differs starts again, null and with no clocks."""
-        declared = Schema({**self.schema, **schema})
+        declared = Schema({**self.schema, **schema}, schema.stock)
         for name, kind in declared.items():
             if self.schema.get(name) is not kind:
                 self._columns[name] = COLUMNS[kind].blank(len(self))
@@ -163,7 +168,7 @@ class ItemTable:
             self.schema = declared  # Last, so that a reader who sees the new schema sees its columns.
 
     def append(self, id: str) -> int:
-        """Add a row for an unknown ID: unavailable, with every attribute null."""
+        """Add a row for an unknown ID. It counts as deleted until a change makes it an item."""
         row = len(self)
         if row == len(self._available):
             self._available, self._deleted = with_room(self._available, row), with_room(self._deleted, row)
@@ -174,6 +179,7 @@ class ItemTable:
             if row == len(column.cells):
                 column.cells = with_room(column.cells, row)
             column.set(row, None)
+        self._deleted[row] = True
         return self._ids.intern(id.encode())  # Last, because this is what shows the row to other threads.
 
     def clock(self, row: int, field: str) -> int:
@@ -193,9 +199,12 @@ class ItemTable:
             self._columns[SID] = TextColumn.blank(len(self))
             self._columns[SID].set(row, value)
         if time is not None:
-            if field not in self._clocks:
-                self._clocks[field] = with_room(np.zeros(0, np.int64), len(self))
-            self._clocks[field][row] = time
+            self.date(row, field, time)
+
+    def date(self, row: int, field: str, time: int) -> None:
+        if field not in self._clocks:
+            self._clocks[field] = with_room(np.zeros(0, np.int64), len(self))
+        self._clocks[field][row] = time
 
     def save(self, folder: Path) -> None:
         """Write one Arrow IPC file into an existing folder."""
@@ -207,7 +216,7 @@ class ItemTable:
             **{name: column.to_stored(column.cells[:size]) for name, column in self._columns.items()},
             **{_CLOCK + field: clock[:size] for field, clock in self._clocks.items()},
         }
-        table = pa.table(arrays, metadata={b"format": FORMAT})
+        table = pa.table(arrays, metadata={b"format": str(FORMAT), **self.schema.metadata})
         with pa.OSFile(str(folder / FILE), "wb") as file, pa.ipc.new_file(file, table.schema) as writer:
             writer.write_table(table)
 
@@ -225,13 +234,14 @@ class ItemTable:
 
     @classmethod
     def _from_stored(cls, table: pa.Table) -> Self:
-        if (found := (table.schema.metadata or {}).get(b"format", b"none")) != FORMAT:
-            raise InvalidInput(f"its format is {found.decode()}, and this release reads {FORMAT.decode()}")
+        if (found := int((table.schema.metadata or {}).get(b"format", 0))) not in range(1, FORMAT + 1):
+            raise InvalidInput(f"its format is {found}, and this release reads up to {FORMAT}")
         clocked = [name for name in table.column_names if name.startswith(_CLOCK)]
         if any(table[name].type != pa.int64() or table[name].null_count for name in clocked):
             raise InvalidInput("a clock is not a whole number")
         hidden = [name for name in (DELETE, SID) if name in table.column_names]
-        kinds = dict(Schema.of(table.drop_columns(clocked + hidden)))
+        schema = Schema.of(table.drop_columns(clocked + hidden))
+        kinds = dict(schema)
         if SID in hidden:
             kinds[SID] = Kind.TEXT
             spelled = pc.match_substring_regex(table[SID].cast(pa.large_string()), r" \d{1,9}(,\d{1,9})*$")
@@ -244,11 +254,21 @@ class ItemTable:
             deleted,
             {name: read_column(table, name, kind) for name, kind in kinds.items()},
             {name.removeprefix(_CLOCK): table[name].to_numpy() for name in clocked},
+            schema.stock if found > 1 else _stock_of_format_1(table, schema),
         )
 
     def _attribute(self, name: str) -> Column:
         self.schema.kind(name)
         return self._columns[name]
+
+
+def _stock_of_format_1(table: pa.Table, schema: Schema) -> str | None:
+    """Format 1 did not record the stock attribute, but the rows whose stock never changed still show it."""
+    unchanged = ~_flags(table, DELETE, null=False)
+    for name in {_CLOCK + field for field in ("available", *QUANTITY_NAMES)} & {*table.column_names}:
+        unchanged &= table[name].to_numpy() == 0
+    quantities = [name for name in QUANTITY_NAMES if name in schema]
+    return quantity_behind(table.select(["available", *quantities]).filter(unchanged), quantities)
 
 
 def _read_ids(table: pa.Table) -> StringPool:

@@ -15,6 +15,7 @@ Value: TypeAlias = float | int | str | bool | tuple[str, ...] | None
 SECOND = 1_000_000
 DAY = 86_400 * SECOND
 FIRST_TIME, LAST_TIME = -719_162 * DAY, 2_932_897 * DAY - 1  # The years 1 to 9999.
+EXACT_BELOW = 2.0**53  # A number holds every whole number below this, and only some above.
 
 EXPECTED = {
     Kind.NUMBER: "a finite number",
@@ -23,10 +24,12 @@ EXPECTED = {
     Kind.TIME: "an ISO 8601 date or time, such as '2025-03-01' or '2025-03-01T09:30:00Z'",
     Kind.LIST: "a list of text",
 }
+INEXACT = "has more digits than a number holds exactly; make the attribute text, and quote its values"
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_WHOLE = re.compile(r"[+-]?\d{1,400}", re.ASCII)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -50,7 +53,14 @@ def from_json(kind: Kind, value: object) -> Value:
         return None
     if (typed := _typed(kind, value)) is None:
         raise InvalidInput(f"expected {EXPECTED[kind]}, got {shown(value)}")
+    if isinstance(value, int) and typed != value:
+        raise InvalidInput(f"{shown(value)} {INEXACT}")
     return typed
+
+
+def number_from(text: str) -> float:
+    """The number that `text` spells. A whole one stays whole, so that `from_json` sees any rounding."""
+    return int(text) if _WHOLE.fullmatch(text) else float(text)
 
 
 def from_text(kind: Kind, text: str) -> Value:
@@ -60,7 +70,7 @@ def from_text(kind: Kind, text: str) -> Value:
         return None
     value: object = bare
     if kind is Kind.NUMBER and _NUMBER.fullmatch(bare):
-        value = float(bare)
+        value = number_from(bare)
     elif kind is Kind.BOOLEAN:
         value = _BOOLEANS.get(bare.lower(), bare)
     elif kind is Kind.LIST:

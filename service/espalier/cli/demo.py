@@ -45,7 +45,6 @@ def _serve(shop: Path, store: str, http_port: int, grpc_port: int) -> None:
     from espalier.api import logs
     from espalier.api.keys import Keys
     from espalier.api.server import Network, serve
-    from espalier.catalog.files import read_items
     from espalier.folders import read_manifest
     from espalier.inventory.settings import Settings
     from espalier.serving.histories import open_histories
@@ -56,7 +55,7 @@ def _serve(shop: Path, store: str, http_port: int, grpc_port: int) -> None:
     typer.echo("Starting the service. The first start compiles its kernels.", err=True)
     logs.configure("warning")
     torch.set_num_threads(1)
-    settings = Settings(store, model=shop / "model", items=lambda: read_items(shop / "items.csv"))
+    settings = Settings(store, model=shop / "model", items=shop / "items.csv")
     service = Service(settings, open_histories(store, None, "espalier", 200, 90 * 86_400), Limits())
     network = Network(http_port=http_port, grpc_port=grpc_port)
     serve(service, Keys(), network, lambda url: typer.echo(_welcome(url, shop, history)))

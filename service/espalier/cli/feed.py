@@ -1,5 +1,6 @@
 """`espalier feed`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,7 +8,7 @@ import typer
 
 from espalier.cli.file_options import ITEM_FLAGS, file_flags
 from espalier.cli.service_options import DEFAULT_URL, Key, Url
-from espalier.errors import Conflict, EspalierError, InvalidInput
+from espalier.errors import Conflict, EspalierError, Forbidden, InvalidInput
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
     from espalier.api.client import Client
     from espalier.catalog.files import FileOptions
     from espalier.catalog.schema import Schema
-    from espalier.inventory.push import Push
+    from espalier.inventory.push import Effects, Push
+    from espalier.serving.messages import Changed
 
 app = typer.Typer(help="Change a running service's catalog, or write it out.", no_args_is_help=True)
 
@@ -28,14 +30,24 @@ def push(
     replace: Annotated[
         bool, typer.Option("--replace", help="Make the catalog equal the file, by sending what differs.")
     ] = False,
+    as_of: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="When the file was true: an ISO 8601 time, or `now`. --replace takes when it was saved.",
+        ),
+    ] = None,
     keep_availability: Annotated[
         bool, typer.Option("--keep-availability", help="Leave the catalog's stock as it is.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would change, and stop.")] = False,
     max_removed: Annotated[
-        float, typer.Option(help="The share of the catalog that --replace may remove.", min=0, max=1)
+        float,
+        typer.Option(
+            help="The share of items that --replace may remove, sell out or clear values of.", min=0, max=1
+        ),
     ] = 0.1,
-    force: Annotated[bool, typer.Option("--force", help="Remove any number of items.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Go past --max-removed.")] = False,
     batch_size: Annotated[int, typer.Option(help="Changes in one call.", min=1)] = 500,
     url: Url = DEFAULT_URL,
     key: Key = None,
@@ -45,41 +57,50 @@ def push(
     from espalier.api.client import Client
     from espalier.catalog.files import read_items
     from espalier.catalog.schema import Schema
-    from espalier.inventory.push import differences
+    from espalier.inventory.push import differences, saved_at, schema_after
 
+    time, mending = _time(as_of), None
     with Client(url, key) as client:
-        known = Schema(client.schema())
+        known = Schema(client.schema(), client.stock_attribute())
         if replace:
-            wanted = read_items(file, files, known)
-            before = client.status()
-            current = _catalog(client)
-            changes = differences(
-                current, wanted, keep_availability=keep_availability, everything=before.feed_gap
+            wanted, before = read_items(file, files, known, silence=None), client.status()
+            changes, effects = differences(
+                _catalog(client),
+                wanted,
+                schema_after(known, wanted),
+                saved_at(file) if time is None else time,
+                keep_availability=keep_availability,
+                everything=before.feed_gap,
             )
-            if not force and not len(changes.removed) <= max_removed * len(current):
+            if not force and (excess := effects.excess(max_removed)):
                 raise Conflict(
-                    f"{file} would remove {len(changes.removed):,} of {len(current):,} items, which is over "
-                    f"--max-removed {max_removed:g}; nothing was sent, and --force sends it"
+                    f"{file} would {excess}, which is over --max-removed {max_removed:g}; "
+                    "nothing was sent, and --force sends it"
                 )
+            if before.feed_gap and (keep_availability or wanted["available"].null_count == len(wanted)):
+                typer.echo("The feed gap stays open, since no stock is sent.")
+            elif before.feed_gap:
+                mending = before.feed_position
         else:
-            changes = _read_changes(file, files, known, keep_availability)
-        declared = {name: kind for name, kind in _schema(changes.table).items() if known.get(name) != kind}
+            changes = _read_changes(file, files, known, keep_availability, time)
         try:
-            changes.check(Schema({**known, **declared}))
+            changes.check()
         except InvalidInput as error:
             raise error.at(str(file)) from None
-        for name, kind in declared.items():
-            typer.echo(f"{'Retyped' if name in known else 'New'} attribute: {name} ({kind})")
-        typer.echo(_summary(changes, replace))
+        position = _declare(client, known, changes.schema, dry_run)
+        outcome = _forecast(client, changes, replace) if dry_run else _send(client, changes, batch_size)
+        if replace:
+            typer.echo(_replace_summary(changes, effects, outcome))
+        else:
+            typer.echo(_summary(changes, outcome))
+        if outcome.superseded:
+            remedy = " (--as-of now overrides them)" * replace
+            typer.echo(f"Newer changes were kept for {_some(outcome.superseded)}{remedy}.")
+        position = outcome.feed_position or position
         if dry_run:
             typer.echo("Dry run: nothing was sent.")
-            return
-        position = client.change_schema(declared, retype=replace) if declared else None
-        position = _send(client, changes, batch_size) or position
-        if replace and before.feed_gap and keep_availability:
-            typer.echo("The feed gap stays open, since stock was not sent.")
-        elif replace and before.feed_gap:
-            position = client.close_gap(before.feed_position)
+        elif mending:
+            position = client.close_gap(mending)
             typer.echo("Sent every field, and closed the feed gap.")
     if position:
         typer.echo(f"Applied at feed position {position}.")
@@ -117,42 +138,114 @@ def _schema(table: "pa.Table") -> "Schema":
     return Schema.of(table.select([name for name in table.column_names if not name.startswith("_")]))
 
 
-def _read_changes(file: Path, files: "FileOptions", known: "Schema", keep_availability: bool) -> "Push":
+def _time(text: str | None) -> int | None:
+    from espalier.catalog.schema import Kind
+    from espalier.catalog.values import from_text, now_micros
+
+    try:
+        time = now_micros() if text == "now" else from_text(Kind.TIME, text or "")
+    except InvalidInput as error:
+        raise error.at("--as-of") from None
+    return time if isinstance(time, int) else None
+
+
+def _read_changes(
+    file: Path, files: "FileOptions", known: "Schema", keep_availability: bool, as_of: int | None
+) -> "Push":
     from espalier.catalog.files import read_changes
     from espalier.catalog.files.sheet import letters
-    from espalier.catalog.schema import shown, suggestion
+    from espalier.catalog.schema import Schema, shown, suggestion
     from espalier.inventory.entries import with_attributes
     from espalier.inventory.push import Push
 
     table, named = read_changes(file, files, known)
-    for name, kind in _schema(table).items():
+    own = _schema(table)
+    for name, kind in own.items():
         if name not in known and letters(name) not in map(letters, files.types):
             raise InvalidInput(
                 f"{file}: unknown attribute {shown(name)} (--types {name}={kind} adds it)"
                 f"{suggestion(name, known)}"
             )
-    with_attributes(known, _schema(table), retype=False)
+    schema = Schema(with_attributes(known, own, retype=False), own.stock or known.stock)
     if keep_availability:
-        named["available"] = named["available"] & False
-    return Push(table, named)
+        named |= {name: rows & False for name, rows in named.items() if name in ("available", schema.stock)}
+    return Push(table, named, schema, as_of=as_of)
 
 
-def _summary(changes: "Push", replace: bool) -> str:
-    total, added, removed = len(changes), changes.added, len(changes.removed)
-    if not total:
-        return "Nothing to change."
-    fields = ", ".join(f"{name} {rows.sum():,}" for name, rows in changes.named.items() if rows.any())
-    counts = f"{added:,} added, {total - added - removed:,} changed, {removed:,} removed"
-    return f"Items: {counts if replace else f'{total:,} changed'}. Fields set: {fields or 'none'}."
+def _declare(client: "Client", known: "Schema", wanted: "Schema", dry_run: bool) -> str | None:
+    declared = {name: kind for name, kind in wanted.items() if known.get(name) != kind}
+    for name, kind in declared.items():
+        typer.echo(f"{'Retyped' if name in known else 'New'} attribute: {name} ({kind})")
+    stock = None if wanted.stock == known.stock else wanted.stock or ""
+    if stock is not None:
+        typer.echo(f"Availability now follows {stock or 'no attribute'}.")
+    if dry_run or wanted == known:
+        return None
+    return client.change_schema(declared, bool(declared.keys() & known.keys()), stock)
 
 
-def _send(client: "Client", changes: "Push", batch_size: int) -> str | None:
-    position, sent = None, 0
+def _send(client: "Client", changes: "Push", batch_size: int) -> "Changed":
+    from espalier.serving.messages import Changed
+
+    outcome, sent = Changed(""), set[str]()
     for call in changes.calls(batch_size):
         try:
-            position = client.write_items(call)
+            answer = client.change_items(call)
         except EspalierError as error:
-            error.args = (f"{error} ({sent:,} of {len(changes):,} changes are in; it is safe to push again)",)
+            progress = f"{len(sent):,} of {len(changes):,} changes are in; it is safe to push again"
+            error.args = (f"{error} ({progress})",)
             raise
-        sent += len(call)
-    return position
+        sent.update(record["id"] for record in call)
+        outcome.feed_position = answer.feed_position
+        outcome.superseded += answer.superseded
+        outcome.unknown_ids += answer.unknown_ids
+    return outcome
+
+
+def _forecast(client: "Client", changes: "Push", replace: bool) -> "Changed":
+    """What a dry run can know of the outcome. A key that may not export learns nothing."""
+    import pyarrow.compute as pc
+
+    from espalier.serving.messages import Changed
+
+    outcome = Changed("")
+    if not replace:
+        with suppress(Forbidden):
+            ids = changes.table["id"].filter(changes.rows)
+            outcome.unknown_ids = ids.filter(pc.invert(pc.is_in(ids, _catalog(client)["id"]))).to_pylist()
+    return outcome
+
+
+def _summary(changes: "Push", outcome: "Changed") -> str:
+    if not len(changes):
+        return "Nothing to change."
+    changed = len(changes) - len({*outcome.unknown_ids, *outcome.superseded})
+    unknown = f"\nUnknown to the catalog: {_some(outcome.unknown_ids)}." if outcome.unknown_ids else ""
+    return f"Items: {changed:,} changed, {len(outcome.unknown_ids):,} unknown. {_fields(changes)}{unknown}"
+
+
+def _replace_summary(changes: "Push", effects: "Effects", outcome: "Changed") -> str:
+    if not len(changes):
+        return "Nothing to change."
+    changed = len(changes) - effects.added.sum() - effects.removed
+    applied = ~changes.rows_of(outcome.superseded)
+    added, restocked, sold_out = (
+        (rows & applied).sum() for rows in (effects.added, effects.restocked, effects.sold_out)
+    )
+    cleared = ", ".join(f"{name} {count:,}" for name, count in effects.cleared_by_attribute.items())
+    return (
+        f"Items: {added:,} added, {changed:,} changed, {effects.removed:,} removed. {_fields(changes)}\n"
+        f"Stock: {restocked:,} restocked, {sold_out:,} sold out. Values cleared: {cleared or 'none'}."
+    )
+
+
+def _fields(changes: "Push") -> str:
+    fields = ", ".join(f"{name} {rows.sum():,}" for name, rows in changes.named.items() if rows.any())
+    return f"Fields set: {fields or 'none'}."
+
+
+def _some(ids: list[str]) -> str:
+    from espalier.catalog.files.sheet import listed
+    from espalier.catalog.schema import shown
+
+    return f"{len(ids):,} {'ID' if len(ids) == 1 else 'IDs'} ({listed(map(shown, ids[:6]), 5)})"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from espalier.cli.default_store import DEFAULT_DATA_DIR, default_store
 from espalier.cli.file_options import ITEM_FLAGS, file_flags
 from espalier.serving.limits import Limits
 
@@ -65,9 +66,11 @@ STORE, NETWORK, ENGINE, USERS = "Store", "Network", "Engine", "Stored histories"
 @file_flags(ITEM_FLAGS, environment=True)
 def assemble(
     *,
-    model: Annotated[Path | None, flag("model", "A model folder, to seed an empty store.", STORE)] = None,
-    items: Annotated[Path | None, flag("items", "An item file, to seed an empty store.", STORE)] = None,
-    data_dir: Annotated[str, flag("data-dir", "Where versions and models live.", STORE)] = "espalier-data",
+    model: Annotated[Path | None, flag("model", "A model folder. A changed one takes effect.", STORE)] = None,
+    items: Annotated[Path | None, flag("items", "An item file. Edits to it take effect.", STORE)] = None,
+    data_dir: Annotated[
+        str | None, flag("data-dir", "Where versions and models live.", STORE, show_default=DEFAULT_DATA_DIR)
+    ] = None,
     redis: Annotated[
         str | None, flag("redis", "A Redis URL. Without one, the feed is embedded.", STORE)
     ] = None,
@@ -114,7 +117,6 @@ def assemble(
     from espalier.api import logs
     from espalier.api.keys import Keys
     from espalier.api.server import Network
-    from espalier.catalog.files import read_items
     from espalier.inventory.settings import Settings
     from espalier.serving.devices import choose_device
     from espalier.serving.histories import open_histories
@@ -127,13 +129,15 @@ def assemble(
     )
     network.check(known)
     torch.set_num_threads(threads)
+    data_dir = data_dir or default_store(model, items)
     settings = Settings(
         data_dir=data_dir,
         redis=redis,
         namespace=namespace,
         allow_volatile_redis=allow_volatile_redis,
         model=model,
-        items=functools.partial(read_items, items, files) if items else None,
+        items=items,
+        files=files,
         device=choose_device(device),
         half=half,
         eager=eager,

@@ -1,5 +1,6 @@
 """A batch of requests to pages: resolve, encode, search, and name the items."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from time import perf_counter
 
@@ -16,6 +17,10 @@ from espalier.search.proof import beam_search
 
 __all__ = ["filters_of", "recommend"]
 
+RERUN = "a batch failed, so its requests are run one at a time"
+
+logger = logging.getLogger("espalier.engine")
+
 
 def recommend(snapshot: Snapshot, requests: Sequence[Request]) -> Answers:
     """A page or an error for each request. One request's failure never reaches another."""
@@ -25,7 +30,8 @@ def recommend(snapshot: Snapshot, requests: Sequence[Request]) -> Answers:
     except Exception as error:
         if len(requests) == 1:
             return Answers([error])
-        return Answers([recommend(snapshot, [request]).pages[0] for request in requests])
+        logger.error(RERUN, exc_info=True)
+        return Answers([recommend(snapshot, [request]).pages[0] for request in requests], rerun=True)
 
 
 def _recommend(snapshot: Snapshot, requests: Sequence[Request]) -> Answers:

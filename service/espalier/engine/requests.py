@@ -82,3 +82,4 @@ class Answers:
 
     pages: list[Page | Exception]
     seconds: dict[str, float] = field(default_factory=dict)  # By stage: filter, model, search.
+    rerun: bool = False  # The batch failed as a whole, so each request was run alone.

@@ -30,6 +30,10 @@ def declared(attributes: Schema, retype: bool) -> dict[str, str]:
     return {"_retype" if retype else "_schema": json.dumps(attributes.to_json())}
 
 
+def stock_declared(name: str) -> dict[str, str]:
+    return {"_stock": name}
+
+
 def activated(sid_map: str) -> dict[str, str]:
     return {"_activated": sid_map}
 
@@ -44,7 +48,7 @@ def with_attributes(schema: Schema, attributes: Schema, retype: bool) -> Schema:
     for name, kind in attributes.items():
         if schema.get(name, kind) != kind and not retype:
             raise InvalidInput(f"{name!r} is {schema[name]}; only `feed push --replace` can make it {kind}")
-    return Schema({**schema, **attributes})
+    return schema.extended(attributes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +82,11 @@ class Update:
         self.rejections.append(Rejection(str(position), item_id[:_QUOTED], problem[:_QUOTED]))
 
 
+def time_of(position: Position) -> int:
+    """When an entry was logged, in microseconds."""
+    return 1000 * min(position.millis, _LAST_MILLIS)
+
+
 def parse_page(page: Page, cursor: Cursor, schema: Schema) -> Update:
     """Read the page that follows `cursor`. Nothing that a producer can log makes this fail."""
     update = Update(page, cursor.after(page), [Run(schema, cursor.sid_map, [])])
@@ -91,7 +100,7 @@ def parse_page(page: Page, cursor: Cursor, schema: Schema) -> Update:
 
 def _add_entry(update: Update, entry: Entry) -> None:
     schema, sid_map, _ = update.runs[-1]
-    logged_at = 1000 * min(entry.position.millis, _LAST_MILLIS)
+    logged_at = time_of(entry.position)
     name, body = next(iter(entry.fields.items())) if len(entry.fields) == 1 else (b"", b"")
     match name:
         case b"_batch":
@@ -100,6 +109,8 @@ def _add_entry(update: Update, entry: Entry) -> None:
         case b"_schema" | b"_retype":
             attributes = Schema(msgspec.json.decode(body, type=dict[str, str]))
             update.runs.append(Run(with_attributes(schema, attributes, name == b"_retype"), sid_map, []))
+        case b"_stock":
+            update.runs.append(Run(Schema(schema, body.decode() or None), sid_map, []))
         case b"_activated":
             update.cursor = replace(update.cursor, sid_map=body.decode())
             update.runs.append(Run(schema, update.cursor.sid_map, []))

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,16 +12,18 @@ import pyarrow.parquet as pq
 import structlog
 
 from espalier.catalog import masks
-from espalier.catalog.changes import parse_changes
+from espalier.catalog.apply import is_superseded
+from espalier.catalog.changes import parse_changes, salvage_change
 from espalier.catalog.schema import Schema
 from espalier.catalog.table import ItemTable
-from espalier.catalog.values import now_micros
+from espalier.catalog.values import is_text, now_micros
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, InvalidInput, NotFound, NotReady, StoreUnavailable
 from espalier.inventory import entries
 from espalier.inventory.background import give_way, release_freed
 from espalier.inventory.build import switch_model
 from espalier.inventory.builder import Builder
+from espalier.inventory.edits import in_front, take_edits
 from espalier.inventory.follower import RETRY_SECONDS, Follower, OnEngine
 from espalier.inventory.lease import Busy, Fenced
 from espalier.inventory.log import Position
@@ -113,10 +116,35 @@ class Inventory:
             parse_changes(records, newer, now_micros())
         return self._append(entries.batch(records)) if records else str(self._follower.progress.position)
 
-    def change_schema(self, attributes: Mapping[str, str], retype: bool = False) -> str:
+    def absent(self, records: Sequence[Mapping[str, Any]]) -> list[str]:
+        """The IDs among `records` that the catalog lacks. Those that cannot be IDs are passed over."""
+        items = self.snapshot.items
+        ids = list(dict.fromkeys(record["id"] for record in records if is_text(record.get("id"))))
+        return [
+            id for id, row in zip(ids, items.rows(ids).tolist(), strict=True) if row < 0 or items.deleted[row]
+        ]
+
+    def superseded(self, records: Sequence[Mapping[str, Any]], position: str) -> list[str]:
+        """The IDs whose changes, logged at `position` and applied, have lost to newer ones.
+
+        A change with no `_as_of` is as new as its entry, so it never does.
+        """
+        items, logged_at, lost = self.snapshot.items, entries.time_of(Position.parse(position)), {}
+        dated = [record for record in records if record.get("_as_of") is not None]
+        for record, row in zip(dated, items.rows([record["id"] for record in dated]).tolist(), strict=True):
+            change, _ = salvage_change(record, items.schema, logged_at)
+            if row >= 0 and change and is_superseded(items, row, change, change.as_of or 0):
+                lost[change.id] = True
+        return list(lost)
+
+    def change_schema(
+        self, attributes: Mapping[str, str], retype: bool = False, stock: str | None = None
+    ) -> str:
+        """Declare attributes and, unless it is None, the stock attribute. Empty means that there is none."""
         declared = Schema(attributes)
-        entries.with_attributes(self._newest_schema(), declared, retype)
-        return self._append(entries.declared(declared, retype))
+        Schema(entries.with_attributes(self._newest_schema(), declared, retype), stock or None)
+        position = self._append(entries.declared(declared, retype))
+        return position if stock is None else self._append(entries.stock_declared(stock))
 
     def close_gap(self, since: str) -> str:
         """Record that the whole catalog has been written again since that position."""
@@ -146,11 +174,11 @@ class Inventory:
     def publish(self, model: str, force: bool = False) -> Listed:
         """Serve a model that is in the store, over today's catalog."""
         self._store.folder.require_model(model)
-        return self._switch(lambda active: _in_front(model, active), "publish", force)
+        return self._switch(lambda active: in_front(model, active), "publish", force)
 
     def activate(self, number: int, force: bool = False) -> Listed:
         model = self._find(number).model
-        return self._switch(lambda active: _in_front(model, active), f"activate {number}", force)
+        return self._switch(lambda active: in_front(model, active), f"activate {number}", force)
 
     def rollback(self, force: bool = False) -> Listed:
         return self._switch(_earlier_models, "rollback", force)
@@ -167,13 +195,13 @@ class Inventory:
                 return self._wait_for("the store is empty: waiting for a worker with --model to seed it")
             if not active:
                 seed(store, self._observe)
-            elif settings.model or settings.items:
-                logger.info("the store has a version, so --model and --items are not read")
+            else:
+                take_edits(store, self._observe)
             self._warnings = store.log.warnings()
             if not self._follower.begin(store.reconcile()):
                 return False
         except (Busy, Fenced):
-            return self._wait_for("waiting for another worker to seed the store")
+            return self._wait_for("waiting for another process to finish a build")
         except StoreUnavailable as error:
             if settings.redis is None:  # A local disk does not come back by itself.
                 raise
@@ -226,10 +254,6 @@ class Inventory:
     def _pause(self) -> None:
         if self._stop.wait(SWAP_POLL_SECONDS):
             raise NotReady("the worker is stopping")
-
-
-def _in_front(model: str, active: Version) -> tuple[str, ...]:
-    return (model, *(other for other in active.models if other != model))
 
 
 def _earlier_models(active: Version) -> tuple[str, ...]:

@@ -76,10 +76,13 @@ class Progress:
 
     def note_rejections(self, update: Update) -> None:
         with self._lock:
+            unseen = bool(update.page.entries) and update.page.entries[0].position > self._checked
             new = [found for found in update.rejections if Position.parse(found.position) > self._checked]
             self._checked = max(self._checked, update.cursor.position)
             self._rejections.extend(new)
             self.rejected += len(new)
+        for _ in range(update.superseded if unseen else 0):
+            self._observe("change", "superseded", 0)
         for _ in new:
             self._observe("entry", "rejected", 0)
         if new:

@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-import numpy as np
-import pyarrow as pa
-
+from espalier.catalog.files import read_items
 from espalier.catalog.table import ItemTable
 from espalier.engine.index import Index
 from espalier.errors import InvalidInput
@@ -13,25 +11,31 @@ from espalier.inventory.build import Plan, build, building
 from espalier.inventory.cursor import Cursor
 from espalier.inventory.lease import Fenced
 from espalier.inventory.replica import Reader
+from espalier.inventory.seen import Seen, items_digest
 from espalier.inventory.settings import Observer
 from espalier.inventory.store import Store
 
 
 def seed(store: Store, observe: Observer) -> None:
     """Make the first version of an empty store from the settings' model and items."""
-    settings = store.settings
+    settings, empty = store.settings, f"{store.folder.location} holds no version yet"
     if settings.model is None:
+        raise InvalidInput(f"{empty}: give --model and --items to seed it")
+    if settings.items is None:
         raise InvalidInput(
-            f"{store.folder.location} holds no version yet: give --model and --items to seed it"
+            f"{empty}, and a model does not know what is in stock: give --items, a file with at least "
+            "a column of IDs, or the --data-dir of the store that you mean"
         )
     with building(store, observe) as holder:
         if store.reconcile():
             raise Fenced("another worker has seeded the store")
-        table = settings.items() if settings.items else None
+        seen = Seen()
+        seen.items.note(settings.items, items_digest(settings.items, settings.files))
+        table = read_items(settings.items, settings.files, silence=None)
         name = store.folder.add_model(settings.model)
         model = store.model(name)
-        if table is None:
-            table = pa.table({"id": model.ids, "available": np.ones(len(model.ids), np.bool_)})
+        seen.model.note(settings.model, name)
+        seen.write(store.folder, table)
         # Entries that came before the seed apply on top of it. Adding one of our own gives
         # the version a count of entries, by which a reader can tell if the log is ever flushed.
         store.log.append(entries.EPOCH)

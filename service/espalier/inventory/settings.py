@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow as pa
+from espalier.catalog.files.options import DEFAULTS, FileOptions
 
 Observer = Callable[[str, str, float], None]
 """Hears (kind, outcome, seconds) from any thread, for metrics: ("build", "ok", 1.2), ("feed", "gap", 0)."""
@@ -30,8 +30,9 @@ class Settings:
     redis: str | None = None  # Without it, the log is in `data_dir` and the builder runs in this process.
     namespace: str = "espalier"
     allow_volatile_redis: bool = False
-    model: Path | None = None  # `model` and `items` are read only to seed an empty store.
-    items: Callable[[], pa.Table] | None = None
+    model: Path | None = None  # `model` and `items` seed an empty store. Later, only edits to them count.
+    items: Path | None = None
+    files: FileOptions = DEFAULTS
     device: str = "cpu"
     half: bool = False
     eager: bool = False

@@ -16,7 +16,7 @@ Message = TypeVar("Message")
 
 Positive: TypeAlias = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=1024)]
-Scalar: TypeAlias = str | float | bool | None
+Scalar: TypeAlias = str | int | float | bool | None
 
 
 class Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -140,15 +140,27 @@ class Written(Struct):
     feed_position: str
 
 
-class Attributes(Struct):
-    """Each attribute's kind: number, text, boolean, time or list."""
+class Changed(Struct):
+    """`superseded` lists the IDs whose changes lost to newer ones, and `unknown_ids` those that were new."""
+
+    feed_position: str
+    superseded: list[str] = []
+    unknown_ids: list[str] = []
+
+
+class Attributes(Struct, omit_defaults=True):
+    """Each attribute's kind: number, text, boolean, time or list. Availability follows `stock`."""
 
     attributes: dict[str, str]
+    stock: str | None = None
 
 
 class SchemaChange(Strict):
+    """`stock` names the attribute that availability follows from now on, or is empty for none."""
+
     attributes: dict[str, str] = {}
     retype: bool = False
+    stock: str | None = None
 
 
 class ExportRequest(Strict):

@@ -47,6 +47,7 @@ class Metrics:
         self.histories_missed = self._counter(
             "history_unavailable", "Pages made without their stored history"
         )
+        self.batches_rerun = self._counter("batch_reruns", "Batches that failed, and were rerun one by one")
         swaps = self._counter("swaps", "Versions that this worker tried to swap in", "outcome")
         builds = self._counter("builds", "Versions that this process tried to build", "outcome")
         faults = self._counter("feed_faults", "Gaps in the feed, and failures to reach it", "kind")
@@ -55,6 +56,7 @@ class Metrics:
             **{("build", outcome): builds.labels(outcome) for outcome in ("ok", "failed", "fenced")},
             **{("feed", kind): faults.labels(kind) for kind in ("gap", "unreachable")},
             ("entry", "rejected"): self._counter("rejected_feed_entries", "Raw entries with a bad field"),
+            ("change", "superseded"): self._counter("superseded_changes", "Changes that lost to newer ones"),
         }
         self._recent: deque[float] = deque(maxlen=1000)
 

@@ -64,28 +64,32 @@ def _describe(snapshot: Snapshot, view: View, rows: Ints) -> list[messages.Catal
     ]
 
 
-async def write_items(service: Service, call: Call, changes: messages.Changes) -> messages.Written:
+async def write_items(service: Service, call: Call, changes: messages.Changes) -> messages.Changed:
     service.limits.check("max_changes", "the length of items", len(changes.items))
     snapshot, view = service.inventory.snapshot, service.view(call)
+    unknown: list[str] = []
 
     def write() -> str:
         if call.caller.restricted:
             parsed = parse_changes(changes.items, view.schema, now_micros())
             if view.scope is not None:  # It may add no item, or it could tell hidden IDs from unknown ones.
                 _visible_rows(snapshot, view, [change.id for change in parsed])
+        unknown.extend(service.inventory.absent(changes.items))
         return service.inventory.write(changes.items)
 
-    return await _logged(service, call, write)
+    position = (await _logged(service, call, write)).feed_position
+    return messages.Changed(position, service.inventory.superseded(changes.items, position), unknown)
 
 
 async def get_schema(service: Service, call: Call, _: messages.Nothing) -> messages.Attributes:
-    return messages.Attributes(service.view(call).schema.to_json())
+    schema = service.view(call).schema
+    return messages.Attributes(schema.to_json(), schema.stock)
 
 
 async def change_schema(service: Service, call: Call, change: messages.SchemaChange) -> messages.Written:
     _require_whole_catalog(call)
     return await _logged(
-        service, call, lambda: service.inventory.change_schema(change.attributes, change.retype)
+        service, call, lambda: service.inventory.change_schema(change.attributes, change.retype, change.stock)
     )
 
 

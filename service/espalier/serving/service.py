@@ -62,6 +62,8 @@ class Service:
     def run_batch(self, requests: list[Request]) -> tuple[list[Any], dict[str, float]]:
         """On the engine thread. Changes and swaps run there too, so a batch reads one state."""
         answers = recommend(self.inventory.snapshot, requests)
+        if answers.rerun:
+            self.metrics.batches_rerun.inc()
         return answers.pages, answers.seconds
 
     async def in_thread(self, chore: Chore, function: Callable[..., Result], *arguments: Any) -> Result:

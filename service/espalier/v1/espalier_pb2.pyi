@@ -245,10 +245,14 @@ class WriteItemsRequest(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[_struct_pb2.Struct, _Mapping]]] = ...) -> None: ...
 
 class WriteItemsResponse(_message.Message):
-    __slots__ = ("feed_position",)
+    __slots__ = ("feed_position", "superseded", "unknown_ids")
     FEED_POSITION_FIELD_NUMBER: _ClassVar[int]
+    SUPERSEDED_FIELD_NUMBER: _ClassVar[int]
+    UNKNOWN_IDS_FIELD_NUMBER: _ClassVar[int]
     feed_position: str
-    def __init__(self, feed_position: _Optional[str] = ...) -> None: ...
+    superseded: _containers.RepeatedScalarFieldContainer[str]
+    unknown_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, feed_position: _Optional[str] = ..., superseded: _Optional[_Iterable[str]] = ..., unknown_ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ExportItemsRequest(_message.Message):
     __slots__ = ("version",)
@@ -267,7 +271,7 @@ class GetSchemaRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetSchemaResponse(_message.Message):
-    __slots__ = ("attributes",)
+    __slots__ = ("attributes", "stock")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -276,11 +280,13 @@ class GetSchemaResponse(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    STOCK_FIELD_NUMBER: _ClassVar[int]
     attributes: _containers.ScalarMap[str, str]
-    def __init__(self, attributes: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    stock: str
+    def __init__(self, attributes: _Optional[_Mapping[str, str]] = ..., stock: _Optional[str] = ...) -> None: ...
 
 class ChangeSchemaRequest(_message.Message):
-    __slots__ = ("attributes", "retype")
+    __slots__ = ("attributes", "retype", "stock")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -290,9 +296,11 @@ class ChangeSchemaRequest(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     RETYPE_FIELD_NUMBER: _ClassVar[int]
+    STOCK_FIELD_NUMBER: _ClassVar[int]
     attributes: _containers.ScalarMap[str, str]
     retype: bool
-    def __init__(self, attributes: _Optional[_Mapping[str, str]] = ..., retype: _Optional[bool] = ...) -> None: ...
+    stock: str
+    def __init__(self, attributes: _Optional[_Mapping[str, str]] = ..., retype: _Optional[bool] = ..., stock: _Optional[str] = ...) -> None: ...
 
 class ChangeSchemaResponse(_message.Message):
     __slots__ = ("feed_position",)

@@ -7,23 +7,17 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from espalier.catalog.files.numbers import looks_like_number, parse_numbers
+from espalier.catalog.files.numbers import looks_like_number, parse_numbers, refuse_rounded
 from espalier.catalog.files.sheet import Column, Layout, counted, flags, matches
 from espalier.catalog.files.sources import as_cell
 from espalier.catalog.files.times import parse_times, within_calendar
 from espalier.catalog.schema import Kind
+from espalier.catalog.stock import IN_STOCK, NO, OUT_OF_STOCK, UNREADABLE, YES
 
 # What spreadsheets and databases write for "no value". In a text column these are words like any other.
 MISSING = r"n/?a|nan|nat|null|none|\\N|-|[-+]?inf(?:inity)?|#[a-z/0]+[!?]?|0000-00-00(?: 00:00:00)?"
 NO_BREAK = "\N{NO-BREAK SPACE}"
 BRACKETED = r"(?s)\[.*\]"
-
-_YES = "true|yes|y|t|on|ja|oui|s[ií]|wahr|vrai|available|enabled|active"
-_NO = "false|no|n|f|off|nein|non|falsch|faux|unavailable|not.?available|disabled|inactive"
-_IN_STOCK = "(?:in|low).?stock|(?:on.?)?back.?order|pre.?(?:order|sale)|limited.?availability"
-_OUT_OF_STOCK = "(?:out.?of|not.?in|no).?stock|sold.?out|discontinued"
-_AT_LEAST = r"[1-9]\d*\+|> ?\d+"
-_SCHEMA_ORG = r"(?:https?://schema\.org/)?"
 
 
 def as_kind(column: Column, kind: Kind) -> pa.ChunkedArray:
@@ -70,6 +64,15 @@ def trimmed(column: Column) -> Column:
     return column.holding(_empty_as_null(pc.utf8_trim_whitespace(as_text(column))))
 
 
+def unwrapped(text: pa.ChunkedArray, otherwise: pa.ChunkedArray) -> pa.ChunkedArray:
+    """What is inside each cell such as `="007"`, which is how a spreadsheet is told to leave text alone."""
+    wrapped = flags(pc.starts_with(text, '="'))
+    if not wrapped.any():
+        return otherwise
+    inside = pc.replace_substring(pc.utf8_slice_codeunits(text, 2, -1), '""', '"')
+    return pc.if_else(matches(text, r'(?s)="(?:[^"]|"")*"'), inside, otherwise)
+
+
 def split_list(cell: str) -> list[str]:
     """`a|b`, or a list as JSON or Python writes it."""
     if cell.startswith("[") and (elements := bracketed_list(cell)) is not None:
@@ -97,7 +100,10 @@ def _from_stored(column: Column, kind: Kind) -> pa.ChunkedArray:
     if kind is Kind.NUMBER:
         exact = pa.types.is_float64(cells.type) or pa.types.is_integer(cells.type)
         # Through text, a float32 price of 19.99 stays 19.99.
-        return _finite((cells if exact else cells.cast(pa.string())).cast(pa.float64(), safe=False))
+        numbers = _finite((cells if exact else cells.cast(pa.string())).cast(pa.float64(), safe=False))
+        if not pa.types.is_floating(cells.type):
+            refuse_rounded(column, cells, numbers)
+        return numbers
     if kind is Kind.TIME:
         micros = cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
         return within_calendar(column.holding(micros), micros)
@@ -107,15 +113,12 @@ def _from_stored(column: Column, kind: Kind) -> pa.ChunkedArray:
 
 
 def _parse_text(column: Column) -> pa.ChunkedArray:
+    if column.sheet.layout is Layout.EXPORTED:
+        return as_text(column)
     if _is_structured(column):
         return _empty_as_null(as_text(column))
     text = trimmed(column).cells
-    exact = matches(text, r'(?s)="(?:[^"]|"")*"')  # How a spreadsheet is told to leave text alone.
-    tidy = _as_typed(text)
-    if not exact.any():
-        return tidy
-    inside = pc.replace_substring(pc.utf8_slice_codeunits(text, 2, -1), '""', '"')
-    return _empty_as_null(pc.if_else(exact, inside, tidy))
+    return unwrapped(text, _as_typed(text))
 
 
 def _as_typed(text: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -128,13 +131,10 @@ def _as_typed(text: pa.ChunkedArray) -> pa.ChunkedArray:
 def _parse_booleans(column: Column) -> pa.ChunkedArray:
     """Words, or a quantity: more than none is true."""
     text = column.cells
-    yes = matches(text, f"{_YES}|{_AT_LEAST}|{_SCHEMA_ORG}(?:{_IN_STOCK})")
-    words = yes | matches(text, f"{_NO}|{_SCHEMA_ORG}(?:{_OUT_OF_STOCK})")
+    yes = matches(text, f"{YES}|{IN_STOCK}")
+    words = yes | matches(text, f"{NO}|{OUT_OF_STOCK}")
     quantities = pc.if_else(words, None, text)
-    column.refuse(
-        flags(quantities.is_valid()) & ~looks_like_number(quantities),
-        "is not yes or no, in stock or out of stock, or a quantity",
-    )
+    column.refuse(flags(quantities.is_valid()) & ~looks_like_number(quantities), UNREADABLE)
     return pc.if_else(
         words, yes, pc.match_substring_regex(quantities, "(?i)^[^-\N{MINUS SIGN}(e]*[1-9](?:.*[^-])?$")
     )

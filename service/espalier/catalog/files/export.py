@@ -55,9 +55,9 @@ def _write(table: pa.Table, format: str, file: Any) -> None:
         text.writelines(encode(item) + "\n" for item in _items(table))
     else:
         writer = csv.writer(text, delimiter="," if format == ".csv" else "\t")
-        writer.writerow(table.column_names)
+        writer.writerow(map(_inert, table.column_names))
         writer.writerows(
-            [value if name == "id" else _cell(value, name, table) for name, value in item.items()]
+            [_inert(value) if name == "id" else _cell(value, name, table) for name, value in item.items()]
             for item in _items(table)
         )
     text.detach()
@@ -77,7 +77,7 @@ def _cell(value: object, name: str, table: pa.Table) -> str | None:
         case None:
             return "null" if pa.types.is_list(table.schema.field(name).type) else None
         case str():
-            return value if _is_plain(value) else '="' + value.replace('"', '""') + '"'
+            return value if value and _is_plain(value) else _wrapped(value)
         case list():
             joined = "|".join(value)
             plain = _is_plain(joined) and joined != "null" and split_list(joined) == value
@@ -85,6 +85,15 @@ def _cell(value: object, name: str, table: pa.Table) -> str | None:
         case datetime():
             return _iso(value)
     return as_cell(value)
+
+
+def _inert(name: str) -> str:
+    """An ID or a header, which is read byte for byte, in a form that a spreadsheet does not run."""
+    return _wrapped(name) if _FORMULA.match(name.lstrip()) else name
+
+
+def _wrapped(text: str) -> str:
+    return '="' + text.replace('"', '""') + '"'
 
 
 def _is_plain(text: str) -> bool:

@@ -1,6 +1,7 @@
 """Item files: a catalog, or a file of changes to one."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,29 +9,46 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.arrays import Bools
-from espalier.catalog.files.cells import as_kind
+from espalier.catalog.files.availability import (
+    NO_COLUMN,
+    find_stock,
+    is_attribute_too,
+    read_availability,
+    refuse_unread_stock,
+)
+from espalier.catalog.files.cells import as_kind, as_text, unwrapped
 from espalier.catalog.files.ids import as_ids, read_item_rows
 from espalier.catalog.files.kinds import typed
 from espalier.catalog.files.options import DEFAULTS, FileOptions
-from espalier.catalog.files.sheet import Column, Role, Sheet, flags, letters, snake_case
+from espalier.catalog.files.sheet import Column, Layout, Sheet, blank, flags, letters, snake_case
 from espalier.catalog.files.sids import codes_in
 from espalier.catalog.schema import BUILT_IN, Kind, Schema, shown, suggestion
-from espalier.errors import InvalidInput
+from espalier.catalog.stock import quantity_behind
 
-_STATUS_NAMES = ("available", "availability", "is_available", "in_stock", "is_in_stock", "stock_status")
-_QUANTITY_NAMES = ("stock", "stock_quantity", "inventory", "inventory_quantity", "quantity", "qty")
 _CONTROLS = {"_delete": Kind.BOOLEAN, "_as_of": Kind.TIME, "_sid": None, "_sid_map": Kind.TEXT}
 
 
-def read_items(path: Path, options: FileOptions = DEFAULTS, schema: Schema | None = None) -> pa.Table:
-    """A catalog: `id`, `available`, then the attributes. Those that `schema` has are read as its kinds."""
-    key = read_item_rows(path, options)
+def read_items(
+    path: Path, options: FileOptions = DEFAULTS, schema: Schema | None = None, *, silence: bool | None = True
+) -> pa.Table:
+    """A catalog: `id`, `available`, then the attributes. Those that `schema` has are read as its kinds.
+
+    `silence` is the availability of an item whose stock the file does not give.
+    """
+    key, known = read_item_rows(path, options), schema or Schema()
     sheet = key.sheet
     if controls := [header for header in sheet.headers if header in _CONTROLS]:
         raise sheet.error(f"column {controls[0]!r} belongs in a file of changes, not in a whole catalog")
-    columns, _ = _item_columns(key, schema)
-    columns["available"] = pc.fill_null(columns["available"], True)
-    return pa.table(columns)
+    stock = find_stock(sheet, known)
+    table, headers = _item_table(key, stock, known)
+    if stock is None and options.available_column is None:
+        refuse_unread_stock(sheet, headers)
+    if stock is not None and stock.header not in headers.values():
+        quantity = known.stock or quantity_behind(table, headers.keys() - known.keys())
+        table = _with_stock(table, quantity)
+    if silence is None:
+        return table
+    return table.set_column(1, "available", pc.fill_null(table["available"], silence))
 
 
 def read_changes(
@@ -38,51 +56,58 @@ def read_changes(
 ) -> tuple[pa.Table, dict[str, Bools]]:
     """A table like `read_items`, and for each column but `id` the rows that set it.
 
-    A row does not set `available` or a `_` field that it leaves blank, nor a key that its JSON lacks.
+    A blank cell sets nothing, nor does a key that a JSON row lacks. `NULL`, or JSON's null, clears a value.
     """
-    key = read_item_rows(path, options)
+    key, known = read_item_rows(path, options), schema or Schema()
     sheet = key.sheet
-    columns, headers = _item_columns(key, schema)
+    table, headers = _item_table(key, find_stock(sheet, known), known)
+    if (stock := Schema.of(table).stock) in known and stock != known.stock and not options.available_column:
+        raise sheet.error(
+            f"the catalog's availability does not follow {shown(stock)}; --available-column {stock} makes it "
+            f"do so from now on, and --available-column {NO_COLUMN} sends it as an attribute like any other"
+        )
     for name, kind in _CONTROLS.items():
         if name in sheet.headers:
-            columns[name] = as_kind(sheet.column(name), kind) if kind else codes_in(sheet.column(name))
-    named = {name: flags(values.is_valid()) for name, values in columns.items() if name != "id"}
-    named |= {name: ~np.isin(sheet.rows, sheet.omitted.get(header, [])) for name, header in headers.items()}
-    return pa.table(columns), named
+            column = sheet.column(name)
+            table = table.append_column(name, as_kind(column, kind) if kind else codes_in(column))
+    named = {name: flags(table[name].is_valid()) for name in table.column_names[1:]}
+    for name, header in headers.items():
+        if header in sheet.omitted:
+            named[name] = ~np.isin(sheet.rows, sheet.omitted[header])
+        else:
+            named[name] = ~blank(as_text(sheet.column(header)))
+    return table, named
 
 
-def _item_columns(key: Column, schema: Schema | None) -> tuple[dict[str, pa.ChunkedArray], dict[str, str]]:
+def _item_table(key: Column, stock: Column | None, known: Schema) -> tuple[pa.Table, dict[str, str]]:
     """The typed columns, with `available` null where the file is silent, and each attribute's header."""
-    sheet, known = key.sheet, schema or Schema()
-    stock = sheet.optional(
-        Role("--available-column", sheet.options.available_column, _STATUS_NAMES + _QUANTITY_NAMES)
-    )
+    sheet = key.sheet
     spent = {key.header, *_CONTROLS}
-    if stock is not None and not _is_attribute_too(stock, known):
+    if stock is not None and not is_attribute_too(stock, known):
         spent.add(stock.header)
     headers = _attribute_names(sheet, [header for header in sheet.headers if header not in spent], known)
     _check_types(sheet, headers)
-    columns = {"id": as_ids(key), "available": _availability(sheet, stock)}
+    ids = as_ids(key)
+    if sheet.layout in (Layout.DELIMITED, Layout.SEMICOLONS):
+        ids = unwrapped(ids, ids)
+    columns = {"id": ids, "available": read_availability(sheet, stock, headers)}
+    if _is_our_json(sheet, known):
+        sheet = replace(sheet, layout=Layout.EXPORTED)
     columns |= {name: typed(sheet.column(header), name, known) for name, header in headers.items()}
-    return columns, headers
+    by_header = {header: name for name, header in headers.items()}
+    return _with_stock(pa.table(columns), by_header.get(stock.header) if stock else None), headers
 
 
-def _is_attribute_too(stock: Column, known: Schema) -> bool:
-    """A quantity says more than yes or no, so filters get it as well."""
-    return stock.name in known or letters(stock.header) not in map(letters, _STATUS_NAMES)
+def _is_our_json(sheet: Sheet, known: Schema) -> bool:
+    """Whether every row has the keys of an export of this catalog, in which empty text is not a blank."""
+    exported = list(sheet.headers) == [*BUILT_IN, *list(known)[: len(sheet.headers) - len(BUILT_IN)]]
+    return exported and bool(sheet.omitted) and not any(map(len, sheet.omitted.values()))
 
 
-def _availability(sheet: Sheet, stock: Column | None) -> pa.ChunkedArray:
-    if stock is None:
-        return pa.chunked_array([pa.nulls(len(sheet.rows), pa.bool_())])
-    try:
-        available = as_kind(stock, Kind.BOOLEAN)
-    except InvalidInput as error:
-        raise InvalidInput(f"{error} (--available-column names the column that gives availability)") from None
-    if sheet.options.available_column is None and letters(stock.header) in map(letters, _QUANTITY_NAMES):
-        sold_out = flags(pc.invert(available)).sum()
-        stock.notice(f"taken for stock, which leaves {sold_out:,} of the items unavailable")
-    return available
+def _with_stock(table: pa.Table, name: str | None) -> pa.Table:
+    schema = Schema.of(table)
+    usable = name is not None and name in schema and schema[name].can_give_stock
+    return table.replace_schema_metadata(Schema(schema, name).metadata) if usable else table
 
 
 def _attribute_names(sheet: Sheet, headers: list[str], known: Schema) -> dict[str, str]:

@@ -6,11 +6,20 @@ from collections.abc import Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from espalier.catalog.files.cells import BRACKETED, MISSING, as_kind, bracketed_list, stored_kind, trimmed
+from espalier.catalog.files.cells import (
+    BRACKETED,
+    MISSING,
+    as_kind,
+    as_text,
+    bracketed_list,
+    stored_kind,
+    trimmed,
+)
 from espalier.catalog.files.numbers import looks_like_code, looks_like_measure, looks_like_number
 from espalier.catalog.files.sheet import Column, Layout, flags, letters, matches
 from espalier.catalog.files.times import looks_like_count_of_time, looks_like_time
 from espalier.catalog.schema import Kind, shown
+from espalier.catalog.stock import QUANTITY_NAMES
 from espalier.errors import InvalidInput
 
 # Names decide only where the cells cannot: a column of 0 and 1, of day numbers, or of nothing.
@@ -33,7 +42,8 @@ def typed(column: Column, name: str, known: Mapping[str, Kind]) -> pa.ChunkedArr
         return as_kind(column, known.get(name) or _guess(column, name))
     except InvalidInput as error:
         if name in known:
-            raise InvalidInput(f"{error} (the catalog has {name} as {known[name]})") from None
+            retype = f"; --replace with --types {name}=text changes that" * (known[name] is not Kind.TEXT)
+            raise InvalidInput(f"{error} (the catalog has {name} as {known[name]}{retype})") from None
         raise InvalidInput(f"{error} (or keep it as text with --types {name}=text)") from None
 
 
@@ -41,14 +51,19 @@ def _guess(column: Column, name: str) -> Kind:
     stored = stored_kind(column.cells.type)
     if stored is not None and column.sheet.layout is Layout.EXPORTED:
         return stored
+    if pa.types.is_decimal(column.cells.type):
+        return Kind.TEXT if looks_like_code(as_text(column)).any() else Kind.NUMBER
     if stored is not None and stored is not Kind.TEXT and not pa.types.is_integer(column.cells.type):
         return stored
     column = trimmed(column)
+    counts_stock = name in QUANTITY_NAMES
     text = column.cells.filter(~matches(column.cells, MISSING)).drop_null()
+    if not len(text) and counts_stock:
+        return Kind.NUMBER
     if not len(text):
         hints = {Kind.BOOLEAN: _BOOLEAN_NAME, Kind.TIME: TIME_NAME, Kind.NUMBER: _NUMBER_NAME}
         return next((kind for kind, hint in hints.items() if hint.fullmatch(name)), Kind.TEXT)
-    yes_or_no = bool(_BOOLEAN_NAME.fullmatch(name)) or column.header.endswith("?")
+    yes_or_no = (bool(_BOOLEAN_NAME.fullmatch(name)) and not counts_stock) or column.header.endswith("?")
     if matches(text, "true|false|yes|no|y|n|in.?stock|out.?of.?stock" + "|0|1" * yes_or_no).all():
         return Kind.BOOLEAN
     if TIME_NAME.fullmatch(name) and looks_like_count_of_time(text).all():

@@ -1,12 +1,15 @@
 """Numbers as shops write them: 12.50, 1.299,00, 12.50 USD, $5."""
 
 import re
+from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.arrays import Bools
 from espalier.catalog.files.sheet import Column, Layout, flags, matches
+from espalier.catalog.values import EXACT_BELOW
 
 _CURRENCY = (
     "(?:US|CA?|AU?|NZ|HK|R)?[$€£¥₹₩₽₺₪฿]|zł|Kč|kr\\.?|AED|ARS|AUD|BRL|CAD|CHF|CLP|CNY|CZK|DKK|EUR|GBP|HKD|HUF|IDR"
@@ -40,7 +43,7 @@ def looks_like_measure(text: pa.ChunkedArray) -> Bools:
 
 def looks_like_code(text: pa.ChunkedArray) -> Bools:
     """Digits that a number would not keep: a leading zero, or more than a float holds."""
-    return matches(text, r"0\d+|\d{16,}")
+    return matches(text, r"0\d+|[-+]?(?:\d{16,}(?:\.0+)?|\d{1,3}(?:[,. ']\d{3}){5,})")
 
 
 def parse_numbers(column: Column) -> pa.ChunkedArray:
@@ -61,7 +64,17 @@ def parse_numbers(column: Column) -> pa.ChunkedArray:
     bare = pc.replace_substring_regex(digits, rf"[^-+\deE{re.escape(mark)}]", "")
     sizes = pc.replace_substring(bare, ",", ".").cast(pa.float64())
     column.refuse(flags(pc.is_inf(sizes)), "is too large a number")
+    refuse_rounded(column, bare, sizes)
     return pc.if_else(negative, pc.negate(sizes), sizes)
+
+
+def refuse_rounded(column: Column, written: pa.ChunkedArray, numbers: pa.ChunkedArray) -> None:
+    """Two long IDs could otherwise become one number."""
+    rounded = flags(pc.greater_equal(pc.abs(numbers), EXACT_BELOW)).copy()
+    for index in np.flatnonzero(rounded):
+        whole = re.fullmatch(r"(-?\d+)(?:[.,]0*)?", str(written[index]))
+        rounded[index] = whole is not None and Decimal(whole[1]) != Decimal(numbers[index].as_py())
+    column.refuse(rounded, "has more digits than a number holds exactly")
 
 
 def _tidy(text: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -10,7 +10,7 @@ from lark import Token
 from espalier.catalog.filters.grammar import Syntax, column, unquoted
 from espalier.catalog.filters.tree import Constant, Moment
 from espalier.catalog.schema import Kind, Schema, shown, suggestion
-from espalier.catalog.values import DAY, EXPECTED, FIRST_TIME, LAST_TIME, SECOND, from_json
+from espalier.catalog.values import DAY, EXPECTED, FIRST_TIME, LAST_TIME, SECOND, from_json, number_from
 from espalier.errors import InvalidFilter, InvalidInput
 
 _UNITS = {"s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": DAY, "w": 7 * DAY}
@@ -39,7 +39,9 @@ class Given:
             return self.value
         try:
             value: Any = from_json(kind, self.value)
-        except InvalidInput:
+        except InvalidInput as error:
+            if kind is Kind.NUMBER and type(self.value) is int:
+                raise InvalidFilter(f"{subject}: {error}", self.column) from None
             got = "a time" if isinstance(self.value, Moment) else shown(self.value)
             source = f" from :{self.parameter}" if self.parameter else ""
             raise InvalidFilter(f"{subject} needs {EXPECTED[kind]}, got {got}{source}", self.column) from None
@@ -88,7 +90,7 @@ def _given(token: Token, params: Mapping[str, object]) -> Given:
             return Given(params[name], at, name)
         case "NUMBER":
             try:
-                return Given(float(token), at)
+                return Given(number_from(token), at)
             except ValueError:
                 hint = ": subtract it from a time, as in now() - 7d" if _DURATION.fullmatch(token) else ""
                 raise InvalidFilter(f"{shown(str(token))} is not a number{hint}", at) from None
@@ -105,7 +107,7 @@ def _shifted(given: Given, direction: Token, duration: Token, params: Mapping[st
     spelled = _given(duration, params).value if duration.type == "PARAMETER" else str(duration)
     if not isinstance(spelled, str) or not (parts := _DURATION.fullmatch(spelled)):
         message = f"expected a duration in s, m, h, d or w, such as 7d, got {shown(spelled)}"
-        if isinstance(given.value, float):
+        if type(given.value) in (int, float):
             message = "filters have no arithmetic, and a date goes in quotes, as in '2025-03-01'"
         raise InvalidFilter(message, column(duration))
     start = given.typed(Kind.TIME, "a duration")

@@ -1,0 +1,136 @@
+"""The same `serve` command again, with files that have or have not changed."""
+
+import os
+
+import pytest
+
+from espalier.catalog.files import read_items
+from espalier.cli.default_store import default_store
+from espalier.errors import Conflict, InvalidInput
+from espalier.inventory.push import differences, saved_at
+from tests.inventory.workers import ALL, Site, hide, model
+
+ITEMS = "id,price,stock\nA,1,5\nB,2,5\nC,3,5\nD,4,5\nE,5,5\nF,6,5\n"
+
+
+class Command:
+    """Each call stops the worker, writes the item file if it is given, and starts another."""
+
+    def __init__(self, site):
+        self.site, self.items, self.model = site, site.folder / "items.csv", site.folder / "model"
+        model().save(self.model)
+        self.worker = None
+
+    def __call__(self, items=None):
+        if self.worker:
+            self.worker.close()
+        if items:
+            self.items.write_text(items)
+        self.worker = self.site.worker(model=self.model, items=self.items)
+        return self.worker
+
+
+@pytest.fixture
+def serve(tmp_path):
+    with Site(tmp_path) as site:
+        yield Command(site)
+
+
+def test_edits_take_effect_and_the_rows_left_alone_undo_no_live_change(serve):
+    serve(ITEMS.replace("F,6,5\n", "")).change(
+        hide("A"), {"id": "B", "price": 20}, {"id": "E", "_delete": True}, {"id": "Z", "price": 9}
+    )
+    edited = "id,price,stock,size\nA,1,5,\nB,2,5,L\nC,3,0,\nE,50,5,\nF,6,5,\n"
+    for worker in map(serve, (edited, None)):
+        assert worker.served() == {"B", "F"}
+        assert worker.catalog().keys() == set("ABCFZ")
+        assert worker.catalog()["B"] == {"available": True, "price": 20, "stock": 5, "size": "L"}
+    worker.change({"id": "C", "stock": 2})
+    assert serve(edited).served() == set("BCF")
+
+
+def test_an_edit_loses_to_what_changed_live_after_it(serve):
+    worker = serve(ITEMS.replace("A,1,5", "A,1,0"))
+    serve.items.write_text(ITEMS.replace("B,2", "B,7"))
+    os.utime(serve.items, (0, serve.items.stat().st_mtime - 60))
+    worker.change(hide("A"))
+    worker.change({"id": "B", "price": 8})
+    assert serve().served() == ALL - {"A"} and serve.worker.catalog()["B"]["price"] == 8
+
+
+def test_a_file_that_was_cut_short_changes_nothing(serve):
+    serve(ITEMS)
+    with pytest.raises(Conflict, match=r"would remove 4 of 6 items.*feed push"):
+        serve(ITEMS[: ITEMS.index("C")])
+    assert serve(ITEMS).served() == ALL
+
+
+def test_a_retrained_model_is_served_and_an_unchanged_one_undoes_no_rollback(serve):
+    first = serve(ITEMS).status().model
+    serve.worker.change(hide("A"))
+    model(1).save(serve.model)
+    assert serve().status().model != first and serve.worker.served() == ALL - {"A"}
+    serve.worker.rollback()
+    assert serve().status().model == first
+
+    model(2).save(serve.model)
+    serve.worker.publish(serve.site.add_model(2))
+    serve.worker.rollback()
+    assert serve().status().model == first
+
+
+def test_a_store_with_no_record_takes_its_files_as_unchanged(serve):
+    first = serve(ITEMS).status().model
+    for path in (serve.site.folder / "data").glob("seen*"):
+        path.unlink()
+    model(1).save(serve.model)
+    stale = ITEMS.replace("A,1,5", "A,1,0")
+    assert serve(stale).served() == ALL and serve.worker.status().model == first
+    assert serve(stale.replace("B,2,5", "B,2,0")).served() == ALL - {"B"}
+
+
+def test_the_files_may_be_removed_but_a_mistyped_path_is_refused(serve):
+    serve(ITEMS)
+    serve.items.unlink()
+    assert serve().served() == ALL
+    with pytest.raises(InvalidInput, match="modle does not exist"):
+        serve.site.worker(model=serve.site.folder / "modle")
+
+
+def test_a_shared_store_refuses_changed_files_until_their_command_has_been_run(on_redis):
+    serve = Command(on_redis)
+    serve(ITEMS)
+    other = on_redis.worker(model=None, items=None)
+    with pytest.raises(Conflict, match=r"espalier feed push \S*items.csv --replace"):
+        serve(ITEMS.replace("A,1,5", "A,1,0").replace("F,6,5\n", ""))
+    assert other.served() == ALL
+    items = other.snapshot.items
+    push, _ = differences(items.to_arrow(), read_items(serve.items), items.schema, saved_at(serve.items))
+    other.change(*push.records())
+    other.change({"id": "A", "stock": 1})
+    assert serve().served() == serve(ITEMS).served() == ALL - {"F"}  # The latter, as in a rollout.
+
+    model(1).save(serve.model)
+    with pytest.raises(Conflict, match=r"espalier versions publish --model \S*model"):
+        serve()
+    published = other.publish(on_redis.add_model(1))
+    assert serve().status().version == published.number
+
+
+@pytest.mark.parametrize("first", ["shop", "elsewhere"])
+def test_the_same_command_in_another_folder_seeds_no_second_store(tmp_path, monkeypatch, first):
+    files = tmp_path / "shop/model", tmp_path / "shop/items.csv"
+    for folder in ("shop", "elsewhere", "other"):
+        (tmp_path / folder).mkdir()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.chdir(tmp_path / first)
+    (store := tmp_path / first / default_store(*files)).mkdir()
+    (store / "store.json").touch()
+    assert default_store(*files) == store.name
+    if first == "shop":  # A store beside the files is found by any account.
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another account"))
+    monkeypatch.chdir(tmp_path / "other")
+    with pytest.raises(Conflict, match=f"give --data-dir {store},"):
+        default_store(*files)
+    (store / "store.json").unlink()
+    assert default_store(*files) == store.name
