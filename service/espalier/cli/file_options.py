@@ -38,8 +38,9 @@ ITEM_FLAGS: Flags = {
 EVENT_FLAGS: Flags = {
     "user_column": _Flag(str, "The event file's user column, if it is not user_id or customer_id."),
     "item_column": _Flag(str, "The event file's item column, if it is not item_id, product_id or sku."),
-    "time_column": _Flag(str, "The event file's time column. With none, file order is time order."),
-    "where": _Flag(str, "Keeps only the events that pass a filter, such as 'quantity > 0'.", "FILTER"),
+    "time_column": _Flag(str, "The event file's time column, or '' to take file order for time order."),
+    "quantity_column": _Flag(str, "The column in which 0 or less marks a return, or '' for none."),
+    "where": _Flag(str, "Keeps only the events that pass a filter, such as 'price > 0'.", "FILTER"),
     **_ANY_FILE,
 }
 

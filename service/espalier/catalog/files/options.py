@@ -14,6 +14,7 @@ class FileOptions:
     user_column: str | None = None
     item_column: str | None = None
     time_column: str | None = None
+    quantity_column: str | None = None
     where: str | None = None
     types: Mapping[str, str] = field(default_factory=dict)  # Column name to kind.
     encoding: str = "utf-8"

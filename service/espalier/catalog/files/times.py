@@ -13,13 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from espalier.arrays import Bools
+from espalier.arrays import Bools, Floats
 from espalier.catalog.files.sheet import Column, flags, matches
 from espalier.catalog.schema import Kind
 from espalier.catalog.values import DAY, FIRST_TIME, LAST_TIME, SECOND
 
 _EPOCH = date(1970, 1, 1).toordinal()
 _SERIAL_EPOCH = 25_569  # 1 January 1970, as spreadsheets count days.
+_UNIX_SECONDS = (3e8, 4.2e9)  # From 1979 to 2103. No two units of Unix time overlap in these years.
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _ORDINAL = r"\d\d?(?:st|nd|rd|th|\.)?"
@@ -131,7 +132,7 @@ def _parse_clock(text: str) -> int | None:
 
 
 def _from_numbers(column: Column) -> pa.ChunkedArray:
-    """Times written as one number. The column's range tells the unit, and every reading keeps their order."""
+    """Times written as one number. Their size tells the unit."""
     numbers = column.cells.cast(pa.float64())
     low, high = pc.min(numbers).as_py(), pc.max(numbers).as_py()
     for format, least in (("%Y%m%d", 19e6), ("%Y%m%d%H%M%S", 19e12)):
@@ -143,7 +144,20 @@ def _from_numbers(column: Column) -> pa.ChunkedArray:
         column.notice("read as a spreadsheet's day numbers, in which 45292 is 1 January 2024")
         micros = pc.round(pc.multiply(pc.subtract(numbers, _SERIAL_EPOCH), DAY), -3)
     else:  # Seconds, milliseconds, microseconds or nanoseconds from 1970.
-        thousands = int(np.searchsorted([1e11, 1e14, 1e17], max(high, -low)))
-        micros = pc.round(pc.multiply(numbers, SECOND / 1000**thousands))
+        micros = pc.round(pc.multiply(numbers, SECOND / _ticks_per_second(column, numbers)))
     column.refuse(flags(pc.greater(pc.abs(micros), 2.0**62)), "is not between the years 1 and 9999")
     return within_calendar(column, micros.cast(pa.int64(), safe=False))
+
+
+def _ticks_per_second(column: Column, numbers: pa.ChunkedArray) -> Floats:
+    """Joined logs may mix units of Unix time. Any other count has one unit, which keeps its order."""
+    sizes = np.abs(pc.fill_null(numbers, 0).to_numpy())
+    ticks: Floats = 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], sizes)
+    unix = (sizes / ticks >= _UNIX_SECONDS[0]) & (sizes / ticks < _UNIX_SECONDS[1])
+    other = ~unix & (sizes > 0)
+    if not other.any():
+        return ticks
+    among_dates = unix.any() and looks_like_count_of_time(column.cells.filter(sizes > 0)).all()
+    if among_dates or (unix.sum() > other.sum() and (ticks[unix] < ticks.max()).any()):
+        column.refuse(other, "is not a Unix time like others in its column; write them all in one unit")
+    return np.full_like(ticks, ticks.max())
