@@ -59,6 +59,18 @@ def test_normalising_over_sids_says_that_scores_change(here):
     assert "NOT the checkpoint's own scores" in run("--normalize", "sids", "--head", "auto")
 
 
+def test_it_is_evaluated_only_on_events_that_the_user_vouches_for(here):
+    run()
+    (here / "events.csv").write_text("user,item\nu,item-0\nu,item-1\nu,item-2\n")
+    arguments = ["eval", "--model", "model", "--events", "events.csv", "--json"]
+    app = build_app(arguments)
+    with pytest.raises(InvalidInput, match="pass --unseen if that left out each user's last event"):
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
+    result = json.loads(CliRunner().invoke(app, [*arguments, "--unseen"], catch_exceptions=False).stdout)
+    assert (result["events"], result["copy"]) == (1, False)
+    assert "--unseen could not be checked" in result["warnings"][0]
+
+
 def test_a_table_of_bare_codes_gives_the_same_model(here, original):
     run()
     rows = [",".join([id, *(token[3:-1] for token in sid)]) for id, sid in original.sids.items()]

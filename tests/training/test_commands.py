@@ -2,10 +2,13 @@
 
 import json
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pyarrow.csv
 import pytest
 from typer.testing import CliRunner
@@ -48,6 +51,7 @@ def evaluated(flags):
 def test_the_model_beats_both_baselines():
     result = evaluated("")
     assert (result["events"], result["items"], result["warnings"], result["certified"]) == (600, 300, [], 1)
+    assert not result["copy"]
     assert result["recall@10"] == result["seen_filtered"]["model"]["recall@10"]
     for name in (f"{metric}@{k}" for metric in ("recall", "ndcg") for k in (1, 5, 10, 20)):
         assert result["intervals"][name][0] < result[name] < result["intervals"][name][1]
@@ -55,10 +59,58 @@ def test_the_model_beats_both_baselines():
         assert table["model"]["ndcg@10"] > table["item_to_item"]["ndcg@10"] > table["popularity"]["ndcg@10"]
 
 
-def test_testing_on_trained_events_warns():
+def test_a_model_that_knows_the_newest_events_is_not_tested_on_them():
     result = run(f"eval --model model {FILES} --split time --sample 200")
     assert "the newest tenth of all events: 200 events" in result.stdout
-    assert "warning: the model was trained on about" in result.stderr
+    assert "those of a copy" in result.stdout
+
+
+def test_noise_scores_as_noise_however_it_was_trained_and_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    items = np.random.default_rng(0).integers(300, size=1200)
+    rows = [f"u{row // 6},v{row // 6},p{item}" for row, item in enumerate(items)]
+    Path("noise.csv").write_text("\n".join(["user,visitor,item", *rows]))
+    run("train --events noise.csv --out whole --epochs 5")
+    refresh = run("train --events noise.csv --out refreshed --from whole --holdout --epochs 1")
+    assert "recall" not in refresh.stdout + refresh.stderr
+    for flags in ("--model whole", "--model whole --user-column visitor", "--model refreshed"):
+        result = json.loads(run(f"eval --events noise.csv --json {flags}").stdout)
+        assert result["copy"]
+        assert result["recall@10"] < 0.08  # Chance is 0.034.
+
+
+def test_a_copy_has_the_content_of_its_model_though_no_item_file_is_given():
+    without, given = (
+        json.loads(run(f"eval --model model {files} --split time --json").stdout)
+        for files in ("--events events.csv", FILES)
+    )
+    assert without["ndcg@10"] == pytest.approx(given["ndcg@10"], rel=0.1)
+
+
+def test_the_item_column_that_matches_the_events_is_named(tmp_path):
+    items = tmp_path / "items.csv"
+    items.write_text("ID,SKU,title\n" + "".join(f"{500 + n},item-{n},thing {n}\n" for n in range(300)))
+    files = f"--events events.csv --items {items}"
+    train = f"train {files} --out {tmp_path / 'new'} --epochs 1"
+    for line in (train, f"{train} --from model", f"{train} --id-column ID", f"eval {files} --model model"):
+        with pytest.raises(InvalidInput, match=r"match 0% of the events.* pass --id-column SKU"):
+            run(line)
+    assert "300 items" in run(f"{train} --id-column SKU").stdout
+
+
+def test_files_that_hardly_match_are_refused(tmp_path):
+    other, events = tmp_path / "other.csv", tmp_path / "events.csv"
+    other.write_text("id,sid\nitem-299,1 2\nx,3 4\n")
+    events.write_text("user,item\nu,501\nu,502\n")
+    train = f"train --out {tmp_path / 'new'} --events"
+    for line, cause in {
+        f"{train} events.csv --items {other}": "name the columns that agree",
+        f"{train} events.csv --sids {other}": "other.csv knows the item of [01]% of the events",
+        f"{train} {events} --from model": "model knows the item of 0% of the events",
+        f"eval --events {events} --model model": "model knows the item of 0% of the events",
+    }.items():
+        with pytest.raises(InvalidInput, match=cause):
+            run(line)
 
 
 def test_cold_items_are_ranked_by_a_model_that_never_saw_them():
@@ -94,6 +146,7 @@ def test_the_report_has_its_charts_and_keeps_a_name_as_text(folder):
         (f"train {FILES} --out new --text-columns price", "must be text or a list"),
         (f"train {FILES} --out new --embedding-column title", "is not 4 numbers"),
         (f"eval {FILES} --model model --report events.csv", "takes an .html file"),
+        (f"eval {FILES} --model model --unseen", "is for imported models"),
         (f"eval {FILES} --model model --user-column time", "nothing to test"),
     ],
 )
@@ -122,8 +175,8 @@ with Interrupts() as interrupts:
     assert (ended.returncode, ended.stdout, ended.stderr) == (130, "", "saved\n")
 
 
-def test_an_interrupted_run_keeps_its_best_model(tmp_path):
-    arguments = shlex.split(f"-m espalier train {FILES} --epochs 10000 --out {tmp_path / 'model'}")
+def interrupt_training(out):
+    arguments = shlex.split(f"-m espalier train {FILES} --epochs 10000 --out {out}")
     with subprocess.Popen([sys.executable, *arguments], stderr=subprocess.PIPE, text=True) as training:
         try:
             assert any(line.startswith("epoch 2/") for line in training.stderr)
@@ -131,7 +184,22 @@ def test_an_interrupted_run_keeps_its_best_model(tmp_path):
             errors = training.communicate(timeout=120)[1]
         finally:
             training.kill()
+    assert training.returncode == 130
+    return errors
+
+
+def test_an_interrupted_run_keeps_its_best_model(tmp_path):
+    errors = interrupt_training(tmp_path / "model")
     epoch = load_model(tmp_path / "model").record["epoch"]
     assert f"holds the best model so far, from epoch {epoch}." in errors
-    assert training.returncode == 130
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_only_a_finished_run_replaces_a_model(folder, tmp_path):
+    out = shutil.copytree(folder / "model", tmp_path / "model")
+    before = load_model(out).record
+    assert f"{out}.unfinished holds the best model so far" in interrupt_training(out)
+    assert load_model(out).record == before
+    run(f"train {FILES} --from {out}.unfinished --out {out} --epochs 1")
+    assert load_model(out).record["settings"]["epochs"] == 1
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

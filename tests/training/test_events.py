@@ -62,10 +62,21 @@ def test_cold_items_are_the_newest_and_never_blank():
         newest_items(catalog, 0.1)
 
 
-@pytest.mark.parametrize("trained", [0, 30, 100])
-def test_a_sketch_estimates_how_much_of_a_test_was_trained_on(trained):
+@pytest.mark.parametrize("size", [5000, 20_000])
+def test_a_sketch_tells_whether_training_stayed_within_some_events(size):
     fingerprints = Events.of(SHOP.events).fingerprints
-    test, others = fingerprints[:10_000], fingerprints[10_000:]
-    sketch = overlap.sketch(test[: 100 * trained], earlier=overlap.sketch(others))
-    assert len(sketch) < len(others)
-    assert overlap.trained_share(sketch, test) == pytest.approx(trained / 100, abs=0.03)
+    sketch = overlap.sketch(fingerprints[100:size], earlier=overlap.sketch(fingerprints[:100]))
+    assert len(sketch) == min(size, 8192)
+    assert overlap.trained_within(sketch, fingerprints)
+    assert not overlap.trained_within(sketch, fingerprints[100:])
+    assert not overlap.trained_within(sketch, fingerprints + 1)
+    assert not overlap.trained_within([], fingerprints)
+
+
+def test_events_beyond_a_sketch_count_as_new_only_if_those_within_it_are():
+    fingerprints = Events.of(SHOP.events).fingerprints
+    sketch = overlap.sketch(fingerprints[2000:])
+    assert overlap.untrained(sketch, fingerprints[:2000]).all()
+    mixed = overlap.untrained(sketch, fingerprints[:4000])
+    assert mixed[:2000].any()
+    assert not mixed[2000:].any()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from espalier.catalog.files import SidMap
-from espalier.training import fit
+from espalier.training import fit, learner
 from espalier.training.evaluation import Trial, evaluate
 from espalier.training.events import Events, Split, newest_items
 from espalier.training.fit import train
@@ -109,7 +109,7 @@ def test_a_run_stops_once_validation_has_fallen_and_returns_its_best_epoch(monke
     monkeypatch.setattr(fit, "_LEAST_VALIDATION", 1)
     kept = []
     model = train(SMALL.events, settings=Settings(split=Split.LAST), on_best=kept.append)
-    assert [each.record["epoch"] for each in kept] == [1, 2, 2]
+    assert [each.record["epoch"] for each in kept] == [1, 2]
     assert weights(model) == weights(kept[1])
     assert len(model.record["curve"]) == epochs
 
@@ -148,6 +148,40 @@ def test_a_refresh_starts_from_what_was_learned():
     assert refreshed["ndcg@10"] > fresh["ndcg@10"]
 
 
+def terms_by_id(model):
+    starts, columns, _ = model.content.known
+    words = model.content.vocabulary.take(columns).to_pylist()
+    return {id: set(words[starts[row] : starts[row + 1]]) for row, id in enumerate(model.ids.to_pylist())}
+
+
+def test_a_partial_item_file_changes_only_the_content_that_it_gives():
+    shop = trained_shop()
+    before = terms_by_id(shop.model)
+    rows = replaced(shop.items[:2], "id", pa.array(["item-0", "new"]))
+    rows = replaced(rows, "title", pa.array(["zither", "zither"]))
+    whole_rows, titles_alone = (
+        terms_by_id(train(shop.events[:200], items, Settings(epochs=1), origin=shop.model))
+        for items in (rows, rows.select(["id", "title"]))
+    )
+    assert titles_alone == before | {"new": {"zither"}}
+    assert "zither" in whole_rows.pop("new") & whole_rows.pop("item-0")
+    assert whole_rows == {id: terms for id, terms in before.items() if id != "item-0"}
+
+
+@pytest.mark.parametrize("least_validation", [1, 200])
+def test_a_refresh_that_does_harm_gives_the_model_that_it_began_with(monkeypatch, least_validation):
+    shop = trained_shop()
+    monkeypatch.setattr(fit, "_LEAST_VALIDATION", least_validation)
+    monkeypatch.setattr(learner, "_RATE", 0.3)
+    monkeypatch.setattr(learner, "_ITEM_RATE", 1.0)
+    kept = []
+    model = train(shop.events, shop.items, Settings(epochs=1), origin=shop.model, on_best=kept.append)
+    assert (model.record["epoch"], kept) == (0, [])
+    assert weights(model) == weights(shop.model)
+    assert model.record["validation"] == shop.model.record["validation"]
+    assert (model.known.lookalikes == shop.model.known.lookalikes).all()
+
+
 def test_an_embedding_column_alone_places_new_items_and_a_refresh_remembers_it():
     shop = make_shop(items=200, users=300)
     brands = pc.dictionary_encode(shop.items["brand"].combine_chunks()).indices.to_numpy()
@@ -160,4 +194,7 @@ def test_an_embedding_column_alone_places_new_items_and_a_refresh_remembers_it()
     model = train(shop.events, items, settings)
     table = figures(model, shop.events, items, cold=0.2)["seen_filtered"]
     assert table["model"]["recall@5"] > 2 * table["random"]["recall@5"]
-    assert train(shop.events[:50], items, BRIEF, origin=model).content.source == model.content.source
+    for given in (items, items[:5], shop.items, None):
+        refreshed = train(shop.events[:50], given, BRIEF, origin=model)
+        assert refreshed.content.source == model.content.source
+        assert terms_by_id(model).items() <= terms_by_id(refreshed).items()

@@ -9,7 +9,7 @@ import typer
 
 from espalier.cli.file_options import EVENT_FLAGS, ITEM_FLAGS, file_flags
 from espalier.cli.interrupts import Interrupts
-from espalier.cli.train import Device, EventsFile, ItemsFile, progress_bars
+from espalier.cli.train import Device, EventsFile, ItemsFile, check_known, progress_bars, read_log
 from espalier.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -31,6 +31,9 @@ def command(
     cold: Annotated[
         float, typer.Option(help="Rank only this share of items, the newest by `added`, untrained on them.")
     ] = 0.0,
+    unseen: Annotated[
+        bool, typer.Option("--unseen", help="Vouch that an imported model never trained on the test events.")
+    ] = False,
     sample: Annotated[int, typer.Option(min=1, help="The most events to test.")] = 100_000,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     report: Annotated[Path | None, typer.Option(help="Also write an HTML page, with charts.")] = None,
@@ -40,8 +43,7 @@ def command(
     device: Device = "auto",
     files: "FileOptions",
 ) -> None:
-    """Rank held-out events through the serving engine, beside simple baselines."""
-    from espalier.catalog.files import read_events, read_items
+    """Rank held-out events beside simple baselines. A model that may know them is trained anew first."""
     from espalier.models.builtin.model import BuiltinModel
     from espalier.models.folder import load_model
     from espalier.serving.devices import choose_device
@@ -49,23 +51,36 @@ def command(
     from espalier.training.events import Events, Split
     from espalier.training.fit import train
     from espalier.training.ranking import Ranker
-    from espalier.training.report import page
+    from espalier.training.report import TESTED, page
     from espalier.training.settings import Settings
 
     if report and (report.suffix.lower() not in (".html", ".htm") or not report.parent.is_dir()):
         raise InvalidInput(f"--report takes an .html file in a folder that exists, not {report}")
     device = choose_device(device)
-    model = load_model(folder, device)
+    model = given = load_model(folder, device)
     trained = Settings.of(model.record) if isinstance(model, BuiltinModel) else Settings()
     tested = Split(split or trained.split or "last")
-    wanted = replace(trained, split=tested, cold=cold)
-    log, catalog = read_events(events, files), read_items(items, files) if items else None
+    if isinstance(model, BuiltinModel) and unseen:
+        raise InvalidInput(f"--unseen is for imported models, and {folder} has a record of its training")
+    if not isinstance(model, BuiltinModel) and not unseen:
+        raise InvalidInput(
+            f"{folder} is an imported model, with no record of what it was trained on; pass --unseen if that "
+            f"left out {TESTED[tested]}"
+        )
+    log, catalog = read_log(events, items, files)
+    check_known(log, model.ids, folder)
     trial = Trial.of(Events.of(log, catalog), tested, cold, sample)
 
     with Interrupts(), progress_bars() as progress:
-        if cold and isinstance(model, BuiltinModel) and wanted != trained:
-            progress.console.print(f"{folder} was not trained with --cold {cold}: training a copy that is.")
-            model = train(log, catalog, wanted, device=device, progress=progress).on(device, half=False)
+        if isinstance(model, BuiltinModel) and not trial.is_new_to(model):
+            progress.console.print(
+                f"{folder} may know the events to be tested: training a copy without them."
+            )
+            wanted = replace(trained, split=tested, cold=cold)
+            # Only content is lent, since SIDs are made from events. Its terms may be those of cold items.
+            lender = None if cold else model
+            model = train(log, catalog, wanted, device=device, progress=progress, content_of=lender)
+            model = model.on(device, half=False)
         progress.add_task("Ranking", total=None)
         ranker = exact = Ranker.of(model, trial.events, trial.eligible, device)
         if half:
@@ -75,7 +90,7 @@ def command(
                 else load_model(folder, device, half=True)
             )
             ranker = exact.with_model(halved)
-        result = evaluate(ranker, trial)
+        result = evaluate(ranker, trial) | {"copy": model is not given}
         if half:
             result["half"] = compare_rankings(ranker, exact, trial)
         if report:

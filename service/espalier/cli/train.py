@@ -1,5 +1,7 @@
 """`espalier train`."""
 
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -10,6 +12,7 @@ from espalier.cli.interrupts import Interrupts
 from espalier.errors import InvalidInput
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from rich.progress import Progress
 
     from espalier.catalog.files import FileOptions, SidMap
@@ -54,17 +57,19 @@ def command(
     device: Device = "auto",
     files: "FileOptions",
 ) -> None:
-    """Train a model on an event log. The folder always holds the best model so far."""
-    from espalier.catalog.files import read_events, read_items
+    """Train a model on an event log. A model that is in --out stays until the run has finished."""
     from espalier.catalog.files.sheet import snake_case
-    from espalier.folders import check_replaceable
+    from espalier.folders import MANIFEST, check_replaceable
     from espalier.models.folder import KIND
     from espalier.serving.devices import choose_device
     from espalier.training.events import Split
     from espalier.training.fit import train
     from espalier.training.settings import Settings
 
+    unfinished = Path(f"{out.resolve()}.unfinished")
     check_replaceable(out, KIND)
+    check_replaceable(unfinished, KIND)
+    so_far = unfinished if (out / MANIFEST).exists() else out
     device, origin = choose_device(device), _origin(sids, previous, files)
     settings = Settings(
         split=Split(split or "last") if holdout or split or cold else None,
@@ -76,21 +81,63 @@ def command(
         else tuple(filter(None, map(snake_case, text_columns.split(",")))),
         embedding_column=embedding_column and snake_case(embedding_column),
     )
-    log, catalog = read_events(events, files), read_items(items, files) if items else None
+    log, catalog = read_log(events, items, files, partial=previous is not None)
+    if origin is not None and (source := sids or previous):
+        check_known(log, origin.ids, source)
 
-    def save(model: "BuiltinModel") -> None:
+    def keep(model: "BuiltinModel") -> None:
+        with interrupts.held():
+            model.save(so_far)
+            epoch = model.record["epoch"]
+            interrupts.farewell = f"Interrupted: {so_far} holds the best model so far, from epoch {epoch}."
+
+    with (
+        Interrupts("Interrupted: there was no model to keep yet.") as interrupts,
+        progress_bars() as progress,
+    ):
+        model = train(log, catalog, settings, origin=origin, device=device, progress=progress, on_best=keep)
         with interrupts.held():
             model.save(out)
-            epoch = model.record["epoch"]
-            interrupts.farewell = f"Interrupted: {out} holds the best model so far, from epoch {epoch}."
-
-    with Interrupts("Interrupted: no epoch had ended.") as interrupts, progress_bars() as progress:
-        model = train(log, catalog, settings, origin=origin, device=device, progress=progress, on_best=save)
+            shutil.rmtree(unfinished, ignore_errors=True)
+            interrupts.farewell = f"Interrupted: {out} holds the finished model."
+    if model.record["epoch"] == 0:
+        typer.echo(f"Training did not better {previous} on validation, so its weights are kept.", err=True)
     figures = "".join(
         f", validation {name} {value:.4f}" for name, value in model.record.get("validation", {}).items()
     )
     sizes = f"{len(model.known.ids):,} items, {model.record['events']:,} events"
     typer.echo(f"Wrote {out}: {sizes}, epoch {model.record['epoch']}{figures}.")
+
+
+def read_log(
+    events: Path, items: Path | None, files: "FileOptions", *, partial: bool = False
+) -> "tuple[pa.Table, pa.Table | None]":
+    """The events, and the item table that goes with them. A `partial` one may list new items alone."""
+    from espalier.catalog.files import read_events, read_items
+    from espalier.catalog.files.matching import check_items_match
+
+    log = read_events(events, files)
+    if items is None:
+        return log, None
+    catalog = read_items(items, files)
+    check_items_match(items, files, catalog["id"], log["item"], partial=partial)
+    return log, catalog
+
+
+def check_known(log: "pa.Table", ids: "pa.Array | Sequence[str]", source: Path) -> None:
+    """Refuse events that name their items otherwise than a model or a SID file does."""
+    import pyarrow as pa
+
+    from espalier.catalog.files.matching import HARDLY_ANY, share_listed
+    from espalier.catalog.schema import shown
+
+    known = pa.array(ids)
+    if (share := share_listed(log["item"], known)) < HARDLY_ANY:
+        raise InvalidInput(
+            f"{source} knows the item of {share:.0%} of the events: its IDs are like "
+            f"{shown(known[0].as_py())}, and theirs like {shown(log['item'][0].as_py())}; "
+            "is --item-column right?"
+        )
 
 
 def progress_bars() -> "Progress":

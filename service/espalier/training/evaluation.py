@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse
 
 from espalier.arrays import Bools, Ints
@@ -18,7 +20,6 @@ from espalier.training.ranking import Ranker
 
 _BEAMS = (10, 16, 32, 64, 128, 256)
 _SWEEP_EVENTS = 3000
-_MOST_OVERLAP = 0.05  # A log can hold the same line twice, once on each side of the split.
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,14 @@ class Trial:
         training = events.only(division.training & ~eligible[events.items] if cold else division.training)
         return cls(events, split, cold, training, validation, sample(test, most), eligible)
 
+    def is_new_to(self, model: BuiltinModel) -> bool:
+        """Whether the model, and all that it was refreshed from, learned only from the training events."""
+        if self.cold:
+            cold_ids = self.events.catalog["id"].filter(self.eligible).cast(pa.large_string())
+            if pc.any(pc.is_in(cold_ids, model.ids)).as_py():
+                return False
+        return overlap.trained_within(model.record.get("sketch", []), self.training.fingerprints)
+
     def summarise(self, ranked: Ints) -> dict[str, Any]:
         wanted, users = self.events.items[self.test], self.events.firsts[self.test]
         return metrics.summarise(ranked, wanted, users, int(self.eligible.sum()))
@@ -76,7 +85,7 @@ def evaluate(ranker: Ranker, trial: Trial) -> dict[str, Any]:
         "users": len(np.unique(trial.events.firsts[trial.test])),
         "items": int(trial.eligible.sum()),
         "repeats": float(trial.events.repeats(trial.test).mean()),
-        "warnings": _warnings(ranker, trial),
+        "warnings": _warnings(ranker),
         **tables,
     }
 
@@ -113,17 +122,10 @@ def _baselines(model: Model, trial: Trial) -> dict[str, Baseline]:
     return {name: Baseline(trial.events, affinity, popular) for name, affinity in affinities.items()}
 
 
-def _warnings(ranker: Ranker, trial: Trial) -> list[str]:
-    warnings, model = [], ranker.model
-    if not isinstance(model, BuiltinModel):
-        warnings.append("this model keeps no record of its training events, so it may have seen the test")
-    else:
-        share = overlap.trained_share(model.record.get("sketch", []), trial.events.fingerprints[trial.test])
-        if share > _MOST_OVERLAP:
-            warnings.append(
-                f"the model was trained on about {share:.0%} of the events being tested, so its figures "
-                f"are too high; train it with --holdout --split {trial.split}"
-            )
+def _warnings(ranker: Ranker) -> list[str]:
+    warnings = []
+    if not isinstance(ranker.model, BuiltinModel):
+        warnings.append("this model keeps no record of its training events, so --unseen could not be checked")
     if unplaced := int((~ranker.index.placement.placed).sum()):
         warnings.append(f"the model cannot place {unplaced:,} of the items, so it never ranks them")
     return warnings

@@ -19,6 +19,7 @@ from espalier.models.builtin.model import BuiltinModel
 from espalier.models.builtin.network import Network
 from espalier.training import metrics, overlap
 from espalier.training.events import Events, divide, newest_items, sample
+from espalier.training.inheritance import carried_over, inherit_items
 from espalier.training.learner import Learner, batches
 from espalier.training.ranking import Ranker
 from espalier.training.settings import Settings, plan_batch, plan_epochs, plan_validation
@@ -39,38 +40,54 @@ def train(
     origin: SidMap | BuiltinModel | None = None,
     device: str = "cpu",
     progress: Progress | None = None,
+    content_of: BuiltinModel | None = None,
     on_best: Callable[[BuiltinModel], None] = lambda _: None,
 ) -> BuiltinModel:
-    """The best model of a run, on the CPU. `on_best` gets each that is the best so far, and last this one."""
+    """The best model of a run, on the CPU. `on_best` gets each epoch's that is the best so far.
+
+    Items that `items` does not describe have the content that `content_of` gives them, or else `origin`.
+    """
     progress = progress or Progress(disable=True)
-    earlier = origin.record if isinstance(origin, BuiltinModel) else {}
-    settings = settings.following(Settings.of(earlier))
-    if items is None and isinstance(origin, BuiltinModel):
-        items = pa.table({"id": origin.known.ids.cast(pa.string())})
+    earlier = origin if isinstance(origin, BuiltinModel) else None
+    learned = earlier.record.get("sketch", []) if earlier else []
+    if earlier:
+        settings, items = settings.following(Settings.of(earlier.record)), inherit_items(items, earlier)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
         task = progress.add_task("Making SIDs", total=None)
         everything = Events.of(events, items)
         training, cases = _hold_out(everything, settings)
-        start = begin(training, settings, origin)
+        start = begin(training, settings, origin, content_of or earlier)
+        # What the earlier model has learned would flatter it, and every epoch that remembers it.
+        cases = cases[overlap.untrained(learned, everything.fingerprints[cases])]
         validation = _Validation(start.model, everything, sample(cases, plan_validation(training)))
-        progress.remove_task(task)
-
         record = {
             "settings": asdict(settings),
             "events": len(training),
-            "sketch": overlap.sketch(training.fingerprints, earlier.get("sketch", ())),
+            "sketch": overlap.sketch(training.fingerprints, learned),
         }
+        first = validation.measured(carried_over(start.model, earlier)) if earlier else start.model
+        progress.remove_task(task)
+
+        def on_gain(model: BuiltinModel) -> None:
+            if _figure(model) >= _figure(first):
+                on_best(model)
+
         epochs = settings.epochs or plan_epochs(training, refreshing=bool(earlier))
-        best, last = _run(start, validation, epochs, settings, device, record, progress, on_best)
+        best, last = _run(start, validation, epochs, settings, device, record, progress, on_gain)
     if validation.decisive:
         task = progress.add_task("Weighing repeats and lookalikes", total=None)
         # The last epoch has the most to gain by this, so it may yet overtake the best.
-        balanced = [_balance(each, validation) for each in dict.fromkeys([best, last])]
-        best = max(balanced, key=lambda each: each.record["validation"]["ndcg@10"])
+        best = max((_balance(each, validation) for each in dict.fromkeys([best, last])), key=_figure)
         progress.remove_task(task)
-    on_best(best)
-    return best
+    if _figure(best) >= _figure(first):
+        return best
+    return _with(first, first.network, first.known, {**best.record, **first.record, "epoch": 0})
+
+
+def _figure(model: BuiltinModel) -> float:
+    """What models are chosen by. It is 0 for one that was not measured."""
+    return float(model.record.get("validation", {}).get("ndcg@10", 0))
 
 
 def _hold_out(everything: Events, settings: Settings) -> tuple[Events, Ints]:
@@ -102,6 +119,10 @@ class _Validation:
             for metric in (metrics.recall, metrics.ndcg)
         }
 
+    def measured(self, model: BuiltinModel) -> BuiltinModel:
+        """The model with its figures in its record."""
+        return _with(model, model.network, model.known, {**model.record, "validation": self.measure(model)})
+
 
 def _run(
     start: Start,
@@ -126,13 +147,15 @@ def _run(
         for batch in batches(events, best.window, plan_batch(events), rng):
             losses.append(learner.step(batch))
             progress.update(task, completed=learner.events_seen)
-        model = _with(best, *learner.export(), {**record, "epoch": epoch, "curve": curve})
-        figures = {"loss": float(np.mean(losses)), **validation.measure(model)}
+        model = validation.measured(
+            _with(best, *learner.export(), {**record, "epoch": epoch, "curve": curve})
+        )
+        figures = {"loss": float(np.mean(losses)), **model.record["validation"]}
         curve.append({"epoch": epoch, **figures})
         if not progress.disable:
             shown = "  ".join(f"{name} {value:.4f}" for name, value in figures.items())
             progress.console.print(f"epoch {epoch}/{epochs}  {shown}")
-        figure = figures["ndcg@10"] if validation.decisive else 0.0
+        figure = _figure(model) if validation.decisive else 0.0
         if figure >= best_figure:
             best, best_epoch, best_figure = model, epoch, figure
             on_best(best)
@@ -147,17 +170,15 @@ def _balance(model: BuiltinModel, validation: _Validation) -> BuiltinModel:
 
     The generator does better on the events that it has learned than on new ones, so training overrates it.
     """
-    figures = validation.measure(model)
     for kind in range(2):
         for _ in range(_MOST_DOUBLINGS):
             network = copy.deepcopy(model.network)
             network.pointer_gate.bias[kind] += math.log(2)
-            trial = _with(model, network, model.known, model.record)
-            tried = validation.measure(trial)
-            if tried["ndcg@10"] <= figures["ndcg@10"]:
+            trial = validation.measured(_with(model, network, model.known, model.record))
+            if _figure(trial) <= _figure(model):
                 break
-            model, figures = trial, tried
-    return _with(model, model.network, model.known, {**model.record, "validation": figures})
+            model = trial
+    return model
 
 
 def _with(

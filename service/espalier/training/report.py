@@ -9,8 +9,9 @@ import numpy as np
 from espalier.arrays import Ints
 from espalier.training.metrics import CUTOFFS
 
-Result = Mapping[str, Any]  # From `evaluate`.
+Result = Mapping[str, Any]  # From `evaluate`, and whether the model is a `copy`.
 
+TESTED = {"last": "each user's last event", "time": "the newest tenth of all events"}  # By split.
 _TABLES = {"seen_filtered": "Seen items filtered", "seen_kept": "Seen items not filtered"}
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 240, 56, 400, 16, 196
 _STYLE = """
@@ -29,13 +30,14 @@ svg circle { fill: #26734d }
 
 
 def summary(result: Result) -> list[str]:
-    split = "each user's last event" if result["split"] == "last" else "the newest tenth of all events"
     lines = [
-        f"Tested on {split}: {result['events']:,} events of {result['users']:,} users, "
+        f"Tested on {TESTED[result['split']]}: {result['events']:,} events of {result['users']:,} users, "
         f"ranking {result['items']:,} {'cold ' if result['cold'] else ''}items.",
         f"{result['repeats']:.1%} of them repeat an item, and {result['certified']:.1%} of answers were "
         "certified. Margins are 95% intervals.",
     ]
+    if result["copy"]:
+        lines.append("The figures are those of a copy of the model, trained without these events.")
     if half := result.get("half"):
         lines.append(
             f"Against full precision, {half['same_items']:.2%} of top-10 items are the same, "

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from espalier.arrays import Floats, Ints
 from espalier.catalog.files import SidMap
@@ -17,6 +16,7 @@ from espalier.models.builtin.model import BuiltinModel
 from espalier.models.builtin.network import Network, Shape
 from espalier.training.events import Events
 from espalier.training.features import describe_content, describe_for_sids
+from espalier.training.inheritance import columns_of, inherit_content, inherit_vectors, rows_in
 from espalier.training.settings import Settings, plan_window
 from espalier.training.sids import complete_sids, group_codes_of, make_sids
 
@@ -30,14 +30,20 @@ class Start:
     features: Floats  # float32 [items, width]: their content.
 
 
-def begin(events: Events, settings: Settings, origin: SidMap | BuiltinModel | None) -> Start:
-    """Items keep the SIDs of `origin`, and if that is a model, all that it has learned."""
+def begin(
+    events: Events, settings: Settings, origin: SidMap | BuiltinModel | None, described: BuiltinModel | None
+) -> Start:
+    """Items keep the SIDs of `origin`, and if that is a model, all that it has learned.
+
+    `described` has the content of the items that the catalog does not describe.
+    """
     catalog = events.catalog
     ids = catalog["id"].combine_chunks().cast(pa.large_string())
-    if isinstance(origin, BuiltinModel) and catalog.column_names == ["id"]:
-        content = origin.content.take(_rows(ids, origin.known.ids))
+    if described is None:
+        content = Content.fit(catalog, _source(catalog, settings, Source()))
     else:
-        content = Content.fit(catalog, _source(catalog, settings))
+        source = _source(catalog, settings, described.content.source)
+        content = inherit_content(catalog, ids, source, described)
     features = describe_content(content, catalog, settings.seed)
     sids = _sids(ids, describe_for_sids(features, events, settings.seed), origin, settings.seed)
     order = np.lexsort(sids.T[::-1])
@@ -57,19 +63,26 @@ def begin(events: Events, settings: Settings, origin: SidMap | BuiltinModel | No
     if isinstance(origin, BuiltinModel):
         sid_map = origin.sid_map
         network.load_state_dict(origin.network.state_dict())
-        _inherit_vectors(known, origin.known)
+        inherit_vectors(known, origin.known)
     return Start(BuiltinModel(network, known, content, sid_map, {}), events.with_items(order), features)
 
 
-def _source(catalog: pa.Table, settings: Settings) -> Source:
+def _source(catalog: pa.Table, settings: Settings, earlier: Source) -> Source:
+    """A column of the `earlier` source stays content though this catalog lacks it, or leaves it blank."""
     schema, embedding = Schema.of(catalog), settings.embedding_column
     textual = [name for name, kind in schema.items() if kind in (Kind.TEXT, Kind.LIST)]
+    textual += [name for name in columns_of(earlier) if name not in schema]
     for name in [*(settings.text_columns or ()), *([embedding] if embedding else [])]:
         if name not in textual:
             raise InvalidInput(f"the content column {name} must be text or a list, not {schema.kind(name)}")
     chosen = textual if settings.text_columns is None else settings.text_columns
     text_columns = [name for name in chosen if name != embedding]
-    return Source(text_columns, embedding, embedding_width(catalog, embedding) if embedding else 0)
+    if not embedding:
+        return Source(text_columns)
+    is_given = embedding in schema and catalog[embedding].null_count < len(catalog)
+    if embedding == earlier.embedding_column and not is_given:
+        return Source(text_columns, embedding, earlier.embedding_width)
+    return Source(text_columns, embedding, embedding_width(catalog, embedding))
 
 
 def _sids(ids: pa.Array, features: Floats, origin: SidMap | BuiltinModel | None, seed: int) -> Ints:
@@ -79,19 +92,5 @@ def _sids(ids: pa.Array, features: Floats, origin: SidMap | BuiltinModel | None,
         listed, codes = origin.known.ids, origin.known.sids
     else:
         listed, codes = pa.array(origin.ids, pa.large_string()), origin.codes
-    rows = _rows(ids, listed)
+    rows = rows_in(ids, listed)
     return complete_sids(np.where(rows[:, None] < 0, -1, codes[rows]), features)
-
-
-def _rows(ids: pa.Array, listed: pa.Array) -> Ints:
-    """Where each of `ids` is listed, or -1."""
-    return np.asarray(pc.index_in(ids, listed).fill_null(-1))
-
-
-def _inherit_vectors(known: KnownItems, earlier: KnownItems) -> None:
-    """An item starts as it was, and a new one as the most similar item that is not new."""
-    rows = _rows(known.ids, earlier.ids)
-    choices = np.column_stack([rows, np.where(known.similarity > 0, rows[known.lookalikes], -1)])
-    rows = choices[np.arange(len(rows)), (choices >= 0).argmax(1)]
-    found = rows >= 0
-    known.vectors[found], known.biases[found] = earlier.vectors[rows[found]], earlier.biases[rows[found]]

@@ -25,9 +25,13 @@ _DAMAGE = {
 }
 
 
+def id_role(options: FileOptions) -> Role:
+    return Role("--id-column", options.id_column, _ID_NAMES)
+
+
 def read_item_rows(path: Path, options: FileOptions) -> Column:
     """The ID column of a file's items, each once. Its sheet holds their other cells."""
-    key = Role("--id-column", options.id_column, _ID_NAMES)
+    key = id_role(options)
     sheet = read_sheet(path, options, [key])
     if sheet.headers:
         sheet = sheet.skip(blank(as_text(sheet.required(key))), "with no ID")
