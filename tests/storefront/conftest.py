@@ -1,12 +1,15 @@
+import asyncio
 import json
 import re
 import subprocess
 import sys
+import uuid
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from espalier.serving.histories import open_histories
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 from tests.support.shop import trained_shop
@@ -27,6 +30,27 @@ def blocks():
     return lambda page, language: re.findall(
         rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.MULTILINE | re.DOTALL
     )
+
+
+@pytest.fixture
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture
+def connect(run, tmp_path, monkeypatch):
+    """Opens a worker's view of this test's store. A busy machine must not pass for a stalled store."""
+    monkeypatch.setattr("espalier.serving.histories.reader.PATIENCE", 30)
+    opened, own = [], uuid.uuid4().hex
+
+    def connect(redis=None, items=200, seconds=86_400, namespace=own):
+        opened.append(open_histories(str(tmp_path), redis and redis.url, namespace, items, seconds))
+        return opened[-1]
+
+    yield connect
+    for histories in opened:
+        run(histories.close())
 
 
 @pytest.fixture(scope="session")

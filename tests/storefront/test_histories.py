@@ -1,10 +1,8 @@
 """One contract, on both stores."""
 
 import asyncio
-import sqlite3
 import time
 import uuid
-from contextlib import closing
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
@@ -12,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from espalier.errors import Damaged, InvalidInput, StoreUnavailable
-from espalier.serving.histories import HISTORY_FILE, open_histories
+from espalier.serving.histories import erasures, open_histories, records
 from espalier.serving.messages import Event
 from tests.support.redis import RedisServer
 
@@ -22,29 +20,8 @@ NOON = datetime(2020, 5, 1, 12, tzinfo=UTC)
 
 @pytest.fixture(scope="module")
 def shared_redis(tmp_path_factory):
-    with RedisServer(tmp_path_factory.mktemp("redis"), durable=False) as server:
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
         yield server
-
-
-@pytest.fixture
-def run():
-    with asyncio.Runner() as runner:
-        yield runner.run
-
-
-@pytest.fixture
-def connect(run, tmp_path, monkeypatch):
-    """Opens a worker's view of this test's store. A busy machine must not pass for a stalled store."""
-    monkeypatch.setattr("espalier.serving.histories.reader.PATIENCE", 30)
-    opened, own = [], uuid.uuid4().hex
-
-    def connect(redis=None, items=200, seconds=DAY, namespace=own):
-        opened.append(open_histories(str(tmp_path), redis and redis.url, namespace, items, seconds))
-        return opened[-1]
-
-    yield connect
-    for histories in opened:
-        run(histories.close())
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -126,14 +103,86 @@ def test_an_event_id_counts_once_for_each_user(worker, run):
     assert (run(histories.read("u")), run(histories.read("v"))) == (["A", "B"], ["A"])
 
 
-def test_erasing_leaves_other_users_and_forgets_event_ids(worker, run):
+def test_erasing_leaves_other_users(worker, run):
     histories = worker()
     run(histories.append([Event("u", "A", None, "1"), Event("v", "B")]))
     for user in ("u", "u", "never seen"):
         run(histories.erase(user))
     assert (run(worker().read("u")), run(histories.read("v"))) == ([], ["B"])
-    run(histories.append([Event("u", "C", None, "1")]))
-    assert run(histories.read("u")) == ["C"]
+
+
+def test_no_event_from_before_an_erasure_brings_the_user_back(worker, run, clock):
+    histories, soon = worker(), datetime.now(UTC) + timedelta(minutes=4)
+    old = [Event("u", "timed", at(0)), Event("u", "untimed", None, "1"), Event("u", "ahead", soon, "2")]
+    run(histories.append(old))
+    for _ in range(2):  # The second erasure finds no history, and must not forget the first.
+        run(histories.erase("u"))
+        run(worker().append([*old, Event("u", "never sent before", at(1))]))
+        assert run(histories.read("u")) == []
+    clock(1000 * DAY)
+    run(histories.append(old))
+    assert run(histories.read("u")) == []
+
+
+def test_events_from_after_an_erasure_are_kept(worker, run, clock):
+    histories, retried = worker(), Event("u", "old", None, "1")
+    run(histories.append([retried]))
+    run(histories.erase("u"))
+    new = [Event("u", "A", datetime.now(UTC)), Event("u", "B"), Event("u", "old", None, "2")]
+    run(histories.append([*new, retried, Event("u", "C", None, "1")]))
+    clock(-60)
+    run(histories.append(untimed("D")))
+    assert run(histories.read("u")) == ["A", "B", "old", "C", "D"]
+
+
+def test_a_retry_of_more_events_than_a_history_keeps_stays_erased(worker, run):
+    histories, events = worker(items=3), [Event("u", item, None, item) for item in "ABCDEF"]
+    run(histories.append(events[:5]))
+    run(histories.erase("u"))
+    run(histories.append(events))
+    assert run(histories.read("u")) == ["F"]
+
+
+@pytest.mark.parametrize("before", ["", "A"])
+def test_an_erasure_that_overtakes_an_append_wins(worker, run, monkeypatch, before):
+    histories, other, extended = worker(), worker(), records.extended
+    run(histories.append(untimed(before)))
+
+    def erase_meanwhile(*arguments):
+        monkeypatch.setattr(records, "extended", extended)
+        asyncio.run(other.erase("u"))
+        return extended(*arguments)
+
+    monkeypatch.setattr(records, "extended", erase_meanwhile)
+    run(histories.append([Event("u", "B", at(0)), Event("u", "C")]))
+    assert run(histories.read("u")) == []
+
+
+def test_an_erasure_covers_an_append_that_overtakes_it(worker, run, monkeypatch):
+    histories, other, record_of = worker(), worker(), erasures.record_of
+    events = [Event("u", "A", None, "1")]
+
+    def append_meanwhile(*arguments):
+        monkeypatch.setattr(erasures, "record_of", record_of)
+        asyncio.run(other.append(events))
+        return record_of(*arguments)
+
+    monkeypatch.setattr(erasures, "record_of", append_meanwhile)
+    run(histories.erase("u"))
+    run(histories.append(events))
+    assert run(histories.read("u")) == []
+
+
+def test_redis_erases_even_when_it_is_full_and_keeps_no_id(connect, run, tmp_path):
+    with RedisServer(tmp_path / "redis") as redis, redis.client() as client:
+        histories = connect(redis, namespace="shop")
+        run(histories.append([Event("alice", "boots", None, "1")]))
+        client.config_set("maxmemory", 1)
+        run(histories.erase("alice"))
+        (key,) = client.keys()
+        assert key == "{shop:feed}:erasure:4c460f066828290d754d840d5ad00e2b" and client.ttl(key) == -1
+        record = client.execute_command("GET", key, NEVER_DECODE=True)
+        assert b"alice" not in record and b"boots" not in record
 
 
 def test_ids_are_kept_byte_for_byte(worker, run):
@@ -236,14 +285,28 @@ def test_a_redis_that_is_down_refuses_every_call_until_it_is_back(connect, run, 
         run(histories.append(untimed("A")))
         redis.kill()
         for call in (histories.read("u"), histories.append(untimed("B")), histories.erase("u")):
-            with pytest.raises(StoreUnavailable, match="holds histories is unavailable"):
+            with pytest.raises(StoreUnavailable, match="Redis is unavailable"):
                 run(call)
+        (warning,) = histories.warnings()
+        assert "writes to histories are failing" in warning
         redis.start()
         assert run(histories.read("u")) == ["A"]
+        run(histories.append(untimed("B")))
+        assert histories.warnings() == []
+
+
+def test_a_redis_that_syncs_only_now_and_then_is_reported(connect, tmp_path):
+    with RedisServer(tmp_path / "redis") as redis, redis.client() as client:
+        histories = connect(redis)
+        histories.check()
+        assert histories.warnings() == []
+        client.config_set("appendfsync", "everysec")
+        histories.check()
+        assert "everysec" in histories.warnings()[0]
 
 
 def test_a_stalled_redis_is_waited_for_once_and_then_not_at_all(connect, shared_redis, run, monkeypatch):
-    monkeypatch.setattr("espalier.inventory.redis_log.TIMEOUT_SECONDS", 0.4)
+    monkeypatch.setattr("espalier.inventory.redis_client.TIMEOUT_SECONDS", 0.4)
     histories = connect(shared_redis)
     run(histories.append(untimed("A")))
     monkeypatch.setattr("espalier.serving.histories.reader.PATIENCE", 0.1)
@@ -271,23 +334,3 @@ def test_a_bad_url_is_refused_without_its_password(tmp_path):
     with pytest.raises(InvalidInput, match="--history-redis") as refused:
         open_histories(str(tmp_path), "http://me:secret@localhost", "shop", 200, DAY)
     assert "secret" not in str(refused.value)
-
-
-def test_an_erased_or_expired_user_is_gone_from_the_disk(connect, run, tmp_path):
-    histories = connect()
-    run(connect(seconds=0.001).append(untimed(["expired-item"], "expired-user")))
-    time.sleep(0.01)
-    for _ in range(40):
-        run(
-            histories.append([*untimed(["erased-item" * 20], "erased-user"), Event("kept-user", "kept-item")])
-        )
-    run(histories.erase("erased-user"))
-    stored = b"".join(path.read_bytes() for path in tmp_path.glob(f"{HISTORY_FILE}*"))
-    assert b"kept-item" in stored and b"erased-" not in stored and b"expired-" not in stored
-
-
-def test_a_file_from_a_later_release_is_refused(connect, tmp_path):
-    with closing(sqlite3.connect(tmp_path / HISTORY_FILE)) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(Damaged, match="history format 2"):
-        connect()

@@ -8,9 +8,9 @@ from functools import partial
 
 from espalier.catalog.values import now_micros
 from espalier.errors import Damaged, StoreUnavailable
-from espalier.serving.histories import records
+from espalier.serving.histories import erasures, records
 from espalier.serving.histories.reader import Reader
-from espalier.serving.histories.store import Store, Swap
+from espalier.serving.histories.store import Store, Stored, Swap
 from espalier.serving.messages import Event
 
 WRITE_SECONDS = 5.0
@@ -26,6 +26,17 @@ class Histories:
         self._retention = retention
         self._reader = Reader(store)
         self._writers = ThreadPoolExecutor(4, "history-writes")
+        self._risks: list[str] = []
+        self._failure: str | None = None  # Of the last write.
+
+    def check(self) -> None:
+        """Refuse a store that is known to lose acknowledged writes. It blocks, so any thread may call it."""
+        self._risks = [f"histories: {risk}" for risk in self._store.check()]
+
+    def warnings(self) -> list[str]:
+        """Why writes are failing, if they are, and the lesser risks that `check` found. It never blocks."""
+        failing = [f"writes to histories are failing: {self._failure}"] if self._failure else []
+        return [*(self._store.warnings() or failing), *self._risks]
 
     async def read(self, user_id: str, seconds: float = math.inf) -> list[str]:
         """Item IDs, oldest first. `seconds` can shorten the wait, for a request with a near deadline."""
@@ -43,7 +54,8 @@ class Histories:
             await self._write(partial(self._extend, users[start : start + _USERS_AT_ONCE], arrivals))
 
     async def erase(self, user_id: str) -> None:
-        await self._write(partial(self._store.delete, user_id))
+        """Events from before this moment are dropped from now on, whenever they arrive."""
+        await self._write(partial(self._erase, user_id))
 
     async def close(self) -> None:
         self._reader.close()
@@ -51,12 +63,27 @@ class Histories:
         await asyncio.to_thread(self._store.close)
 
     def _extend(self, users: list[str], arrivals: Mapping[str, list[records.Arrival]]) -> None:
-        while users:  # Those whose record another write changed in the meantime go round again.
-            now = now_micros()
+        first_seen: dict[str, bytes | None] = {}
+
+        def extended(user: str, old: Stored) -> Stored:
+            if first_seen.setdefault(user, old.erasure) != old.erasure:
+                return old  # These events arrived before an erasure that has overtaken them.
+            if not (newer := erasures.newer(user, arrivals[user], old.erasure, self._retention)):
+                return old
+            return Stored(records.extended(old.history, newer, self._retention, now_micros()), old.erasure)
+
+        self._change(users, extended)
+
+    def _erase(self, user_id: str) -> None:
+        self._change([user_id], lambda user, old: Stored(None, erasures.record_of(user, *old, now_micros())))
+        self._store.purge()
+
+    def _change(self, users: list[str], changed: Callable[[str, Stored], Stored]) -> None:
+        while users:  # Those whose records another write changed in the meantime go round again.
             swaps = [
                 Swap(user, old, new)
                 for user, old in zip(users, self._store.get(users), strict=True)
-                if (new := records.extended(old, arrivals[user], self._retention, now)) != old
+                if (new := changed(user, old)) != old
             ]
             users = self._store.swap(swaps, self._retention.seconds) if swaps else []
 
@@ -65,5 +92,10 @@ class Histories:
             async with asyncio.timeout(WRITE_SECONDS):
                 await asyncio.wrap_future(self._writers.submit(work))
         except TimeoutError:
-            raise StoreUnavailable(f"the store of histories gave no answer in {WRITE_SECONDS:g} s") from None
+            self._failure = f"the store of histories gave no answer in {WRITE_SECONDS:g} s"
+            raise StoreUnavailable(self._failure) from None
+        except StoreUnavailable as error:
+            self._failure = str(error)
+            raise
+        self._failure = None
         self._reader.answered()

@@ -6,7 +6,7 @@ from time import monotonic
 
 import structlog
 
-from espalier.errors import StoreUnavailable
+from espalier.errors import Damaged, StoreUnavailable
 from espalier.serving.histories.store import Store
 
 PATIENCE = 0.25  # Seconds without an answer after which the store counts as stalled.
@@ -75,12 +75,12 @@ class Reader:
     async def _read(self, users: list[str]) -> list[bytes | None]:
         """Log when reads begin to fail, and when they work again."""
         try:
-            records = await asyncio.wrap_future(self._thread.submit(self._store.get, users))
-        except StoreUnavailable as error:
+            records = await asyncio.wrap_future(self._thread.submit(self._store.histories, users))
+        except (StoreUnavailable, Damaged) as error:
             if not self._failing:
                 structlog.get_logger().warning("histories unavailable", cause=str(error))
             self._failing = True
-            raise
+            raise StoreUnavailable(str(error)) from None
         if self._failing:
             structlog.get_logger().info("histories available")
         self._failing = False

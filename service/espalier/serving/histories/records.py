@@ -4,7 +4,7 @@ import hashlib
 from bisect import insort
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -14,7 +14,9 @@ from espalier.catalog.values import SECOND, format_time, from_json
 from espalier.errors import Damaged, InvalidInput
 from espalier.serving.messages import Event
 
-FORMAT = b"\x01"  # A record is this byte, then its entries as MessagePack, oldest first.
+FORMAT = b"\x01"  # A record is this byte, then MessagePack. A history's is its entries, oldest first.
+
+Value = TypeVar("Value")
 
 
 class Retention(NamedTuple):
@@ -32,14 +34,14 @@ class Arrival(NamedTuple):
     mark: bytes | None  # A digest of its event_id.
 
 
-class _Entry(msgspec.Struct, array_like=True, gc=False):
+class Entry(msgspec.Struct, array_like=True, gc=False):
     item: str
     time: int
     mark: bytes | None
     received: int
 
 
-_decode = msgspec.msgpack.Decoder(list[_Entry]).decode
+_DECODER = msgspec.msgpack.Decoder(list[Entry])
 
 
 def by_user(events: Iterable[Event], now: int) -> dict[str, list[Arrival]]:
@@ -81,21 +83,30 @@ def extended(record: bytes | None, arrivals: Iterable[Arrival], retention: Reten
             continue
         if time is None:  # It comes last, even if another worker's clock runs ahead of this one's.
             time = max(now, entries[-1].time) if entries else now
-        insort(entries, _Entry(item, time, mark, now), key=attrgetter("time"))
+        insort(entries, Entry(item, time, mark, now), key=attrgetter("time"))
         marks.add(mark)
         if len(entries) > retention.items:
             marks.discard(entries.pop(0).mark)
-    return FORMAT + msgspec.msgpack.encode(entries)
+    return encoded(entries)
 
 
-def _kept(record: bytes | None, retention: Retention, now: int) -> list[_Entry]:
-    if record is None:
-        return []
+def entries_of(record: bytes | None) -> list[Entry]:
+    return [] if record is None else decoded(record, _DECODER)
+
+
+def encoded(value: object) -> bytes:
+    return FORMAT + msgspec.msgpack.encode(value)
+
+
+def decoded(record: bytes, decoder: "msgspec.msgpack.Decoder[Value]") -> Value:
     if not record.startswith(FORMAT):
         raise Damaged("a stored history has a format that this release does not read")
     try:
-        entries = _decode(record[1:])
+        return decoder.decode(record[1:])
     except ValueError as error:
         raise Damaged(f"a stored history is damaged, and erasing its user clears it: {error}") from None
+
+
+def _kept(record: bytes | None, retention: Retention, now: int) -> list[Entry]:
     oldest = now - retention.seconds * SECOND
-    return [entry for entry in entries if entry.received > oldest][-retention.items :]
+    return [entry for entry in entries_of(record) if entry.received > oldest][-retention.items :]

@@ -1,0 +1,185 @@
+"""The two SQLite files on the disk: what they hold, who may read them, and a disk that is full."""
+
+import os
+import random
+import resource
+import shutil
+import sqlite3
+import time
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from espalier.errors import Damaged, StoreUnavailable
+from espalier.inventory.log import START
+from espalier.inventory.sqlite_file import SqliteFile, format_of
+from espalier.inventory.sqlite_log import SqliteLog
+from espalier.inventory.store import LOG_FILE
+from espalier.serving.histories import HISTORY_FILE
+from espalier.serving.messages import Event
+from tests.support.server import Server
+from tests.support.transports import Http, ids, refusal
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
+FOREVER = 1e10
+# No file may grow past this. It leaves room for a log's lines, and none for the 32 KiB of a -shm file.
+FULL = (30_000, resource.RLIM_INFINITY)
+ROOMY = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+
+@contextmanager
+def full_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, FULL)
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, ROOMY)
+
+
+def on_disk(folder):
+    return b"".join(path.read_bytes() for path in folder.glob(f"{HISTORY_FILE}*"))
+
+
+def format_at(path):
+    with closing(sqlite3.connect(path)) as db:
+        return format_of(db)
+
+
+def test_an_erased_or_expired_history_is_gone_from_the_disk(connect, run, tmp_path):
+    histories = connect()
+    run(connect(seconds=0.001).append([Event("expired-user", "expired-item")]))
+    time.sleep(0.01)
+    for _ in range(40):
+        run(histories.append([Event("erased-user", "erased-item" * 20), Event("kept-user", "kept-item")]))
+    run(histories.erase("erased-user"))
+    stored = on_disk(tmp_path)
+    assert b"kept-item" in stored and b"erased-" not in stored and b"expired-" not in stored
+
+
+def test_no_id_outlives_the_upgrade_of_a_format_1_file(connect, run, tmp_path):
+    """Among so many rows SQLite moves some, and its secure delete misses the copies."""
+    users = [f"shopper-{number}" for number in random.Random(0).sample(range(10**6), 3000)]
+    with closing(sqlite3.connect(shutil.copy(FORMAT_1 / HISTORY_FILE, tmp_path))) as db, db:
+        db.executemany(
+            "INSERT INTO histories SELECT ?, expires, record FROM histories WHERE user = 'u1'", zip(users)
+        )
+    histories = connect(seconds=FOREVER)
+    run(histories.erase(users[0]))
+    assert b"shopper-" not in on_disk(tmp_path)
+    assert (run(histories.read(users[0])), run(histories.read(users[1]))) == ([], ["item-3", "built-in"])
+
+
+def test_an_erasure_is_not_acknowledged_while_a_reader_keeps_a_copy(connect, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("espalier.inventory.sqlite_file.BUSY_SECONDS", 0.05)
+    histories = connect()
+    run(histories.append([Event("u", "erased-item")]))
+    with closing(sqlite3.connect(tmp_path / HISTORY_FILE, isolation_level=None)) as backup:
+        backup.execute("BEGIN").execute("SELECT * FROM histories").fetchall()
+        with pytest.raises(StoreUnavailable, match="another program reads it"):
+            run(histories.erase("u"))
+    run(histories.erase("u"))
+    assert b"erased-item" not in on_disk(tmp_path)
+
+
+def test_a_format_2_file_knows_its_histories_and_erasures(connect, run, tmp_path):
+    """It has `u1` with `item-3`, and the erasure of `u2`, who had `item-4` under the event ID `e2`."""
+    shutil.copy(Path(__file__).with_name("histories-2.sqlite"), tmp_path / HISTORY_FILE)
+    histories = connect(seconds=FOREVER)
+    old = [Event("u2", "item-4", None, "e2"), Event("u2", "item-5", datetime(2020, 1, 1, tzinfo=UTC))]
+    run(histories.append([*old, Event("u2", "item-6")]))
+    assert (run(histories.read("u1")), run(histories.read("u2"))) == (["item-3"], ["item-6"])
+
+
+def test_a_file_from_a_later_release_is_refused_even_on_a_full_disk(connect, tmp_path):
+    with closing(sqlite3.connect(shutil.copy(FORMAT_1 / HISTORY_FILE, tmp_path))) as db:
+        db.execute("PRAGMA user_version = 3")
+    with full_disk(), pytest.raises(Damaged, match="history format 3"):
+        connect()
+    with pytest.raises(Damaged, match="history format 3"):
+        connect()
+
+
+@pytest.mark.parametrize("left_open", [False, True])
+def test_only_its_owner_may_read_a_history(connect, run, tmp_path, request, left_open):
+    umask = os.umask(0o022)
+    request.addfinalizer(lambda: os.umask(umask))
+    if left_open:
+        db = sqlite3.connect(shutil.copyfile(FORMAT_1 / HISTORY_FILE, tmp_path / HISTORY_FILE))
+        request.addfinalizer(db.close)
+        with db:
+            db.execute("DELETE FROM histories")
+    run(connect().append([Event("u", "A")]))
+    modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
+    assert modes == {HISTORY_FILE + suffix: 0o600 for suffix in ("", "-wal", "-shm")}
+
+
+def test_a_commit_is_synced(tmp_path):
+    with closing(SqliteFile(tmp_path / "a ?#% name", "test", [], private=True)) as file, file.writing() as db:
+        assert db.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL.
+
+
+def test_histories_are_read_on_a_full_disk_and_written_once_there_is_room(connect, run, tmp_path):
+    shutil.copy(FORMAT_1 / HISTORY_FILE, tmp_path)
+    with full_disk():
+        histories = connect(seconds=FOREVER)
+        assert "writes are failing" in histories.warnings()[0]
+        for call in (histories.append([Event("u1", "refused")]), histories.erase("u1")):
+            with pytest.raises(StoreUnavailable):
+                run(call)
+            assert run(histories.read("u1")) == ["item-3", "built-in"]
+    run(histories.append([Event("u1", "A")]))
+    assert histories.warnings() == []
+    with full_disk():
+        with pytest.raises(StoreUnavailable):
+            run(histories.append([Event("u1", "refused")]))
+        assert len(histories.warnings()) == 1
+        assert run(histories.read("u1")) == ["item-3", "built-in", "A"]
+
+
+def test_histories_open_empty_on_a_disk_that_was_full_from_the_start(connect, run):
+    with full_disk():
+        histories = connect()
+        assert run(histories.read("u")) == []
+    run(histories.append([Event("u", "A")]))
+    assert run(histories.read("u")) == ["A"]
+
+
+def test_a_format_1_feed_is_read_on_a_full_disk_and_upgraded_by_its_first_write(tmp_path):
+    path = Path(shutil.copy(FORMAT_1 / LOG_FILE, tmp_path))
+    with full_disk():
+        log = SqliteLog(path)
+        before = log.read(START)
+        with pytest.raises(StoreUnavailable):
+            log.append({"id": "refused"})
+        assert before.entries and log.read(START) == before and "writes are failing" in log.warnings()[0]
+    with closing(log):
+        position = log.append({"id": "A"})
+        assert log.read(START).entries == [*before.entries, (position, {b"id": b"A"})]
+        assert log.warnings() == []
+    assert format_at(path) == 2
+
+
+def test_a_killed_worker_restarts_on_a_full_disk_with_all_that_it_acknowledged(tmp_path):
+    def history():
+        while (page := api.call("recommend", user_id="u"))["notices"]:
+            time.sleep(0.02)
+        return page["unknown_ids"]
+
+    sell_out, event = {"id": "item-9", "available": False}, {"user_id": "u", "item_id": "seen"}
+    shutil.copytree(FORMAT_1, tmp_path / "data")
+    with Server(tmp_path) as server, closing(Http(server)) as api:
+        api.call("write_items", items=[sell_out])
+        api.call("add_events", events=[event])
+    limited = Server(tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, FULL))
+    with limited as server, closing(Http(server)) as api:
+        served = ids(api.call("recommend", k=30))
+        assert "item-8" in served and "item-9" not in served and history() == ["seen"]
+        assert "writes are failing" in api.call("get_status")["warnings"][0]
+        assert refusal(api, "write_items", items=[sell_out]).code == "store_unavailable"
+        assert refusal(api, "add_events", events=[event]).code == "store_unavailable"
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, ROOMY)
+        api.call("write_items", items=[sell_out | {"available": True}])
+        api.call("add_events", events=[event | {"item_id": "later"}])
+        assert "item-9" in ids(api.call("recommend", k=30)) and history() == ["seen", "later"]
