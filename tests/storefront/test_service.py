@@ -2,10 +2,14 @@
 
 import json
 import math
+import os
+import shutil
 import time
 import uuid
 from collections import Counter
 from contextlib import closing
+from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 from typer.testing import CliRunner
@@ -238,11 +242,36 @@ def test_a_file_with_no_times_keeps_its_order_and_its_repeats(embedded, http, us
     assert stored(http, user) == ["A", "new"]
 
 
-def test_a_push_says_when_the_files_items_are_not_the_catalogs(embedded, user, tmp_path):
+@pytest.mark.parametrize("timed", [True, False], ids=["timed", "untimed"])
+def test_a_push_does_not_bring_back_an_erased_user(server, user, tmp_path, timed):
+    def saved(name, items, when):
+        header, end = ("user,item,time", f",{when}") if timed else ("user,item", "")
+        (tmp_path / name).write_text("\n".join([header, *(f"{user},{item}{end}" for item in items)]))
+        return tmp_path / name
+
+    pushed = saved("pushed.csv", [f"i{number}" for number in range(60)], "2020-01-01")
+    waiting = saved("waiting.csv", "AB", "2020-01-02")
+    events(server, "push", pushed)
+    events(server, "erase", user)
+    with closing(Http(server, "root-secret")) as api:
+        for file in (pushed, waiting, shutil.copy(pushed, tmp_path / "copy.csv")):
+            events(server, "push", file)
+            assert stored(api, user) == []
+        later = saved("later.csv", "CD", datetime.now(UTC).isoformat())
+        os.utime(later, (0, time.time() + 86_400))  # By a file server's wrong clock.
+        events(server, "push", later)
+        assert stored(api, user) == ["C", "D"]
+
+
+def test_a_push_stops_when_the_files_items_are_not_the_catalogs(embedded, http, user, tmp_path):
     file = tmp_path / "events.csv"
-    file.write_text(f"user,item,sku\n{user},Red boots,item-1\n{user},Blue tent,item-2\n")
-    assert "'Red boots'" in events(embedded, "push", file, "--item-column", "item", key="root-secret").stderr
-    assert events(embedded, "push", file, "--item-column", "sku", key="root-secret").stderr == ""
+    file.write_text(f"user,item,sku,date\n{user},Boots,item-1,2020-01-02\n{user},Tent,item-2,2020-01-01\n")
+    push = partial(events, embedded, "push", file, "--item-column", key="root-secret")
+    with pytest.raises(InvalidInput, match=r"'Boots'.*--allow-unknown-items"):
+        push("item")
+    assert push("sku").stderr == "" and stored(http, user) == []
+    push("item", "--allow-unknown-items")
+    assert stored(http, user) == ["Tent", "Boots"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -34,6 +35,9 @@ def push(
     url: Url = DEFAULT_URL,
     key: Key = None,
     batch_size: Annotated[int, typer.Option(help="Events in one call.", min=1)] = 2000,
+    allow_unknown_items: Annotated[
+        bool, typer.Option("--allow-unknown-items", help="Push even if the catalog lacks most of the items.")
+    ] = False,
     files: "FileOptions",
 ) -> None:
     """Add a file's events to users' stored histories. Pushing it again adds nothing."""
@@ -46,8 +50,10 @@ def push(
         client.add_events([])  # A wrong address or key shows before a long file is read.
         table = read_events(file, files)
         _check(table, file)
-        _warn_of_unknown_items(client, table)
-        events, sent = _events(table), 0
+        if not allow_unknown_items:
+            _check_items(client, table, file)
+        saved = min(datetime.fromtimestamp(file.stat().st_mtime, UTC), datetime.now(UTC))
+        events, sent = _events(table, saved), 0
         while batch := list(islice(events, batch_size)):
             try:
                 client.add_events(batch)
@@ -64,7 +70,7 @@ def push(
 def erase(
     user: Annotated[str, typer.Argument(help="A user ID.")], url: Url = DEFAULT_URL, key: Key = None
 ) -> None:
-    """Erase a user's stored history."""
+    """Erase a user's stored history. Their earlier events are dropped if they are sent again."""
     from espalier.api.client import Client
 
     if not user:
@@ -94,29 +100,35 @@ def _check(table: "pa.Table", file: Path) -> None:
             raise error.at(str(file)) from None
 
 
-def _warn_of_unknown_items(client: "Client", table: "pa.Table") -> None:
-    """The service stores any item ID, so a wrong column would otherwise pass in silence."""
+def _check_items(client: "Client", table: "pa.Table", file: Path) -> None:
+    """The service stores any item ID, so a wrong column would push real events out of every history."""
+    import pyarrow.compute as pc
+
     from espalier.catalog.schema import shown
     from espalier.serving.messages import RecommendRequest
 
-    sample = table["item"][-_SAMPLE:].unique().to_pylist()
+    newest = table[-_SAMPLE:]
+    if "time" in table.column_names:
+        newest = table.take(pc.top_k_unstable(table["time"], _SAMPLE))
+    sample = newest["item"].unique().to_pylist()
     try:
         unknown = client.recommend(RecommendRequest(k=1, candidates=sample)).unknown_ids
-    except EspalierError:  # Pushing needs neither the scope `query` nor a catalog.
+    except EspalierError as error:  # Pushing needs neither the scope `query` nor a catalog.
+        typer.echo(f"The file's items were not checked against the catalog: {error}", err=True)
         return
     if 2 * len(unknown) > len(sample):
-        typer.echo(
-            f"warning: the catalog lacks {len(unknown):,} of the last {len(sample):,} items in the file, "
-            f"such as {shown(unknown[0])}; is --item-column right?",
-            err=True,
+        raise InvalidInput(
+            f"{file}: the catalog lacks {len(unknown):,} of the newest {len(sample):,} items, such as "
+            f"{shown(unknown[0])}; name the right --item-column, or pass --allow-unknown-items"
         )
 
 
-def _events(table: "pa.Table") -> Iterator["Event"]:
+def _events(table: "pa.Table", saved: datetime) -> Iterator["Event"]:
     """By user, so that each history is written once, and with IDs by which a second push is recognised.
 
     A timed event is known by its item and time, so exports may overlap. With no times, only the same
-    events in the same order can be told to be a repeat.
+    events in the same order can be told to be a repeat, and they take the time when the file was `saved`,
+    since they are no newer than that.
     """
     from espalier.serving.messages import Event
 
@@ -130,7 +142,7 @@ def _events(table: "pa.Table") -> Iterator["Event"]:
             name = f"{row['time'].isoformat() if timed else source} {row['item']}"
             seen[name] += 1
             id = hashlib.blake2s(f"{seen[name]} {name}".encode(), digest_size=12).hexdigest()
-            yield Event(row["user"], row["item"], row.get("time"), id)
+            yield Event(row["user"], row["item"], row.get("time", saved), id)
 
 
 def _digest(table: "pa.Table") -> str:
