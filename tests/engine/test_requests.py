@@ -13,7 +13,7 @@ from espalier.engine.index import Index, build_index
 from espalier.engine.recommend import recommend
 from espalier.engine.requests import Cap, Request, Slot
 from espalier.engine.snapshot import Snapshot
-from espalier.errors import Damaged, InvalidFilter
+from espalier.errors import Damaged, InvalidFilter, InvalidInput
 from tests.engine.catalogs import TableModel, snapshot_of
 from tests.search.behaviour import letters_model
 from tests.support.tables import TableDecoder
