@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -27,7 +28,8 @@ def test_an_interrupted_load_test_puts_the_catalog_back(server, interrupt):
 
     before = catalog()
     command = [program("locust"), "--locustfile=loadtest/locustfile.py", f"--targets={server.url}", *FLAGS]
-    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL) as locust:
+    heed = partial(signal.signal, interrupt, signal.SIG_DFL)  # A shell's background job ignores SIGINT.
+    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, preexec_fn=heed) as locust:
         try:
             wait_until(lambda: sum(before.get(id) != now for id, now in catalog().items()) >= 20, "churn")
             locust.send_signal(interrupt)
