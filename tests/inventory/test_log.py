@@ -135,23 +135,13 @@ def test_an_epoch_begins_once_and_after_all_that_a_reader_saw(log):
     assert log.append(NOTE) > head.epoch
 
 
-def test_namespaces_share_no_key_and_each_has_one_cluster_slot(on_redis):
+def test_namespaces_share_no_key(on_redis):
     log = on_redis.store().log
     log.acquire("a", 600)
     log.publish("a", "", "store", ONE, NOTE)
     feed = on_redis.feed
     assert set(on_redis.client.keys(f"*{feed}*")) == {feed, f"{{{feed}}}:state", f"{{{feed}}}:lease"}
     assert on_redis.store(namespace="another").log.head().added == 0
-
-
-def test_a_redis_that_can_lose_entries_is_named(own_redis):
-    log = own_redis.store().log
-    assert log.warnings() == []
-    own_redis.client.config_set("appendfsync", "everysec")
-    own_redis.client.config_set("maxmemory-policy", "allkeys-lru")
-    assert ["everysec" in log.warnings()[0], "allkeys-lru" in log.warnings()[1]] == [True, True]
-    own_redis.client.config_set("appendonly", "no")
-    assert "appendonly off" in log.warnings()[0]
 
 
 def test_a_file_that_is_no_log_of_ours_is_refused(tmp_path):

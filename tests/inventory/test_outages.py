@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from espalier.errors import InvalidInput, StoreUnavailable
-from espalier.inventory import redis_log
+from espalier.inventory import redis_url
 from espalier.inventory.settings import BuildPolicy
 from tests.inventory.workers import ALL, Site, eventually, hide, new_item
 
@@ -45,7 +45,7 @@ def test_a_worker_serves_through_a_killed_redis_and_loses_nothing(own_redis):
 
 def test_a_stalled_link_raises_the_lag_and_is_caught_up_with(own_redis, monkeypatch):
     worker = own_redis.worker()
-    monkeypatch.setattr(redis_log, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(redis_url, "TIMEOUT_SECONDS", 0.2)
     impatient = own_redis.store().log
     monkeypatch.undo()
     with own_redis.redis.stalled():

@@ -19,6 +19,9 @@ def command(
     namespace: Annotated[
         str, flag("namespace", "The prefix of this store's Redis keys.", STORE)
     ] = "espalier",
+    allow_volatile_redis: Annotated[
+        bool, flag("allow-volatile-redis", "Accept a Redis that can lose acknowledged writes.", STORE)
+    ] = False,
     lease: Annotated[
         float, flag("lease", "Seconds for which a dead builder holds up the others.", STORE, min=0.1)
     ] = BuildPolicy.lease,
@@ -61,7 +64,9 @@ def command(
     policy = BuildPolicy(
         debounce, max_delay, checkpoint_changes, checkpoint_age, lease, keep_versions, keep_hours=keep_hours
     )
-    store = Store(Settings(data_dir, redis, namespace, build=policy))
+    store = Store(
+        Settings(data_dir, redis, namespace, allow_volatile_redis=allow_volatile_redis, build=policy)
+    )
     with closing(store.log):
         with suppress(StoreUnavailable):  # That passes, and the loop waits for it. A wrong store does not.
             store.reconcile()

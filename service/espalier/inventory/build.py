@@ -99,6 +99,10 @@ def _publish(store: Store, holder: str, parent: str, version: Version, index: In
     try:
         with store.folder.writing(version) as draft:
             index.save(draft)
+        # A version that held entries which a failover lost would hide those that took their place.
+        store.log.confirm()
+        if version.cursor.is_lost(store.log.read(version.cursor.position, 1)):
+            raise Fenced("the log has lost entries that the version holds")
         # A lease that merely lapsed can be taken again, since `publish` also checks the parent.
         if not store.log.acquire(holder, store.settings.build.lease):
             raise Fenced("another builder has taken the lease")

@@ -44,6 +44,10 @@ class Cursor:
             return head.deleted < self.position
         return self.count is not None and head.removed < self.count
 
+    def is_lost(self, page: Page) -> bool:
+        """Whether the log has lost this reader's last entry, other than by a trim, marked or not."""
+        return self.is_past_the_end(page) or (not page.anchored and page.head.epoch > self.position)
+
     def is_cut_off(self, head: Head) -> bool:
         """Whether some entry that follows this cursor is gone, given that its count is known."""
         trimmed = self.count is not None and head.removed > self.count

@@ -103,9 +103,13 @@ class Log(ABC):
     def begin_epoch(self, seen: Position, after: Position, fields: Mapping[str, str]) -> None:
         """If the epoch is still `seen`, begin a new one by logging `fields` at a position past `after`."""
 
+    def confirm(self) -> None:
+        """Return only if a failover would keep every entry that can be read now."""
+        return
+
     @abstractmethod
     def warnings(self) -> list[str]:
-        """The ways in which this store, as it is set up, can lose an acknowledged entry."""
+        """The ways in which this store can lose an acknowledged entry. Raises InvalidInput if it is unfit."""
 
     @abstractmethod
     def close(self) -> None: ...

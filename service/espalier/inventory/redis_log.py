@@ -5,7 +5,8 @@ from itertools import chain
 from typing import Any
 
 from espalier.inventory.log import PAGE_BYTES, PAGE_ENTRIES, Entry, Head, Log, Page, Position
-from espalier.inventory.redis_client import TIMEOUT_SECONDS, RedisClient
+from espalier.inventory.redis_client import RedisClient
+from espalier.inventory.redis_url import TIMEOUT_SECONDS
 
 # Every script gets the same keys. Redis does not undo a failed script, so each one
 # does first the write that can be refused.
@@ -105,13 +106,17 @@ class RedisLog(Log):
         self._run(_RELEASE, holder)
 
     def publish(self, holder: str, parent: str, store_id: str, name: str, fields: Mapping[str, str]) -> bool:
-        return bool(self._run(_PUBLISH, holder, parent, store_id, name, *chain(*fields.items())))
+        command = self._script(_PUBLISH, holder, parent, store_id, name, *chain(*fields.items()))
+        return bool(self._client.write(*command))
 
     def restore(self, store_id: str, name: str) -> None:
         self._run(_RESTORE, store_id, name)
 
     def begin_epoch(self, seen: Position, after: Position, fields: Mapping[str, str]) -> None:
         self._run(_BEGIN_EPOCH, str(seen), after.millis + 1, *chain(*fields.items()))
+
+    def confirm(self) -> None:
+        self._client.write("XLEN", self._feed)
 
     def warnings(self) -> list[str]:
         return self._client.check()
@@ -120,8 +125,11 @@ class RedisLog(Log):
         self._client.close()
 
     def _run(self, script: str, *arguments: str | int) -> Any:
+        return self._client.call(*self._script(script, *arguments))
+
+    def _script(self, script: str, *arguments: str | int) -> tuple[str | int, ...]:
         # EVAL, not EVALSHA: Redis caches the script all the same, and a restart needs no special case.
-        return self._client.call("EVAL", _KEYS + script, len(self._keys), *self._keys, *arguments)
+        return ("EVAL", _KEYS + script, len(self._keys), *self._keys, *arguments)
 
 
 def _position(id: bytes) -> Position:

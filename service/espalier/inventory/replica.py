@@ -1,7 +1,8 @@
 """A version plus the changes since. A worker serves that, and a builder makes the next version of it."""
 
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -13,10 +14,12 @@ from espalier.engine.index import Index
 from espalier.errors import Damaged
 from espalier.inventory.cursor import Cursor
 from espalier.inventory.entries import EPOCH, Update, parse_page
-from espalier.inventory.log import PAGE_ENTRIES
+from espalier.inventory.log import PAGE_ENTRIES, START, Entry, Position
 from espalier.inventory.store import Store
 from espalier.inventory.versions import Version
 from espalier.models.base import Model
+
+TRAIL_ENTRIES = 10_000  # How far back a reader can find the place where a failover cut the log.
 
 logger = structlog.get_logger()
 
@@ -29,6 +32,10 @@ class Reader:
     items: ItemTable
     cursor: Cursor
     active: str = ""  # The newest version that this reader has seen active.
+    trail: deque[Position] = field(default_factory=deque)  # Where it began, then its latest entries.
+
+    def __post_init__(self) -> None:
+        self.trail = deque(self.trail or [self.cursor.position], TRAIL_ENTRIES)
 
     def read(self, most: int = PAGE_ENTRIES) -> Update:
         """The next page of the log. If the log has lost its pointer or its end, that is mended first."""
@@ -42,6 +49,8 @@ class Reader:
                 log.begin_epoch(page.head.epoch, cursor.position, EPOCH)
             else:
                 self.active = page.head.active
+                if cursor.is_lost(page) and START < page.head.first < cursor.position:
+                    page = replace(page, entries=self._passed_over() + page.entries)
                 return parse_page(page, cursor, schema)
 
     def apply(self, update: Update) -> None:
@@ -52,6 +61,7 @@ class Reader:
                 # Every parsed change has its own time.
                 update.superseded += apply_changes(self.items, changes, 0, sid_map).dropped
         self.cursor = update.cursor
+        self.trail.extend(entry.position for entry in update.page.entries)
 
     def catch_up(self, each: Callable[[Update], None] = lambda _: None) -> Update:
         """Apply the log to its end, and return the last page."""
@@ -63,7 +73,19 @@ class Reader:
                 return update
 
     def copy(self) -> Self:
-        return type(self)(self.store, self.items.take(np.arange(len(self.items))), self.cursor, self.active)
+        return replace(self, items=self.items.take(np.arange(len(self.items))))
+
+    def _passed_over(self) -> list[Entry]:
+        """What a new primary has logged at positions that this reader had passed on the old one.
+
+        They come back as if logged at the cursor, so that they win over the entries that were lost.
+        """
+        end, seen, after = self.cursor.position, set(self.trail), self.trail[0]
+        found: list[Entry] = []
+        while after < end and (entries := self.store.log.read(after).entries):
+            found += [Entry(end, fields) for at, fields in entries if at < end and at not in seen]
+            after = entries[-1].position
+        return found
 
 
 @dataclass

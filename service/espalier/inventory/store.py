@@ -40,6 +40,8 @@ class Store:
         It is empty only if both are. A log that has lost its pointer gets it back from the folder,
         or from `known`, a version that the caller has seen active.
         """
+        if not self.id:
+            self.log.warnings()  # Refuses an unfit log before anything is written to it or to the folder.
         published = self.folder.published()  # Before the log, so that the pointer is never the older one.
         head = self.log.head()
         newest = max([known, *published])
@@ -88,9 +90,8 @@ class Store:
 
 def _open_log(settings: Settings, folder: VersionFolder) -> Log:
     if settings.redis is not None:
-        return RedisLog(
-            RedisClient(settings.redis, "--redis", settings.allow_volatile_redis), settings.namespace
-        )
+        client = RedisClient(settings.redis, "--redis", settings.allow_volatile_redis, settings.namespace)
+        return RedisLog(client, settings.namespace)
     if folder.local is None:
         raise InvalidInput(f"{folder.location} is not a local folder, so it needs --redis")
     return SqliteLog(folder.local / LOG_FILE)

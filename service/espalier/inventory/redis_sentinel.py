@@ -1,0 +1,56 @@
+"""Which server is the primary, as a set of Sentinels has it."""
+
+from typing import Any
+
+import redis
+from redis.sentinel import MasterNotFoundError, Sentinel
+
+State = dict[str, Any]
+
+
+class Sentinels(Sentinel):
+    """Believes the newest configuration among all that answer.
+
+    redis-py believes the first to answer, which in a partition can be one that missed the failover.
+    """
+
+    def __init__(self, addresses: list[tuple[str, int]], service: str, options: dict[str, Any]) -> None:
+        super().__init__(addresses, sentinel_kwargs=options)
+        self.service = service
+        self._answered: list[redis.Redis] = []
+        self._replicas = 0
+
+    def discover_master(self, service_name: str) -> tuple[str, int]:
+        states, errors = self._ask(self.sentinels)
+        self._answered = list(states)
+        for state in _newest(list(states.values())):
+            self._replicas = state["num-slaves"]
+            if not state["is_sdown"]:
+                return state["ip"], state["port"]
+        cause = "it is down" if states else errors[0]
+        raise MasterNotFoundError(f"no Sentinel names a primary for {service_name!r}: {cause}")
+
+    def is_replacing(self, address: tuple[str, int]) -> bool:
+        """Whether a replica may have been promoted while another still confirms this primary's writes."""
+        if self._replicas < 2:
+            return False
+        states, _ = self._ask(self._answered)  # One that is silent would hold up every write.
+        return any(
+            (state["ip"], state["port"]) != address or "failover_in_progress" in state["flags"]
+            for state in _newest(list(states.values()))
+        )
+
+    def _ask(self, sentinels: list[redis.Redis]) -> tuple[dict[redis.Redis, State], list[str]]:
+        states: dict[redis.Redis, Any] = {}
+        errors = []
+        for sentinel in sentinels:
+            try:
+                states[sentinel] = sentinel.sentinel_master(self.service)
+            except redis.RedisError as error:
+                errors.append(str(error))
+        return states, errors
+
+
+def _newest(states: list[State]) -> list[State]:
+    epoch = max((int(state["config-epoch"]) for state in states), default=0)
+    return [state for state in states if int(state["config-epoch"]) == epoch]

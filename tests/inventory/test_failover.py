@@ -1,0 +1,213 @@
+"""A primary and its replicas: what is acknowledged, and what workers do when the primary changes."""
+
+import socket
+import threading
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+import pytest
+
+from espalier.errors import StoreUnavailable
+from espalier.inventory import redis_client
+from espalier.inventory.lease import Fenced
+from espalier.inventory.redis_client import RedisClient
+from espalier.inventory.versions import VersionFolder
+from tests.inventory.test_crashes import Shopkeeper
+from tests.inventory.workers import ALL, Site, eventually, hide
+from tests.support.redis import RedisServer, SentinelServer, free_port
+
+USUAL_ACL = "ACL SETUSER shop on >secret ~* +@all -@dangerous"
+
+
+class Address(ExitStack):
+    """Like a name in DNS: new connections go to `server`, and those that are open stay where they are."""
+
+    def __init__(self, server):
+        super().__init__()
+        self.server = server
+        self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.callback(self._listener.shutdown, socket.SHUT_RDWR)
+        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}/0"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._join, args=self._listener.accept()[:1], daemon=True).start()
+
+    def _join(self, near):
+        with suppress(OSError), near, socket.create_connection(("127.0.0.1", self.server.port)) as far:
+            threading.Thread(target=self._copy, args=(far, near), daemon=True).start()
+            self._copy(near, far)
+
+    def _copy(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.fixture
+def pair(tmp_path):
+    with (
+        RedisServer(tmp_path / "old", durable=False) as old,
+        RedisServer(tmp_path / "new", durable=False) as new,
+    ):
+        new.follow(old)
+        yield old, new
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(redis_client, "CONFIRM_MILLIS", 300)
+
+
+def run(server, command):
+    with server.client() as client:
+        return client.execute_command(*command.split())
+
+
+def connect(url):
+    return closing(RedisClient(url, "--redis", False, "shop"))
+
+
+def acknowledged(write):
+    def attempt():
+        with suppress(StoreUnavailable):
+            return write()
+
+    return eventually(attempt)
+
+
+@contextmanager
+def watched(folder, primary, replicas=1):
+    """A Sentinel, and a URL that names a dead one before it."""
+    with SentinelServer(folder / "sentinel", primary, replicas) as sentinel:
+        yield sentinel, f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}/shop/0"
+
+
+@pytest.mark.parametrize("login", ["", "shop:secret@"])
+def test_only_what_a_replica_has_is_acknowledged_and_a_promoted_one_works_alone(pair, impatient, login):
+    old, new = pair
+    for server in pair:
+        run(server, USUAL_ACL)
+    url = old.url.replace("//", f"//{login}")
+    with connect(url) as client:
+        acknowledged(lambda: client.write("SET", "key", 1))
+        with new.stalled():
+            for _ in range(2):  # The second changes nothing, and is no safer than the first.
+                with pytest.raises(StoreUnavailable, match="no replica"):
+                    client.write("DEL", "key")
+        acknowledged(lambda: client.write("SET", "key", 2))
+    new.promote()
+    old.kill()
+    old.start()
+    run(old, USUAL_ACL)
+    with connect(url) as client:  # Neither this client nor this process of Redis has seen a replica.
+        with pytest.raises(StoreUnavailable, match=r"delete the key \{shop:feed\}:replicated"):
+            client.write("SET", "key", 3)
+        run(old, "DEL {shop:feed}:replicated")
+        assert client.write("SET", "key", 3)
+    old.kill()
+    with connect(new.url.replace("//", f"//{login}")) as client:
+        assert client.write("INCR", "key") == 3
+
+
+def test_a_replica_that_joins_a_marked_primary_can_be_promoted_with_no_write_between(pair, tmp_path):
+    old, _ = pair
+    with connect(old.url) as client, RedisServer(tmp_path / "late", durable=False) as late:
+        client.write("SET", "key", 1)
+        late.follow(old)
+        eventually(lambda: not run(late, "EXISTS {shop:feed}:replicated"))
+        late.promote()
+        with connect(late.url) as promoted:
+            assert promoted.write("INCR", "key") == 2
+
+
+def test_a_worker_leaves_a_primary_that_became_a_replica_and_is_unwell_until_it_can(pair, tmp_path):
+    old, new = pair
+    with Address(old) as address, Site(tmp_path, old) as site:
+        worker = site.worker(redis=address.url)
+        worker.change(hide("A"))
+        new.promote()
+        old.follow(new)
+        eventually(lambda: any("replica" in warning for warning in worker.status().warnings))
+        eventually(lambda: worker.status().feed_lag_seconds > 1)
+        assert not worker.status().feed_connected
+        with pytest.raises(StoreUnavailable, match="replica"):
+            site.store().reconcile()
+        address.server = new
+        worker.change(hide("B"))
+        assert worker.served() == set("CDEF") and not worker.status().feed_gap
+
+
+def test_a_worker_that_applied_a_lost_entry_passes_over_none_that_was_acknowledged(pair, tmp_path, impatient):
+    old, new = pair
+    with Address(old) as address, Site(tmp_path, old) as site:
+        worker = site.worker(redis=address.url)
+        acknowledged(lambda: worker.write([hide("A")]))
+        new.promote()
+        ahead = f"{run(old, 'TIME')[0] + 60}000-0"  # The old primary's clock.
+        worker.reach(site.client.xadd(site.feed, {"id": "B", "available": "true", "price": 7}, ahead))
+        other = site.worker(redis=new.url)
+        other.change(hide("B"), hide("C"))
+        address.server = new
+        old.kill()
+        eventually(lambda: worker.served() == set("DEF"))
+        late = site.worker(redis=new.url)
+        eventually(
+            lambda: worker.snapshot.version > 1 and worker.catalog() == other.catalog() == late.catalog()
+        )
+        assert worker.served() == other.served() == set("DEF") and worker.status().feed_gap
+
+
+@pytest.mark.parametrize("refusal", [StoreUnavailable, Fenced])
+def test_no_version_holds_an_entry_that_a_failover_loses(pair, tmp_path, impatient, monkeypatch, refusal):
+    old, new = pair
+    with Address(old) as address, Site(tmp_path, old) as site:
+        site.worker().close()
+        site.settings = site.store(redis=address.url).settings
+        new.promote()
+        site.xadd(id="A", price=7)
+        if refusal is Fenced:  # The builder reads from the old primary, and would publish on the new one.
+            next_name = VersionFolder.next_name
+
+            def fail_over(*arguments):
+                address.server = new
+                old.follow(new)
+                run(old, "CLIENT KILL TYPE normal")
+                return next_name(*arguments)
+
+            monkeypatch.setattr(VersionFolder, "next_name", fail_over)
+        with pytest.raises(refusal, match=r"no replica|lost entries"):
+            site.builder().step()
+        assert len(site.versions().names()) == 1
+
+
+def test_sentinel_fails_over_under_writes_and_nothing_acknowledged_is_lost(pair, tmp_path):
+    old, new = pair
+    with watched(tmp_path, old) as (sentinel, url), Site(tmp_path, old) as site:
+        worker = site.worker(redis=url)
+        with Shopkeeper(worker.write) as shopkeeper:
+            shopkeeper.adds(20)
+            old.kill()
+            eventually(lambda: sentinel.primary_port() == new.port)
+            shopkeeper.adds(20)
+        worker.change(hide("A"))
+        assert shopkeeper.refused and not shopkeeper.lost_in(worker)
+        assert not shopkeeper.lost_in(site.worker(redis=url)) and worker.served() >= ALL - {"A"}
+
+
+def test_a_planned_failover_loses_nothing_although_a_second_replica_still_confirms(pair, tmp_path):
+    old, _ = pair
+    with RedisServer(tmp_path / "third", durable=False) as third:
+        third.follow(old)
+        with watched(tmp_path, old, 2) as (sentinel, url), connect(url) as client, connect(url) as idle:
+            idle.call("PING")
+            with Shopkeeper(lambda items: client.write("SADD", "ids", items[0]["id"])) as shopkeeper:
+                shopkeeper.adds(20)
+                run(sentinel, "SENTINEL FAILOVER shop")
+                eventually(lambda: sentinel.primary_port() != old.port)
+                shopkeeper.adds(20)
+            eventually(lambda: idle.call("INFO", "server")["tcp_port"] != old.port)
+            assert {id.decode() for id in idle.call("SMEMBERS", "ids")} >= shopkeeper.acknowledged.keys()
