@@ -116,7 +116,7 @@ def test_user_0_is_a_user_only_as_one_among_its_like(save, rows_of_zero, items):
 )
 def test_times_order_events_whatever_their_name_and_unit(save, header, times):
     rows = [f"{time},u,{item},1990-05-17,45000" for item, time in zip("BCA", times, strict=True)]
-    path = save("\n".join([f"{header},user,item,Birth date,zip", *rows]))
+    path = save("\n".join([f"{header},user,item,Birth date,zip", *rows, ",Total,,,"]))
     assert history(path) == "ABC"
     assert {time.year for time in read_events(path)["time"].to_pylist()} == {2024}
     assert history(path, time_column="") == "BCA"

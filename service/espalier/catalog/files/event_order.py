@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from espalier.catalog.files.cells import MISSING, as_text, trimmed
 from espalier.catalog.files.kinds import TIME_NAME
-from espalier.catalog.files.sheet import Column, Role, Sheet, flags, listed, matches
+from espalier.catalog.files.sheet import Column, Role, Sheet, blank, flags, listed, matches
 from espalier.catalog.files.times import looks_like_count_of_time, looks_like_time, looks_like_time_of_day
 from espalier.catalog.schema import shown
 
@@ -39,18 +39,19 @@ _LEAST_FALLING = 0.9  # Of the steps within users' rows, in a file that runs new
 _LEAST_ORDER_STEPS = 5  # Order numbers may be random, and fewer steps could all fall by chance.
 
 
-def unusual_time_column(user: Column, item: Column) -> Column | None:
+def unusual_time_column(sheet: Sheet, user: Role, item: Role) -> Column | None:
     """The column that holds the events' times, told by its cells. Any doubt is for the user to settle."""
-    sheet = user.sheet
+    who, what = sheet.required(user), sheet.required(item)
+    filled = sheet.keep(~blank(as_text(who)) & ~blank(as_text(what)))  # Not totals, nor a row of units.
     others = (
-        sheet.column(name) for name in sheet.cells.column_names if name not in (user.header, item.header)
+        filled.column(name) for name in sheet.cells.column_names if name not in (who.header, what.header)
     )
     timely = [column for column in others if _may_be_time(column)]
     if not timely:
         return None
-    if len(timely) == 1 and _is_plainly_time(timely[0], item):
+    if len(timely) == 1 and _is_plainly_time(timely[0], filled.required(item)):
         timely[0].notice("taken for the time of each event")
-        return timely[0]
+        return sheet.column(timely[0].header)
     raise sheet.error(
         f"the time of each event may be in {listed((shown(column.header) for column in timely), 5)}; pass "
         f"--time-column {shlex.quote(timely[0].header)} or the like, or --time-column '' if the rows run "

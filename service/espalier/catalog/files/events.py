@@ -50,7 +50,7 @@ def read_events(path: Path, options: FileOptions = DEFAULTS) -> pa.Table:
         raise sheet.error(f"column {shown(*known)} cannot be both the user and the item")
     timing = sheet.optional(time)
     if timing is None and options.time_column is None:
-        timing = unusual_time_column(sheet.required(user), sheet.required(item))
+        timing = unusual_time_column(sheet, user, item)
     if timing is not None:
         sheet = with_days(timing)
         known[timing.header] = Kind.TIME
