@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from espalier.catalog.files import read_items
+from espalier import Recommender
+from espalier.catalog.files import FileOptions, read_items
 from espalier.cli.default_store import default_store
 from espalier.errors import Conflict, InvalidInput
 from espalier.inventory.push import differences, saved_at
@@ -56,6 +57,14 @@ def test_an_edit_loses_to_what_changed_live_after_it(serve):
     worker.change(hide("A"))
     worker.change({"id": "B", "price": 8})
     assert serve().served() == ALL - {"A"} and serve.worker.catalog()["B"]["price"] == 8
+
+
+def test_a_file_that_has_the_models_ids_in_another_column_seeds_nothing(serve):
+    with pytest.raises(InvalidInput, match="pass --id-column SKU"):
+        serve("ID,SKU\n" + "".join(f"{number},{id}\n" for number, id in enumerate(sorted(ALL))))
+    with pytest.raises(InvalidInput, match="pass --id-column SKU"):
+        Recommender(serve.model, serve.items)
+    assert serve.site.worker(items=serve.items, files=FileOptions(id_column="SKU")).served() == ALL
 
 
 def test_a_file_that_was_cut_short_changes_nothing(serve):

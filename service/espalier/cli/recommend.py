@@ -33,13 +33,12 @@ def command(
     import msgspec
 
     from espalier.api.problems import problem_of
-    from espalier.catalog.files import read_items
     from espalier.serving.local import Recommender
     from espalier.serving.messages import Refusal
 
     refused = 0
     with requests.open(encoding="utf-8-sig") as file, Interrupts():
-        recommender = Recommender(model, read_items(items, files), device=device)
+        recommender = Recommender(model, items, device=device, files=files)
         try:
             for number, answer in _answers(recommender, enumerate(file, 1)):
                 if isinstance(answer, Exception):

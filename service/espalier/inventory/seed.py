@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from espalier.catalog.files import read_items
+from espalier.catalog.files.matching import check_model_matches
 from espalier.catalog.table import ItemTable
 from espalier.engine.index import Index
 from espalier.errors import InvalidInput
@@ -34,6 +35,7 @@ def seed(store: Store, observe: Observer) -> None:
         table = read_items(settings.items, settings.files, silence=None)
         name = store.folder.add_model(settings.model)
         model = store.model(name)
+        check_model_matches(settings.items, settings.files, table["id"], model.ids)
         seen.model.note(settings.model, name)
         seen.write(store.folder, table)
         # Entries that came before the seed apply on top of it. Adding one of our own gives

@@ -9,6 +9,8 @@ import msgspec
 import pyarrow as pa
 
 from espalier.catalog.files import read_items
+from espalier.catalog.files.matching import check_model_matches
+from espalier.catalog.files.options import DEFAULTS, FileOptions
 from espalier.catalog.table import ItemTable
 from espalier.engine.explain import explain
 from espalier.engine.index import build_index
@@ -37,10 +39,14 @@ class Recommender:
         *,
         device: str = "cpu",
         limits: Limits | None = None,
+        files: FileOptions = DEFAULTS,
     ) -> None:
         device = choose_device(device)
         loaded = load_model(Path(model), device)
-        table = items if isinstance(items, pa.Table) else read_items(Path(items))
+        table: pa.Table = items
+        if not isinstance(items, pa.Table):
+            table = read_items(Path(items), files)
+            check_model_matches(Path(items), files, table["id"], loaded.ids)
         self._snapshot = Snapshot(loaded, build_index(loaded, ItemTable.from_arrow(table)), device=device)
         self._limits = limits or Limits()
         self._lock = threading.Lock()

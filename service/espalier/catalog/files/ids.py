@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.arrays import Bools
-from espalier.catalog.files.cells import as_text
+from espalier.catalog.files.cells import as_text, unwrapped
 from espalier.catalog.files.numbers import looks_like_number
 from espalier.catalog.files.options import FileOptions
-from espalier.catalog.files.sheet import Column, Role, Sheet, blank, flags, matches
+from espalier.catalog.files.sheet import Column, Layout, Role, Sheet, blank, flags, matches
 from espalier.catalog.files.sources import read_sheet
 from espalier.catalog.schema import shown
 from espalier.errors import InvalidInput
@@ -44,6 +44,8 @@ def read_item_rows(path: Path, options: FileOptions) -> Column:
 def as_ids(column: Column) -> pa.ChunkedArray:
     """IDs are never repaired, but one that will hardly match its other uses is pointed out."""
     ids = as_text(column)
+    if column.sheet.layout in (Layout.DELIMITED, Layout.SEMICOLONS):
+        ids = unwrapped(ids, ids)
     if matches(ids, "|".join(_DAMAGE.values())).any():
         for problem, pattern in _DAMAGE.items():
             column.point_out(matches(ids, pattern), f"{problem}; IDs are kept exactly as they are written")

@@ -16,7 +16,7 @@ from espalier.catalog.files.availability import (
     read_availability,
     refuse_unread_stock,
 )
-from espalier.catalog.files.cells import as_kind, as_text, unwrapped
+from espalier.catalog.files.cells import as_kind, as_text
 from espalier.catalog.files.ids import as_ids, read_item_rows
 from espalier.catalog.files.kinds import typed
 from espalier.catalog.files.options import DEFAULTS, FileOptions
@@ -87,10 +87,7 @@ def _item_table(key: Column, stock: Column | None, known: Schema) -> tuple[pa.Ta
         spent.add(stock.header)
     headers = _attribute_names(sheet, [header for header in sheet.headers if header not in spent], known)
     _check_types(sheet, headers)
-    ids = as_ids(key)
-    if sheet.layout in (Layout.DELIMITED, Layout.SEMICOLONS):
-        ids = unwrapped(ids, ids)
-    columns = {"id": ids, "available": read_availability(sheet, stock, headers)}
+    columns = {"id": as_ids(key), "available": read_availability(sheet, stock, headers)}
     if _is_our_json(sheet, known):
         sheet = replace(sheet, layout=Layout.EXPORTED)
     columns |= {name: typed(sheet.column(header), name, known) for name, header in headers.items()}

@@ -63,6 +63,18 @@ def check_items_match(
         )
 
 
+def check_model_matches(path: Path, options: FileOptions, listed: Ids, known: Ids) -> None:
+    """Refuse an item file in which another column has the IDs that a model knows.
+
+    The model would take every item for a new one, and place it by its content alone.
+    """
+    if options.id_column is not None or share_listed(known, listed) >= 1 - _CLEAR_LEAD:
+        return
+    if (header := matching_id_column(path, options, known)) is not None:
+        flag = f"--id-column {shlex.quote(header)}"
+        raise InvalidInput(f"{path}: the model knows the items by column {shown(header)}; pass {flag}")
+
+
 def _as_keys(column: Column) -> pa.ChunkedArray:
     """A column's cells if they could be IDs. One that mostly repeats itself matches only by chance."""
     type = column.cells.type
