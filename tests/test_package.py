@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 
 # What the package depends on beyond numpy, numba, torch, pyarrow and safetensors.
 OTHERS = """
-    cachetools duckdb fastapi fsspec grpc httpx lark msgspec prometheus_client pydantic redis rich
+    cachetools fastapi fsspec grpc httpx lark msgspec prometheus_client pydantic redis rich
     scipy sklearn structlog transformers typer uvicorn
 """
 

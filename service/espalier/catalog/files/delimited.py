@@ -1,41 +1,31 @@
-"""CSV and its relatives. DuckDB sniffs the dialect from a sample; the standard library's parser reads it.
+"""CSV and its relatives, read by the standard library's parser.
 
-DuckDB sees only a temporary copy of the sample, so a user's path is never taken for a pattern or a URL.
+It is the one that counts rows as a spreadsheet does, and refuses an unclosed quote. Arrow's reader takes the
+rest of the file into that cell, and DuckDB's leaves blank rows out of its count.
 """
 
 import csv
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 
 from espalier.arrays import Ints
 from espalier.catalog.files.options import FileOptions
-from espalier.catalog.files.sheet import Layout, Role, Sheet, counted, letters, log, not_text
+from espalier.catalog.files.sheet import Layout, Role, Sheet, counted, log, not_text
 from espalier.catalog.schema import shown
 from espalier.errors import InvalidInput
 
+_SEPARATORS = ",;\t|"
 _MAX_CELL_CHARACTERS = 1 << 24
 _MAX_COLUMNS = 10_000
 _MAX_TITLE_ROWS = 50
-_SNIFFED_CHARACTERS = 1 << 16  # Of any one line.
+_HEADER_CHARACTERS = 1 << 16  # Of a line that may be the header. The rest is not searched for the keys.
 _BATCH_ROWS = 1 << 13
-_SNIFF = "SELECT Delimiter, Quote, Escape, SkipRows FROM sniff_csv(?, all_varchar = true, comment = '')"
-
-
-class _Sniffed(NamedTuple):
-    delimiter: str = ","
-    quote: str = '"'
-    escape: str = '"'
-    title_rows: int = 0
 
 
 def read_delimited(
@@ -48,16 +38,15 @@ def read_delimited(
 ) -> Sheet:
     """`lines` is the whole file, and `sample` its start."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
-    above = _find_header(sample, keys)
-    dialect = _dialect(sample[above:])
-    records = _records(path, islice(lines, above, None), dialect, above)
+    above, separator = _find_header(sample, keys)
+    records = _records(path, islice(lines, above, None), _dialect(sample[above:], separator), above)
     header = next(records, [])
     if "\0" in "".join(header):  # Valid UTF-8, but no header of a text file.
         raise not_text(path, options.encoding)
     if len(header) > _MAX_COLUMNS:
         raise InvalidInput(f"{path} has {len(header):,} columns; the limit is {_MAX_COLUMNS:,}")
     headers = _distinct(path, header)
-    layout = Layout.SEMICOLONS if dialect["delimiter"] == ";" else Layout.DELIMITED
+    layout = Layout.SEMICOLONS if separator == ";" else Layout.DELIMITED
     if not all(key.find(headers) for key in keys):  # The caller says which is missing.
         records = iter(())
     cells, rows = _read_body(
@@ -66,55 +55,45 @@ def read_delimited(
     return Sheet(path, options, layout, headers, cells, rows)
 
 
-def _find_header(sample: list[str], keys: Sequence[Role]) -> int:
-    """The number of lines above the header, which is the first full row that names the key columns.
-
-    A spreadsheet pads its title rows with separators, so their shape does not give them away to DuckDB.
-    """
-    names = [letters(name) for key in keys for name in ([key.given] if key.given else key.usual)]
-    for above, line in enumerate(sample[:_MAX_TITLE_ROWS]):
-        spelled = letters(line[:_SNIFFED_CHARACTERS])
-        if any(name in spelled for name in names):
-            with suppress(csv.Error):
-                rows = csv.reader(sample[above:], delimiter=_sniff([line]).delimiter, skipinitialspace=True)
-                header, *below = ([cell for cell in row if cell.strip()] for row in islice(rows, 6))
-                full = len(header) > 2 or all(len(row) <= 2 * len(header) for row in below)
-                if full and all(key.find(header) for key in keys):
-                    return above
-    above = _sniff(sample[:_MAX_TITLE_ROWS]).title_rows  # For the message that lists the columns.
-    return next((row for row, line in enumerate(sample) if row >= above and line.strip()), 0)
-
-
-def _dialect(sample: list[str]) -> dict[str, Any]:
-    """The header gives the separator, since cells hold `|` and `;` too. Quoting is standard if that fits."""
-    delimiter = _sniff(sample[:1]).delimiter
-    spaced = 0 < sample[0].count(delimiter) == sample[0].count(f"{delimiter} ")
-    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
-    try:
-        deque(csv.reader(sample, **dialect), maxlen=0)
-    except csv.Error as error:
-        if "end of data" not in str(error):  # The sample may end inside a cell.
-            _, quote, escape, _ = _sniff(sample)
-            if escape == "\\":
-                dialect["escapechar"] = escape
-            elif delimiter == "\t" and quote != '"':
-                dialect["quoting"] = csv.QUOTE_NONE
-    return dialect
+def _find_header(sample: list[str], keys: Sequence[Role]) -> tuple[int, str]:
+    """The lines above the header, and its separator. It is the first full row that names the keys."""
+    rows = []
+    for line in sample[: _MAX_TITLE_ROWS + 5]:
+        splits = {separator: _filled_cells(line, separator) for separator in _SEPARATORS}
+        rows.append(sorted(splits.items(), key=lambda split: -len(split[1])))
+    for above, splits_by_width in enumerate(rows[:_MAX_TITLE_ROWS]):
+        for separator, header in splits_by_width:
+            below = [dict(row)[separator] for row in rows[above + 1 : above + 6]]
+            full = len(header) > 2 or all(len(row) <= 2 * len(header) for row in below)
+            if (
+                full
+                and len(header) >= min(2, len(splits_by_width[0][1]))
+                and all(key.find(header) for key in keys)
+            ):
+                return above, separator
+    # For the message that lists the columns, the first line that is not a title.
+    above = next((above for above, row in enumerate(rows) if len(row[0][1]) > 1), 0)
+    return above, rows[above][0][0]
 
 
-def _sniff(lines: list[str]) -> _Sniffed:
-    with tempfile.TemporaryDirectory() as folder, _database().cursor() as database:
-        copy = Path(folder, "sample.csv")
-        text = "".join(line.rstrip("\r\n")[:_SNIFFED_CHARACTERS] + "\n" for line in lines)
-        copy.write_text(text, "utf-8")
-        with suppress(duckdb.Error):  # Then the parser names the row that is at fault.
-            return _Sniffed(*database.execute(_SNIFF, [str(copy)]).fetchall()[0])
-    return _Sniffed()
+def _filled_cells(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line[:_HEADER_CHARACTERS]], delimiter=separator, skipinitialspace=True))
+    return [cell for cell in cells if cell.strip()]
 
 
-@cache
-def _database() -> duckdb.DuckDBPyConnection:
-    return duckdb.connect(config={"threads": 1})  # Opening one costs ten times as much as a sniff.
+def _dialect(sample: list[str], separator: str) -> dict[str, Any]:
+    """Quoting is standard if the sample parses so. Otherwise quotes are escaped or, between tabs, plain."""
+    spaced = 0 < sample[0].count(separator) == sample[0].count(f"{separator} ")
+    standard: dict[str, Any] = {"delimiter": separator, "skipinitialspace": spaced, "strict": True}
+    quotings: list[dict[str, Any]] = [{}, {"escapechar": "\\"}, {"quoting": csv.QUOTE_NONE}]
+    for quoting in quotings if separator == "\t" else quotings[:2]:
+        try:
+            deque(csv.reader(sample, **standard | quoting), maxlen=0)
+        except csv.Error as error:
+            if "end of data" not in str(error):  # The sample may end inside a cell.
+                continue
+        return standard | quoting
+    return standard  # The parser will name the row that is at fault.
 
 
 def _records(path: Path, lines: Iterable[str], dialect: dict[str, Any], row: int) -> Iterator[list[str]]:
