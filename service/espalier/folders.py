@@ -22,7 +22,8 @@ def new_folder(path: Path, kind: str) -> Iterator[Path]:
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     replaced = draft.with_name(f"{draft.name}.old")
-    draft.mkdir(parents=True)
+    _make_folder(path.parent)
+    draft.mkdir()
     try:
         yield draft
         for written in [*draft.rglob("*"), draft]:
@@ -34,6 +35,19 @@ def new_folder(path: Path, kind: str) -> Iterator[Path]:
         shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """A crash leaves the old content or the new, and after a return the new."""
+    _make_folder(path.parent)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        draft.write_bytes(content)
+        _sync(draft)
+        draft.replace(path)
+        _sync(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def check_replaceable(path: Path, kind: str) -> None:
@@ -98,6 +112,13 @@ def _checksum(path: Path) -> str:
 
 def _digest(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _make_folder(path: Path) -> None:
+    """A new folder outlives a crash only once the folder that lists it is synced."""
+    for folder in reversed([folder for folder in (path, *path.parents) if not folder.exists()]):
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
 
 
 def _sync(path: Path) -> None:

@@ -1,17 +1,21 @@
 """Versions and models in a real S3 server, as the Kubernetes manifests keep them."""
 
+import json
 import os
 import subprocess
 from contextlib import suppress
 
+import fsspec
 import httpx
 import pytest
 import s3fs
 
 from espalier import RecommendRequest
 from espalier.errors import Damaged, StoreUnavailable
+from espalier.inventory.settings import BuildPolicy
 from espalier.inventory.versions import VersionFolder
 from loadtest.stack import free_ports, program, wait_until
+from tests.inventory.workers import Site
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 from tests.support.shop import trained_shop
@@ -86,5 +90,47 @@ def test_a_damaged_object_is_named(s3):
 
 
 def test_a_missing_bucket_is_named(s3):
-    with pytest.raises(StoreUnavailable, match="s3://absent"):
-        VersionFolder("s3://absent/store").add_model(trained_shop().model_path)
+    folder = VersionFolder("s3://absent/store")
+    for read in (folder.published, folder.identity, lambda: folder.add_model(trained_shop().model_path)):
+        with pytest.raises(StoreUnavailable, match="s3://absent/store is in a bucket that does not exist"):
+            read()
+    assert VersionFolder("s3://espalier/empty").published() == []
+
+
+def test_refused_deletes_are_reported_and_made_up_for(s3, tmp_path, monkeypatch):
+    """The builder is anonymous, so that the bucket's policy says what it may do."""
+
+    def allow(*actions):
+        resources = ["arn:aws:s3:::guarded", "arn:aws:s3:::guarded/*"]
+        statement = {"Effect": "Allow", "Principal": "*", "Action": actions, "Resource": resources}
+        policy = json.dumps({"Version": "2012-10-17", "Statement": [statement]})
+        s3.call_s3("put_bucket_policy", Bucket="guarded", Policy=policy)
+
+    s3.mkdir("guarded")
+    allow(*(actions := ("s3:ListBucket", "s3:GetObject", "s3:PutObject")))
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"anon": True})
+    with RedisServer(tmp_path / "redis") as redis, Site(tmp_path, redis) as site:
+        worker = site.worker(data_dir="s3://guarded/store", build=BuildPolicy(keep_versions=2, keep_hours=0))
+        for number in (1, 2):
+            worker.activate(number)
+        assert worker.events.count(("retention", "failed")) == 1 and len(worker.versions()) == 3
+        allow(*actions, "s3:DeleteObject")
+        worker.activate(3)
+        assert worker.events.count(("retention", "failed")) == 1
+    assert len(s3.ls("guarded/store/versions")) == 4  # Two versions, and their marks.
+
+
+def test_no_request_has_a_checksum_header(s3):
+    folder, sent = VersionFolder("s3://espalier/plain"), []
+    events = folder._fs.s3.meta.events
+
+    def note(request, **_):
+        sent.append((request.method, [name for name in request.headers if "checksum" in name.lower()]))
+
+    events.register("before-send.s3", note)
+    name = folder.add_model(trained_shop().model_path)
+    folder.add_model(trained_shop().model_path)
+    folder.remove_model(name)
+    events.unregister("before-send.s3", note)
+    assert {method for method, _ in sent} >= {"PUT", "GET", "DELETE"}
+    assert not any(headers for _, headers in sent) and not s3.find("espalier/plain")

@@ -1,12 +1,14 @@
 """Real processes, killed or refused their writes in mid-work. Every acknowledged change is there after."""
 
 import itertools
+import os
 import resource
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -14,7 +16,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from espalier.errors import NotReady, StoreUnavailable
+from espalier.inventory.redis_log import RedisLog
 from espalier.inventory.settings import BuildPolicy
+from espalier.inventory.versions import VersionFolder
 from tests.inventory.workers import ALL, CATALOG, Site, eventually, hide, new_item
 from tests.support.redis import free_port
 from tests.support.server import Server
@@ -194,3 +198,27 @@ def test_a_builder_that_died_just_after_publishing_has_its_version_served(site):
     late = site.worker()
     assert [version.number for version in late.versions()] == [2, 1]
     assert (late.snapshot.version, late.served()) == (2, ALL - {"A"})
+
+
+def test_a_version_and_all_that_lists_it_are_synced_before_the_feed_is_trimmed(on_redis, monkeypatch):
+    synced, fsync, data = [], os.fsync, Path(on_redis.settings.data_dir)
+    monkeypatch.setattr(os, "fsync", lambda file: (fsync(file), synced.append(os.fstat(file).st_ino)))
+    worker = on_redis.worker()
+    for path in (data.parent, data, data / "store.json", data / "models"):
+        assert path.stat().st_ino in synced
+    worker.change(hide("A"))
+    synced.clear()
+    monkeypatch.setattr(RedisLog, "trim", lambda *_: synced.append("trim"))
+    on_redis.builder().step()
+    version = on_redis.version_path(2)
+    before = synced[: synced.index("trim")]
+    assert {path.stat().st_ino for path in (version, *version.iterdir())} <= set(before)
+    assert before[-2:] == [version.with_suffix(".published").stat().st_ino, version.parent.stat().st_ino]
+
+
+def test_a_file_that_cannot_be_written_keeps_its_old_content(tmp_path):
+    folder = VersionFolder(str(tmp_path))
+    folder.write_file("store.json", b"old")
+    with pytest.raises(StoreUnavailable), file_size_limit(psutil.Process(), 5):
+        folder.write_file("store.json", b"new and longer")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]

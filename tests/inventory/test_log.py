@@ -4,6 +4,7 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 
 import pytest
 
@@ -144,12 +145,32 @@ def test_namespaces_share_no_key(on_redis):
     assert on_redis.store(namespace="another").log.head().added == 0
 
 
+def test_redis_copies_no_entry_for_an_idle_poll_and_none_beyond_a_page(own_redis):
+    log, client = own_redis.store().log, own_redis.client
+    positions = [log.append({"x": "y" * PAGE_BYTES}) for _ in range(4)]
+
+    def commands(after):
+        with client.monitor() as monitor:
+            page = log.read(after)
+            client.echo("end")
+            seen = takewhile(lambda line: line != "ECHO end", (each["command"] for each in monitor.listen()))
+            return page, [line for line in seen if line.startswith(("XINFO", "XRANGE"))]
+
+    page, asked = commands(positions[0])
+    assert [entry.position for entry in page.entries] == positions[1:2] and page.more
+    assert [line for line in asked if " + " in line] == [f"XRANGE {own_redis.feed} ({positions[0]} + COUNT 1"]
+    end = log.read(positions[-1])
+    assert commands(positions[-1]) == (end, [f"XRANGE {own_redis.feed} ({positions[-1]} + COUNT 1"])
+    client.xdel(own_redis.feed, str(positions[1]))
+    assert log.read(positions[-1]).head.deleted == positions[1]
+
+
 def test_a_file_that_is_no_log_of_ours_is_refused(tmp_path):
     (tmp_path / "text").write_text("not a database " * 100)
     with pytest.raises(Damaged, match="is damaged"):
         SqliteLog(tmp_path / "text")
-    sqlite3.connect(tmp_path / "newer").execute("PRAGMA user_version = 2").connection.close()
-    with pytest.raises(Damaged, match="log format 2"):
+    sqlite3.connect(tmp_path / "newer").execute("PRAGMA user_version = 99").connection.close()
+    with pytest.raises(Damaged, match="log format 99"):
         SqliteLog(tmp_path / "newer")
 
 

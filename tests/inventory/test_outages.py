@@ -9,6 +9,7 @@ from espalier.errors import InvalidInput, StoreUnavailable
 from espalier.inventory import redis_url
 from espalier.inventory.settings import BuildPolicy
 from tests.inventory.workers import ALL, Site, eventually, hide, new_item
+from tests.support.redis import RedisServer
 
 
 def at_once(site, *commands):
@@ -64,6 +65,56 @@ def test_a_redis_that_is_out_of_memory_refuses_writes_and_is_still_followed(own_
     with pytest.raises(StoreUnavailable, match="maxmemory"):
         worker.write([hide("A")])
     assert own_redis.worker().served() == ALL
+
+
+@pytest.mark.parametrize("size", [20_000, 1_000_000])
+def test_a_build_and_its_trim_make_room_in_a_full_redis(own_redis, size):
+    worker, builder, client = own_redis.worker(), own_redis.builder(BuildPolicy()), own_redis.client
+    builder.step()
+    client.config_set("maxmemory", client.info("memory")["used_memory"] + 6_000_000)
+    for version, id in enumerate("AB", 2):
+        worker.change(hide(id))
+        with pytest.raises(StoreUnavailable, match="maxmemory"):
+            for _ in range(1000):
+                worker.change({"id": "F", "kind": "x" * size})
+        builder.step()
+        assert client.xlen(own_redis.feed) == 1
+        worker.reach_version(version)
+    worker.change(hide("C"))
+    for each in (worker, own_redis.worker()):
+        assert each.served() == set("DEF") and not each.status().feed_gap
+
+
+def test_a_redis_that_others_have_filled_is_built_from_once(own_redis):
+    worker, builder = own_redis.worker(), own_redis.builder(BuildPolicy())
+    worker.change(hide("A"))
+    own_redis.client.config_set("maxmemory", 1)
+    for _ in range(3):
+        builder.step()
+    assert len(worker.versions()) == 2 and own_redis.client.xlen(own_redis.feed) == 1
+
+
+@pytest.mark.parametrize("snapshot", [True, False])
+@pytest.mark.parametrize("running", [True, False])
+def test_a_volatile_redis_that_restarts_is_a_gap_though_nobody_read_the_lost_entry(
+    tmp_path, snapshot, running
+):
+    with RedisServer(tmp_path / "redis", appendonly="no") as redis, Site(tmp_path, redis) as site:
+        worker = site.worker(allow_volatile_redis=True)
+        with worker.held_back():
+            if snapshot:
+                site.client.save()
+            worker.write([hide("A")])
+            redis.kill()
+        if not running:
+            worker.close()
+        redis.start()
+        if not running:
+            worker = site.worker(allow_volatile_redis=True)
+        eventually(lambda: worker.status().feed_gap)
+        worker.reach_version(2)
+        worker.reach(worker.close_gap(worker.change(hide("A"))))
+        assert not site.worker(allow_volatile_redis=True).status().feed_gap
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,17 @@
 """Which URLs and servers are taken, and which are refused with the remedy."""
 
+import asyncio
+import re
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from espalier.errors import InvalidInput, StoreUnavailable
 from espalier.inventory.redis_client import RedisClient
 from espalier.inventory.redis_url import open_pool
+from espalier.serving.histories import open_histories
+from espalier.serving.messages import Event
 from tests.inventory.workers import ALL, Site, hide
 from tests.support.redis import RedisServer, SentinelServer, free_port
 
@@ -94,3 +99,32 @@ def test_a_worker_runs_under_the_usual_acl(own_redis):
     worker.change(hide("A"))
     assert worker.activate(1).number == 2 and worker.served() == ALL - {"A"}
     assert "forbids INFO" in worker.status().warnings[0]
+
+
+def test_the_documented_acl_is_enough_for_the_feed_and_for_histories(own_redis, tmp_path, monkeypatch):
+    monkeypatch.setattr("espalier.serving.histories.reader.PATIENCE", 60)
+    page = (Path(__file__).parents[2] / "docs/redis.md").read_text()
+    own_redis.client.execute_command(*re.search(r"ACL SETUSER[^`]+", page)[0].split())
+    url = f"redis://espalier:PASSWORD@127.0.0.1:{own_redis.redis.port}/1"
+    own_redis.settings = own_redis.store(redis=url, namespace="espalier").settings
+
+    async def remember_and_erase():
+        histories = open_histories("", url, "espalier", 200, 600)
+        await histories.append([Event("u1", "A", None, None)])
+        found = await histories.read("u1")
+        await histories.erase("u1")
+        found += await histories.read("u1")
+        await histories.close()
+        return found
+
+    with RedisServer(tmp_path / "replica", durable=False) as replica:
+        replica.follow(own_redis.redis)
+        assert asyncio.run(remember_and_erase()) == ["A"]
+        worker = own_redis.worker()
+        worker.change(hide("A"))
+        own_redis.builder().step()
+        own_redis.client.flushall()
+        worker.reach_version(3)
+        assert worker.served() == ALL - {"A"}
+    refused = {entry["object"] for entry in own_redis.client.acl_log(100)}
+    assert refused <= {"config|get", "client|setinfo"}

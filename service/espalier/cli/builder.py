@@ -80,10 +80,14 @@ def _metrics(host: str, port: int | None) -> tuple[Observer, int | None]:
 
     builds = Counter("espalier_builds", "Versions that this process tried to build", ["outcome"])
     last = Gauge("espalier_last_build_seconds", "How long the last successful build took")
+    unremoved = Counter("espalier_retention_failures", "Builds that could not remove old versions")
     for outcome in ("ok", "failed", "fenced"):
         builds.labels(outcome)
 
-    def observe(_kind: str, outcome: str, seconds: float) -> None:
+    def observe(kind: str, outcome: str, seconds: float) -> None:
+        if kind == "retention":
+            unremoved.inc()
+            return
         builds.labels(outcome).inc()
         if outcome == "ok":
             last.set(seconds)

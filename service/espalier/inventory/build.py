@@ -20,7 +20,7 @@ from espalier.inventory.reindex import reindex
 from espalier.inventory.replica import Reader, Replica
 from espalier.inventory.retention import prune
 from espalier.inventory.settings import Observer
-from espalier.inventory.store import Store
+from espalier.inventory.store import Store, pointer_to
 from espalier.inventory.versions import Identity, Version
 from espalier.models.base import Model
 
@@ -43,11 +43,16 @@ class Plan:
 
 @contextmanager
 def building(store: Store, observe: Observer) -> Iterator[str]:
-    """Hold the lease for one build, and report how it ended. Raises Busy if another has the lease."""
+    """Hold the lease for one build, remove the versions that it makes needless, and report how it ended.
+
+    Raises Busy if another has the lease.
+    """
+    store.require_migrated()
     with leased(store.log, store.settings.build.lease) as holder:
         start, outcome = time.monotonic(), "failed"
         try:
             yield holder
+            _prune(store, observe)
             outcome = "ok"
         except Fenced:
             outcome = "fenced"
@@ -57,7 +62,7 @@ def building(store: Store, observe: Observer) -> Iterator[str]:
 
 
 def build(store: Store, holder: str, plan: Plan) -> Replica:
-    """Index, store and publish a version, and then drop what it makes needless."""
+    """Index, store and publish a version, and then drop the entries that it makes needless."""
     model = store.model(plan.models[0])
     same_model = plan.base is not None and plan.base.version.model == plan.models[0]
     index = reindex(model, plan.reader.items, plan.base.index if plan.base else None, same_model)
@@ -76,7 +81,8 @@ def build(store: Store, holder: str, plan: Plan) -> Replica:
     )
     _publish(store, holder, plan.parent, version, index)
     logger.info("published", version=version.number, reason=version.reason, items=version.items)
-    _tidy(store, version, plan.base.version.cursor.position if plan.base else None)
+    if plan.base:
+        _trim(store, plan.base.version.cursor.position)
     return Replica(store, version, model, index)
 
 
@@ -112,11 +118,13 @@ def _publish(store: Store, holder: str, parent: str, version: Version, index: In
             store.folder.remove(version.name)
         raise
     # If this call fails, the version may be active all the same, so its files must stay.
-    if not store.log.publish(holder, parent, store_id, version.name, entries.activated(version.sid_map)):
-        store.folder.remove(version.name)
+    activated = entries.activated(version.sid_map)
+    if not store.log.publish(holder, pointer_to(parent), store_id, pointer_to(version.name), activated):
+        with suppress(StoreUnavailable):  # Retention removes it later.
+            store.folder.remove(version.name)
         raise Fenced("another builder has published a version")
     store.id = store_id
-    store.folder.mark_published(version.name)
+    store.folder.mark_published(version.name)  # The trim comes after this, so the folder has it for good.
 
 
 def _claim(store: Store) -> str:
@@ -127,14 +135,20 @@ def _claim(store: Store) -> str:
     return identity.id
 
 
-def _tidy(store: Store, version: Version, previous: Position | None) -> None:
-    """The log is kept from the previous version on, so that that one can stand in for a damaged `version`."""
+def _trim(store: Store, previous: Position) -> None:
+    """The log is kept from the previous version on, so that that one can stand in for a damaged successor."""
     try:
-        if previous is not None:
-            store.log.trim(previous)
-        prune(store.folder, version, store.settings.build)
+        store.log.trim(previous)
     except StoreUnavailable as error:
-        logger.warning("old versions and entries stay until the next build", cause=str(error))
+        logger.warning("old entries stay until the next build", cause=str(error))
+
+
+def _prune(store: Store, observe: Observer) -> None:
+    try:
+        prune(store.folder, store.settings.build)
+    except StoreUnavailable as error:
+        logger.error("old versions cannot be removed; the next build tries again", cause=str(error))
+        observe("retention", "failed", 0)
 
 
 def _require_servable(model: Model, index: Index, device: str) -> None:

@@ -12,11 +12,12 @@ from espalier.errors import EspalierError
 from espalier.inventory.build import Plan, build, building
 from espalier.inventory.entries import Update
 from espalier.inventory.lease import Busy, Fenced
-from espalier.inventory.log import Head
+from espalier.inventory.log import Head, Position
 from espalier.inventory.reindex import place
 from espalier.inventory.replica import Replica
 from espalier.inventory.settings import Observer
 from espalier.inventory.store import Store
+from espalier.inventory.versions import Version
 
 POLL_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 10.0
@@ -67,13 +68,26 @@ class Builder:
                 return  # A worker has yet to seed the store.
             replica = self._adopt(active)
         head = self._catch_up(replica, self._backlog)
-        if head.active == self._parent and (reason := self._due(replica, head)):
+        if head.active != self._parent:
+            return
+        full = self._store.log.is_full()
+        if reason := self._due(replica, head, full):
             with building(self._store, self._observe) as holder:
                 if self._catch_up(replica, self._backlog).active != self._parent:
                     raise Fenced("another builder has published a version")
                 plan = Plan(replica.reader, self._parent, self._models, reason, replica)
-                self._replica = build(self._store, holder, plan)
-                self._parent, self._backlog = self._replica.version.name, _Backlog()
+                self._replica = replica = build(self._store, holder, plan)
+                self._parent, self._backlog = replica.version.name, _Backlog()
+        if full and (reason or head.first <= replica.version.cursor.position):
+            self._make_room(replica.version)
+
+    def _make_room(self, active: Version) -> None:
+        """Drop every entry that the active version holds. No earlier one can stand in for it after that."""
+        self._store.reconcile()
+        with self._store.folder.reading(active.name):  # Which verifies it.
+            millis, sequence = active.cursor.position
+            self._store.log.trim(Position(millis, sequence + 1))
+        logger.warning("Redis is at its maxmemory, so the feed was trimmed to the active version")
 
     def _adopt(self, active: str) -> Replica:
         """Go on from the active version, unless it lacks entries that only this builder still has."""
@@ -99,7 +113,7 @@ class Builder:
 
         return replica.reader.catch_up(note).page.head
 
-    def _due(self, replica: Replica, head: Head) -> str | None:
+    def _due(self, replica: Replica, head: Head, full: bool) -> str | None:
         """Why a version should be built now, if it should."""
         policy, backlog, now = self._store.settings.build, self._backlog, time.monotonic()
         checkpoint = replica.version.cursor
@@ -107,6 +121,8 @@ class Builder:
             return "repair"  # Only this process's memory can still give today's catalog.
         if checkpoint.gaps != replica.reader.cursor.gaps:
             return "gap closed"
+        if full and head.added - (checkpoint.count or 0) > 1:  # One entry is the version's own activation.
+            return "Redis is full"
         if now >= min(backlog.last_arrival + policy.debounce, backlog.first_arrival + policy.max_delay):
             if _any_placeable(replica, sorted(backlog.arrivals)):
                 return "new items"

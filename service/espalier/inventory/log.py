@@ -44,13 +44,18 @@ class Head:
     """The state of a log at one instant. What does not exist yet is empty, zero or START."""
 
     store_id: str
-    active: str  # The name of the version to serve.
+    pointer: str  # The name of the version to serve, and after a dot the store's format.
     epoch: Position  # The entry that was logged when someone last found that the log had lost its end.
     added: int  # Entries ever logged,
     removed: int  # and how many of them are gone.
     first: Position  # The oldest entry that is left.
     last: Position  # The newest entry ever logged, even if it is gone.
     deleted: Position  # The newest entry that was taken out of the middle, as XDEL does.
+    restarted: bool = False  # Whether it came back from a restart that can lose entries, with no epoch since.
+
+    @property
+    def active(self) -> str:
+        return self.pointer.partition(".")[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +88,10 @@ class Log(ABC):
     def trim(self, before: Position) -> None:
         """Drop the entries that are older than `before`."""
 
+    def is_full(self) -> bool:
+        """Whether entries are refused for lack of room that a trim could make."""
+        return False
+
     @abstractmethod
     def acquire(self, holder: str, seconds: float) -> bool:
         """Take the lease for `seconds` if it is free, or extend it if `holder` has it."""
@@ -93,11 +102,11 @@ class Log(ABC):
 
     @abstractmethod
     def publish(self, holder: str, parent: str, store_id: str, name: str, fields: Mapping[str, str]) -> bool:
-        """If `holder` has the lease and `parent` is active, make `name` active and log `fields`."""
+        """If `holder` has the lease and the pointer is `parent`, set it to `name` and log `fields`."""
 
     @abstractmethod
     def restore(self, store_id: str, name: str) -> None:
-        """Make `name` active, unless a later version is, or the log belongs to another store."""
+        """Set the pointer to `name`, unless it sorts after that, or the log belongs to another store."""
 
     @abstractmethod
     def begin_epoch(self, seen: Position, after: Position, fields: Mapping[str, str]) -> None:

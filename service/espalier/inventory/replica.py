@@ -42,10 +42,10 @@ class Reader:
         log, cursor, schema = self.store.log, self.cursor, self.items.schema
         while True:
             page = log.read(cursor.position, most)
-            if page.head.store_id != self.store.id or page.head.active < self.active:
+            if not self.store.is_in_step(page.head) or page.head.active < self.active:
                 self.store.reconcile(self.active)
-            elif cursor.is_past_the_end(page):
-                logger.error("the log has lost its end", position=str(cursor.position))
+            elif page.head.restarted or cursor.is_past_the_end(page):
+                logger.error("the log may have lost its end", position=str(cursor.position))
                 log.begin_epoch(page.head.epoch, cursor.position, EPOCH)
             else:
                 self.active = page.head.active

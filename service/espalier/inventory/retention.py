@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
+from espalier.errors import StoreUnavailable
 from espalier.inventory.settings import BuildPolicy
 from espalier.inventory.versions import Version, VersionFolder
 
@@ -23,16 +24,29 @@ def retained(history: Sequence[Version], policy: BuildPolicy, now: datetime) -> 
     return [version for version in history if version in keep]
 
 
-def prune(folder: VersionFolder, active: Version, policy: BuildPolicy) -> None:
-    """Remove what is not retained, and what failed builds left.
+def prune(folder: VersionFolder, policy: BuildPolicy) -> None:
+    """Remove what is not retained, and what failed builds left. One refusal does not stop the rest.
 
-    Nothing newer than `active` is touched, so this is safe even if the lease has passed to another.
+    Nothing past the last published version is touched, so this is safe even without the lease.
     """
-    history = folder.history()
+    if not (history := folder.history()):
+        return
+    active = history[-1]
     kept = retained(history, policy, active.created)
-    in_use = {model for version in kept for model in (version.model, *history[-1].models)}
-    for model in {version.model for version in history} - in_use:
-        folder.remove_model(model)
-    for name in set(folder.names()) - {version.name for version in kept}:
-        if name < active.name:
+    in_use = {model for version in kept for model in (version.model, *active.models)}
+    unused = {version.model for version in history} - in_use
+    needless = {name for name in folder.names() if name < active.name} - {version.name for version in kept}
+    refusals = []
+    for model in sorted(unused):
+        try:
+            folder.remove_model(model)
+        except StoreUnavailable as error:
+            refusals.append(error)
+            needless -= {version.name for version in history if version.model == model}  # They name it.
+    for name in sorted(needless):
+        try:
             folder.remove(name)
+        except StoreUnavailable as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]

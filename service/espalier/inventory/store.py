@@ -3,18 +3,21 @@
 import re
 import threading
 import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 import structlog
 
 from espalier.catalog.schema import shown
-from espalier.errors import Conflict, Damaged, InvalidInput, NotFound
+from espalier.errors import Conflict, Damaged, InvalidInput, NotFound, StoreUnavailable
 from espalier.folders import read_manifest
-from espalier.inventory.log import Log
+from espalier.inventory.log import Head, Log, Position
 from espalier.inventory.redis_client import RedisClient
 from espalier.inventory.redis_log import RedisLog
 from espalier.inventory.settings import Settings
 from espalier.inventory.sqlite_log import SqliteLog
-from espalier.inventory.versions import VersionFolder
+from espalier.inventory.versions import FORMAT, Identity, VersionFolder
 from espalier.models import folder as models
 from espalier.models.base import Model
 
@@ -31,6 +34,7 @@ class Store:
         self.folder = VersionFolder(settings.data_dir)
         self.log = _open_log(settings, self.folder)
         self.id = ""  # Known once `reconcile` has found a version.
+        self._migrated, self._obstacle = False, ""
         self._models: weakref.WeakValueDictionary[str, Model] = weakref.WeakValueDictionary()
         self._loading = threading.Lock()
 
@@ -38,7 +42,7 @@ class Store:
         """Check that the log and the folder are one store's, and return the active version's name.
 
         It is empty only if both are. A log that has lost its pointer gets it back from the folder,
-        or from `known`, a version that the caller has seen active.
+        or from `known`, a version that the caller has seen active. A store in an older format is migrated.
         """
         if not self.id:
             self.log.warnings()  # Refuses an unfit log before anything is written to it or to the folder.
@@ -47,13 +51,37 @@ class Store:
         newest = max([known, *published])
         if not newest and not head.active:
             return ""
-        self.id = self._check_identity(head.store_id)
+        identity, active = self._check_identity(head.store_id), max(head.active, newest)
+        self.id = identity.id
         if head.active < newest or not head.store_id:
             logger.warning("restoring the active version from the data folder", version=newest)
-            self.log.restore(self.id, max(head.active, newest))
-        elif head.active not in published and head.active in self.folder.names():
-            self.folder.mark_published(head.active)  # Its builder died between the two steps.
-        return max(head.active, newest)
+        try:
+            self._migrate(identity, head, active)
+            self._migrated = True
+        except StoreUnavailable as error:  # A full disk must not keep a worker from serving.
+            logger.warning(
+                f"the store is read-only until it can be raised to format {FORMAT}", cause=str(error)
+            )
+            self._migrated, self._obstacle = False, str(error)
+            if head.active < newest or not head.store_id:
+                self.log.restore(self.id, active if identity.format < FORMAT else pointer_to(active))
+        if active not in published and active in self.folder.names():
+            with suppress(StoreUnavailable):
+                self.folder.mark_published(active)  # Its builder died between the two steps.
+        return active
+
+    def is_in_step(self, head: Head) -> bool:
+        """Whether the log is as `reconcile` left it, but for later versions."""
+        return head.store_id == self.id and not (self._migrated and head.pointer != pointer_to(head.active))
+
+    def require_migrated(self) -> None:
+        """Call before writing in this format: an earlier release would trim what it cannot read."""
+        if not self._migrated and self.reconcile() and not self._migrated:
+            raise StoreUnavailable(f"the store cannot be raised to format {FORMAT}: {self._obstacle}")
+
+    def append(self, fields: Mapping[str, str]) -> Position:
+        self.require_migrated()
+        return self.log.append(fields)
 
     def model(self, name: str) -> Model:
         """A stored model. It is loaded once for all the versions in memory that use it."""
@@ -72,7 +100,21 @@ class Store:
         except NotFound as error:
             raise Damaged(str(error)) from None
 
-    def _check_identity(self, logged_id: str) -> str:
+    def _migrate(self, identity: Identity, head: Head, active: str) -> None:
+        """Raise the store's format, which shuts out the builds of every earlier release.
+
+        Such a build needs the pointer to be its parent's, as its release spells that. It learns of any
+        other pointer only through `reconcile`, which refuses a newer store.json. So that goes first.
+        """
+        if identity.format < FORMAT:
+            self.folder.claim(replace(identity, format=FORMAT))
+            logger.info("raised the store's format", format=FORMAT)
+        while head.store_id in ("", self.id) and (not head.store_id or head.pointer < pointer_to(active)):
+            self.log.restore(self.id, pointer_to(active))
+            head = self.log.head()
+            active = max(active, head.active)  # An earlier release may have published just before.
+
+    def _check_identity(self, logged_id: str) -> Identity:
         identity, location = self.folder.identity(), self.folder.location
         if identity is None and logged_id:
             raise Conflict(
@@ -85,7 +127,12 @@ class Store:
             raise Conflict(f"{location} belongs to the namespace {shown(identity.namespace)}")
         if logged_id not in ("", identity.id):
             raise Conflict(f"the feed belongs to store {logged_id}, and {location} to {shown(identity.id)}")
-        return identity.id
+        return identity
+
+
+def pointer_to(name: str) -> str:
+    """What the log holds while that version is active."""
+    return name and f"{name}.format-{FORMAT}"
 
 
 def _open_log(settings: Settings, folder: VersionFolder) -> Log:

@@ -14,24 +14,28 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import fsspec
 import msgspec
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import get_protocol
 
 from espalier.catalog.schema import shown
 from espalier.errors import Damaged, EspalierError, InvalidInput, NotFound, StoreUnavailable
-from espalier.folders import MANIFEST, new_folder, read_manifest, write_manifest
+from espalier.folders import MANIFEST, new_folder, read_manifest, replace_file, write_manifest
 from espalier.inventory.cursor import Cursor
 from espalier.models import folder as models
 
 KIND = "version"
-FORMAT = 1
+FORMAT = 2  # Of store.json, and of a version's manifest.
 MODEL_NAME_LENGTH = 16  # A stored model is named by this much of its digest.
 
 _NAME = re.compile(r"\.?([0-9]{10}-[0-9a-f]{8})")  # A local draft starts with a dot.
 _MODEL_NAME = re.compile(f"[0-9a-f]{{{MODEL_NAME_LENGTH}}}")
 _PUBLISHED = ".published"
+_S3 = ("s3", "s3a")
+_BUCKETS = (*_S3, "gs", "gcs", "abfs", "az")
 
 
 @dataclass(frozen=True)
@@ -79,27 +83,26 @@ def number_of(name: str) -> int:
 class VersionFolder:
     def __init__(self, location: str) -> None:
         try:
-            self._fs, self._root = fsspec.url_to_fs(location, use_listings_cache=False)
+            self._fs, self._root = fsspec.url_to_fs(location, use_listings_cache=False, **_options(location))
         except (ImportError, ValueError) as error:
             raise InvalidInput(f"the data folder cannot be opened: {error}") from None
         self.local = Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
         self.location: str = self._root if self.local else self._fs.unstrip_protocol(self._root)
         self._described: dict[str, Version] = {}
+        self._unseen_bucket = self._root.partition("/")[0] if get_protocol(location) in _BUCKETS else None
 
     def read_file(self, key: str) -> bytes | None:
         with self._reachable(), suppress(FileNotFoundError):
             return bytes(self._fs.cat_file(f"{self._root}/{key}"))
+        self._require_bucket()
         return None
 
     def write_file(self, key: str, content: bytes) -> None:
         with self._reachable():
-            if not self.local:
+            if self.local:
+                replace_file(self.local / key, content)
+            else:
                 self._fs.pipe_file(f"{self._root}/{key}", content)
-                return
-            self.local.mkdir(parents=True, exist_ok=True)
-            with (self.local / key).open("wb", buffering=0) as file:
-                file.write(content)
-                os.fsync(file.fileno())
 
     def identity(self) -> Identity | None:
         if (content := self.read_file("store.json")) is None:
@@ -226,11 +229,28 @@ class VersionFolder:
     def _list(self, key: str) -> list[str]:
         with self._reachable(), suppress(FileNotFoundError):
             return [Path(path).name for path in self._fs.ls(f"{self._root}/{key}", detail=False)]
+        self._require_bucket()
         return []
 
+    def _require_bucket(self) -> None:
+        """A key in a missing bucket is merely not found, which would pass for an empty store."""
+        if self._unseen_bucket:
+            with self._reachable(), suppress(PermissionError):  # A policy may allow only the store's prefix.
+                try:
+                    self._fs.ls(self._unseen_bucket, detail=False)
+                except FileNotFoundError:
+                    raise StoreUnavailable(f"{self.location} is in a bucket that does not exist") from None
+            self._unseen_bucket = None
+
     def _remove(self, key: str) -> None:
+        path = f"{self._root}/{key}"
         with self._reachable(), suppress(FileNotFoundError):
-            self._fs.rm(f"{self._root}/{key}", recursive=True)
+            # s3fs ignores the refusals in a bulk delete, and some stores refuse the checksum that one needs.
+            for file in () if self.local else self._fs.find(path):
+                with suppress(FileNotFoundError):
+                    self._fs.rm_file(file)
+            if self._fs.exists(path):  # Only a file system has folders to remove.
+                self._fs.rm(path, recursive=True)
 
     @contextmanager
     def _reachable(self, failures: type[Exception] = Exception) -> Iterator[None]:
@@ -241,6 +261,15 @@ class VersionFolder:
             raise
         except failures as error:
             raise StoreUnavailable(f"{self.location} cannot be used: {error}") from None
+
+
+def _options(location: str) -> dict[str, Any]:
+    """botocore adds checksums that only some S3 servers take. Our manifests hold checksums of their own."""
+    if (protocol := get_protocol(location)) not in _S3:
+        return {}
+    names = ("request_checksum_calculation", "response_checksum_validation")
+    checksums = {name: os.environ.get(f"AWS_{name.upper()}", "when_required") for name in names}
+    return {"config_kwargs": checksums | fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})}
 
 
 def _read_version(path: Path, name: str, verify: bool) -> Version:
