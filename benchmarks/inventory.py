@@ -121,7 +121,9 @@ def swaps(
         memory.append(worker.memory_info().rss / 2**20)
 
     store = Store(replace(settings, build=ON_DEMAND))
-    store.log = log = WatchedLog(RedisClient(settings.redis, "--redis", True), settings.namespace)
+    store.log.close()
+    client = RedisClient(settings.redis, "--redis", False, settings.namespace)
+    store.log = log = WatchedLog(client, settings.namespace)
     log.around_publish = around_publish
     builder = Builder(store, unobserved)
     for _ in range(count):

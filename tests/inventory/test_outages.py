@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from espalier.errors import InvalidInput, StoreUnavailable
+from espalier.errors import Damaged, InvalidInput, StoreUnavailable
 from espalier.inventory import redis_url
 from espalier.inventory.settings import BuildPolicy
 from tests.inventory.workers import ALL, Site, eventually, hide, new_item
@@ -92,6 +92,20 @@ def test_a_redis_that_others_have_filled_is_built_from_once(own_redis):
     for _ in range(3):
         builder.step()
     assert len(worker.versions()) == 2 and own_redis.client.xlen(own_redis.feed) == 1
+
+
+def test_a_full_redis_is_not_trimmed_to_a_damaged_version(own_redis):
+    worker, builder = own_redis.worker(), own_redis.builder()
+    worker.change(hide("A"))
+    builder.step()
+    worker.close()
+    (own_redis.version_path(2) / "items.arrow").write_bytes(b"")
+    own_redis.client.config_set("maxmemory", 1)
+    with pytest.raises(Damaged):
+        builder.step()
+    builder.step()
+    late = own_redis.worker()
+    assert (late.snapshot.version, late.served(), late.status().feed_gap) == (3, ALL - {"A"}, False)
 
 
 @pytest.mark.parametrize("snapshot", [True, False])

@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from espalier.inventory.redis_client import RedisClient
 from espalier.inventory.redis_url import open_pool
 from espalier.serving.histories import open_histories
 from espalier.serving.messages import Event
-from tests.inventory.workers import ALL, Site, hide
+from tests.inventory.workers import ALL, PATIENCE, Site, hide
 from tests.support.redis import RedisServer, SentinelServer, free_port
 
 
@@ -79,6 +81,19 @@ def test_a_volatile_redis_is_refused_before_anything_is_written(tmp_path, settin
         assert site.client.keys() == [] and not (tmp_path / "data").exists()
         (warning,) = site.worker(allow_volatile_redis=True).status().warnings
         assert "appendonly off" in warning or "allkeys-lru" in warning
+
+
+def test_the_builder_refuses_a_volatile_redis_unless_it_is_allowed(tmp_path):
+    with RedisServer(tmp_path / "redis", appendonly="no") as server:
+        command = [sys.executable, "-m", "espalier", "builder", "--redis", server.url, "--data-dir", tmp_path]
+        refused = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        assert refused.returncode and "--allow-volatile-redis" in refused.stderr
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with subprocess.Popen([*command, "--allow-volatile-redis"], **output) as allowed:
+            try:
+                assert any("ready" in line for line in allowed.stdout)
+            finally:
+                allowed.kill()
 
 
 def test_a_redis_that_comes_back_volatile_gets_no_more_writes(own_redis):

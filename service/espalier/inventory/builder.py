@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import structlog
 
-from espalier.errors import EspalierError
+from espalier.errors import Damaged, EspalierError
 from espalier.inventory.build import Plan, build, building
 from espalier.inventory.entries import Update
 from espalier.inventory.lease import Busy, Fenced
@@ -84,9 +84,13 @@ class Builder:
     def _make_room(self, active: Version) -> None:
         """Drop every entry that the active version holds. No earlier one can stand in for it after that."""
         self._store.reconcile()
-        with self._store.folder.reading(active.name):  # Which verifies it.
-            millis, sequence = active.cursor.position
-            self._store.log.trim(Position(millis, sequence + 1))
+        try:
+            with self._store.folder.reading(active.name):  # Which verifies it.
+                millis, sequence = active.cursor.position
+                self._store.log.trim(Position(millis, sequence + 1))
+        except Damaged:
+            self._parent = ""  # The next step loads it again, and so repairs it.
+            raise
         logger.warning("Redis is at its maxmemory, so the feed was trimmed to the active version")
 
     def _adopt(self, active: str) -> Replica:
