@@ -19,6 +19,7 @@ from time import perf_counter
 
 import numpy as np
 import psutil
+import pyarrow.parquet as pq
 import structlog
 import uvloop
 
@@ -176,7 +177,8 @@ def live(size: int, count: int, quick: bool) -> Figures:
         asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
     ):
         shop.model.save(model := Path(folder, "model"))
-        settings = Settings(f"{folder}/data", redis.url, model=model, items=lambda: shop.items)
+        pq.write_table(shop.items, items := Path(folder, "items.parquet"))
+        settings = Settings(f"{folder}/data", redis.url, model=model, items=items)
         server = Server(folder, "--redis", redis.url, preexec_fn=lambda: os.sched_setaffinity(0, CORES[-1:]))
         seed(Store(settings), unobserved)
         with server:
