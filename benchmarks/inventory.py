@@ -27,12 +27,13 @@ from benchmarks import harness, workloads
 from benchmarks.stock_traffic import Traffic, Window, after
 from espalier.catalog.table import ItemTable
 from espalier.inventory.background import release_freed
-from espalier.inventory.build import Plan, build, building, seed
+from espalier.inventory.build import Plan, build, building
 from espalier.inventory.builder import Builder
 from espalier.inventory.cursor import Cursor
 from espalier.inventory.redis_client import RedisClient
 from espalier.inventory.redis_log import RedisLog
 from espalier.inventory.replica import Reader
+from espalier.inventory.seed import seed
 from espalier.inventory.settings import BuildPolicy, Settings
 from espalier.inventory.store import Store
 from espalier.inventory.versions import MODEL_NAME_LENGTH, number_of
