@@ -6,13 +6,12 @@ Each replica is the worker of `espalier serve`, with its ESPALIER_* settings, be
 import gc
 import os
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Annotated, Any
 
 import msgspec
 import structlog
 import typer
-from prometheus_client import start_http_server
 from ray import serve
 from starlette.types import ASGIApp
 
@@ -36,29 +35,32 @@ class Replica:
         flags = typer.Typer(add_completion=False)
         flags.command()(assemble)
         self._service, self._keys, self._network = flags([], standalone_mode=False)
+        self._running = AsyncExitStack()
+        self._running.push_async_callback(self._service.close)
         await self._service.start()
         gc.collect()
         gc.freeze()  # Or a full collection would walk all of torch and numba, and stall requests.
-        structlog.get_logger().info("ready", metrics_port=self._serve_metrics(metrics_port))
+        structlog.get_logger().info("ready", metrics_port=await self._serve_metrics(metrics_port))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        from espalier.api.http import (
-            create_app,
-        )  # It loads torch, which the deploying process can do without.
+        # These modules load torch, which the deploying process can do without.
+        from espalier.api.http import create_app
 
-        return create_app(self._service, self._keys, self._network.cors_origins)
+        # Ray's proxy knows nothing of /readyz, so a replica that is past --max-staleness must refuse.
+        return create_app(self._service, self._keys, self._network.cors_origins, only_if_ready=True)
 
     async def __del__(self) -> None:
-        if hasattr(self, "_service"):
-            await self._service.close()
+        if hasattr(self, "_running"):
+            await self._running.aclose()
 
-    def _serve_metrics(self, first: int) -> int:
+    async def _serve_metrics(self, first: int) -> int:
         """Through the proxy, each scrape would reach another replica's counters."""
+        from espalier.api.server import serving_metrics
+
         for port in range(first, first + METRICS_PORTS):
-            with suppress(OSError):
-                return start_http_server(port, self._network.host, self._service.metrics.registry)[
-                    0
-                ].server_port
+            with suppress(InvalidInput):
+                metrics = serving_metrics(self._service, self._network, port)
+                return await self._running.enter_async_context(metrics)
         raise InvalidInput(f"no port from {first} to {port} is free for metrics")
 
 
@@ -75,6 +77,8 @@ def build(given: Mapping[str, Any]) -> Any:
         raise InvalidInput("set ESPALIER_REDIS: replicas share one feed")
     if not variables.get("ESPALIER_KEYS"):
         raise InvalidInput("set ESPALIER_KEYS: Ray's proxy may be open to other machines")
+    if variables.get("ESPALIER_TLS_CERT"):
+        raise InvalidInput("unset ESPALIER_TLS_CERT: it cannot encrypt Ray's proxy, so set up TLS there")
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="worker",

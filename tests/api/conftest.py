@@ -44,7 +44,7 @@ def server(shop, tmp_path_factory):
     folder = tmp_path_factory.mktemp("keyed")
     (folder / "keys.json").write_text(json.dumps(KEYS))
     flags = "--keys", folder / "keys.json", "--cors-origin", "https://shop.example", "--log-level", "debug"
-    with Server.of(shop, folder, *flags) as server:
+    with Server.of(shop, folder, *flags, "--metrics-port", 0) as server:
         yield server
 
 

@@ -1,7 +1,9 @@
 """Keys, scopes, restricted views, other origins and logs."""
 
 import json
+from contextlib import closing
 
+import grpc
 import httpx
 import pytest
 
@@ -9,7 +11,8 @@ from espalier.api.keys import Keys
 from espalier.api.routes import ROUTES
 from espalier.api.server import Network
 from espalier.errors import InvalidInput, Unauthenticated
-from tests.support.transports import ids, refusal
+from espalier.v1 import espalier_pb2
+from tests.support.transports import Grpc, ids, refusal
 
 CHILDREN = "children-secret"
 SCOPES = {
@@ -60,10 +63,25 @@ def test_reading_by_user_needs_the_users_scope(api):
     assert answer["error"]["code"] == "forbidden"
 
 
-def test_only_health_metrics_and_static_pages_are_open(server):
-    for path in ("/healthz", "/readyz", "/metrics", "/docs", "/openapi.json"):
+def test_only_health_and_static_pages_are_open(server):
+    for path in ("/healthz", "/readyz", "/docs", "/openapi.json"):
         assert httpx.get(server.url + path).status_code == 200
-    assert httpx.get(server.url + "/v1/status").headers["www-authenticate"] == "Bearer"
+    for path in ("/v1/status", "/metrics"):
+        assert httpx.get(server.url + path).headers["www-authenticate"] == "Bearer"
+
+
+def test_metrics_need_admin_over_the_whole_catalog(http):
+    for name, status in {"query": 403, "users": 403, "write": 403, "children": 403, "admin": 200}.items():
+        answer = http.get("/metrics", headers={"authorization": f"Bearer {name}-secret"})
+        assert (answer.status_code, "espalier_items" in answer.text) == (status, status == 200)
+
+
+def test_the_metrics_port_needs_no_key_and_serves_nothing_else(server):
+    with httpx.Client(base_url=f"http://127.0.0.1:{server.metrics_port}") as client:
+        assert 'espalier_items{state="indexed"}' in client.get("/metrics").text
+        assert [client.get(path).status_code for path in ("/healthz", "/readyz")] == [200, 200]
+        assert {client.get(path).status_code for path in ("/", "/docs", "/v1/status")} == {404}
+        assert client.get("/metrics", headers={"host": "rebound.example"}).status_code == 403
 
 
 def test_no_request_gets_past_a_keys_filter(api, catalog, harmless, adult):
@@ -176,11 +194,29 @@ def test_with_no_keys_only_our_own_pages_can_write(open_server):
         {"origin": "null"},
         {"origin": "http://[bad"},
         {"origin": "http://127.0.0.1:1"},
-        {"origin": "http://rebound.example:8080", "host": "rebound.example:8080"},
     ):
         for path in ("/v1/items", "/v1/events", "/v1/schema", "/v1/versions/rollback"):
             assert status(path, **headers) == 403
         assert status("/v1/recommend", **headers) == 200
+
+
+def test_with_no_keys_only_a_loopback_name_is_answered(open_server, http):
+    calls = [(route.method, route.path.format(id="item-1", number=1)) for route in ROUTES]
+    with httpx.Client(base_url=open_server.url) as client:
+        for host in ("rebound.example:8080", "localhost.example", "127.0.0.1.example", "[bad", ""):
+            for method, path in [*calls, ("GET", "/metrics")]:
+                assert client.request(method, path, headers={"host": host}).status_code == 403
+        for host in ("localhost", "LocalHost:9", "127.0.0.2:8080", "[::1]:8080"):
+            assert client.get("/v1/versions", headers={"host": host}).status_code == 200
+    assert http.get("/v1/versions", headers={"host": "shop.example"}).status_code == 200  # It has keys.
+
+
+def test_with_no_keys_a_page_can_only_query_over_grpc_too(open_server):
+    page = [("origin", "https://other.example")]
+    with closing(Grpc(open_server)) as api:
+        assert api.stub.Recommend(espalier_pb2.RecommendRequest(), metadata=page).items
+        with pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
+            api.stub.ExportItems(espalier_pb2.ExportItemsRequest(), metadata=page)
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "localhost.example"])
@@ -215,6 +251,6 @@ def test_a_key_file_may_have_a_byte_order_mark_and_an_empty_attribute_list_hides
     text = '[{"name": "a", "key": "k", "scopes": ["query"], "attributes": []}]\r\n'
     (path := tmp_path / "keys.json").write_text(text, "utf-8-sig")
     keys = Keys.read(path)
-    assert keys.identify(b"bearer k").attributes == ()
+    assert keys.identify({b"authorization": b"bearer k"}).attributes == ()
     with pytest.raises(Unauthenticated):
-        keys.identify(b"Basic k")
+        keys.identify({b"authorization": b"Basic k"})

@@ -44,7 +44,7 @@ class Server:
         except BaseException:
             self.kill()
             raise
-        self.url, self.grpc = line["http"], line["grpc"]
+        self.url, self.grpc, self.metrics_port = line["http"], line["grpc"], line.get("metrics_port")
         return self
 
     def log(self):

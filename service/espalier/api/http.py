@@ -5,7 +5,7 @@ documentation and the console. A recommend request goes to its endpoint directly
 """
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -16,16 +16,15 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from espalier.api import logs, openapi
+from espalier.api import logs, monitoring, openapi
 from espalier.api.keys import Keys
-from espalier.api.origins import caller_without_keys
-from espalier.api.problems import problem_of
+from espalier.api.monitoring import refusal
+from espalier.api.problems import ADVICE, problem_for
 from espalier.api.routes import ROUTES, Route
 from espalier.errors import InvalidInput, NotFound, NotReady, TooLarge, WrongMethod
 from espalier.serving.calls import Call
@@ -36,7 +35,6 @@ Headers: TypeAlias = list[tuple[bytes, bytes]]
 
 _JSON = (b"content-type", b"application/json")
 _PROBLEM = (b"content-type", b"application/problem+json")
-_ADVICE: dict[int, Headers] = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
 _encode = msgspec.json.Encoder().encode
 
 # Watching for a caller who leaves takes a second task. Most calls end sooner than this, and never need one.
@@ -48,35 +46,37 @@ class _Left(Exception):
 
 
 class Endpoint:
-    def __init__(self, route: Route, service: Service, keys: Keys) -> None:
+    def __init__(self, route: Route, service: Service, keys: Keys, only_if_ready: bool) -> None:
         self._route = route
         self._name = route.name
         self._service = service
         self._keys = keys
+        self._only_if_ready = only_if_ready and route.scope == "query"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, route, call = perf_counter(), self._route, None
+        started, route, call, cause = perf_counter(), self._route, None, ""
         given: dict[bytes, bytes] = dict(scope["headers"])
         request_id = logs.begin_call(given.get(b"x-request-id", b"").decode("latin-1"))
         try:
-            keys = self._keys
-            call = Call(keys.identify(given.get(b"authorization")) if keys else caller_without_keys(given))
+            call = Call(self._keys.identify(given))
             if route.scope:
                 call.caller.require(route.scope)
+            if self._only_if_ready and (reason := self._service.why_unready()):
+                raise NotReady(reason)
             message = await self._read(scope, given, receive)
             answer = await _while_connected(route.handle(self._service, call, message), receive)
             outcome, (status, headers, body) = "ok", _success(answer, call, started)
         except _Left:
             outcome, status, headers, body = "cancelled", 499, [], b""
         except Exception as error:
-            problem = problem_of(error)
+            problem, cause = problem_for(call.caller if call else None, error), str(error)
             outcome, (status, headers, body) = problem.code, _failure(problem)
         headers += (b"content-length", b"%d" % len(body)), (b"x-request-id", request_id.encode())
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
         seconds = perf_counter() - started
         self._service.metrics.record_call("http", self._name, outcome, seconds)
-        logs.log_call("http", self._name, outcome, call, seconds)
+        logs.log_call("http", self._name, outcome, call, seconds, cause)
 
     async def _read(self, scope: Scope, headers: dict[bytes, bytes], receive: Receive) -> Any:
         route, in_path = self._route, scope.get("path_params")
@@ -138,13 +138,19 @@ def _success(answer: object, call: Call, started: float) -> tuple[int, Headers, 
 
 
 def _failure(problem: Problem) -> tuple[int, Headers, bytes]:
-    return problem.status, [_PROBLEM, *_ADVICE.get(problem.status, ())], _encode(problem)
+    return problem.status, [_PROBLEM, *ADVICE.get(problem.status, ())], _encode(problem)
 
 
-def create_app(service: Service, keys: Keys, cors_origins: Sequence[str] = ()) -> ASGIApp:
-    """The whole HTTP interface. Starting and closing `service` is the host's job."""
-    others = _routed(service, keys)
-    recommend = Endpoint(ROUTES[0], service, keys)
+def create_app(
+    service: Service, keys: Keys, cors_origins: Sequence[str] = (), only_if_ready: bool = False
+) -> ASGIApp:
+    """The whole HTTP interface. Starting and closing `service` is the host's job.
+
+    `only_if_ready` refuses queries while the worker is unready, for a host that does not stop sending them.
+    """
+    endpoints = {route: Endpoint(route, service, keys, only_if_ready) for route in ROUTES}
+    others, recommend = _routed(endpoints), endpoints[ROUTES[0]]
+    monitoring.add_routes(others, service, keys.identify)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         direct = scope.get("path") == "/v1/recommend" and scope.get("method") == "POST"
@@ -168,32 +174,18 @@ class _AnyText(PathConvertor):
 register_url_convertor("any_text", _AnyText())
 
 
-def _routed(service: Service, keys: Keys) -> FastAPI:
+def _routed(endpoints: dict[Route, Endpoint]) -> FastAPI:
     app = FastAPIOffline(title="Espalier", redoc_url=None, static_url="/docs/static", redirect_slashes=False)
     app.openapi = openapi.document  # type: ignore[method-assign]
-    for route in ROUTES:
+    for route, endpoint in endpoints.items():
         path = route.path.replace("{id}", "{id:any_text}")
-        app.router.add_route(path, Endpoint(route, service, keys), [route.method])  # type: ignore[arg-type]
-
-    @app.get("/healthz")
-    async def healthy() -> dict[str, str]:
-        return {"status": "ok"}
-
-    @app.get("/readyz")
-    async def ready() -> Response:
-        if (reason := service.why_unready()) is not None:
-            return _refusal(NotReady(reason))
-        return Response(_encode({"status": "ready"}), media_type="application/json")
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        app.router.add_route(path, endpoint, [route.method])  # type: ignore[arg-type]
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         if error.status_code == 405 and (allowed := ", ".join(sorted(_methods(app, request.scope)))):
-            return _refusal(WrongMethod(f"this path takes {allowed}"), [("allow", allowed)])
-        return _refusal(NotFound("there is no such route; /docs lists them"))
+            return refusal(WrongMethod(f"this path takes {allowed}"), allow=allowed)
+        return refusal(NotFound("there is no such route; /docs lists them"))
 
     app.router.default = _console()
     return app
@@ -202,11 +194,6 @@ def _routed(service: Service, keys: Keys) -> FastAPI:
 def _methods(app: FastAPI, scope: Scope) -> set[str]:
     fitting = [route for route in app.routes if route.matches(scope)[0] is Match.PARTIAL]
     return {method for route in fitting for method in getattr(route, "methods", ())}
-
-
-def _refusal(error: Exception, extra: Iterable[tuple[str, str]] = ()) -> Response:
-    problem = problem_of(error)
-    return Response(_encode(problem), problem.status, dict(extra), "application/problem+json")
 
 
 def _console() -> ASGIApp:

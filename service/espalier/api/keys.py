@@ -2,15 +2,16 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Self
 
 import msgspec
 from msgspec import Meta
 
+from espalier.api.origins import caller_without_keys
 from espalier.errors import InvalidInput, Unauthenticated
-from espalier.serving.calls import ANYONE, Caller, Scope
+from espalier.serving.calls import Caller, Scope
 from espalier.serving.messages import Name, Strict
 
 
@@ -23,7 +24,7 @@ class Key(Strict):
 
 
 class Keys:
-    """With no keys at all, anyone may do anything."""
+    """With no keys at all, any program on this machine may do anything."""
 
     def __init__(self, keys: Sequence[Key] = ()) -> None:
         # Look-ups go by digest, so that the time that one takes says nothing about any key.
@@ -53,10 +54,10 @@ class Keys:
     def __bool__(self) -> bool:
         return bool(self._callers)
 
-    def identify(self, authorization: bytes | None) -> Caller:
+    def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
         if not self._callers:
-            return ANYONE
-        scheme, _, key = (authorization or b"").partition(b" ")
+            return caller_without_keys(headers)
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":
             raise Unauthenticated("send a key, as `Authorization: Bearer KEY`")
         if (caller := self._callers.get(_digest(key.strip()))) is None:

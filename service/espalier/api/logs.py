@@ -11,6 +11,7 @@ from typing import Any
 
 import structlog
 
+from espalier.api.problems import STAND_INS
 from espalier.serving.calls import Call
 
 _request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
@@ -61,10 +62,14 @@ def begin_call(given: str | None) -> str:
     return request_id
 
 
-def log_call(transport: str, method: str, status: str, call: Call | None, seconds: float) -> None:
-    """Only the error's code is logged, since its message may quote the request."""
+def log_call(
+    transport: str, method: str, status: str, call: Call | None, seconds: float, cause: str = ""
+) -> None:
+    """An error's `cause` may quote the request, so it is logged only if it is about the store."""
     routine = status == "overloaded" or (status == "ok" and method in _ROUTINE)
     level = logging.DEBUG if routine else logging.INFO
     if _calls.isEnabledFor(level):
         fields = {"transport": transport, "method": method, "status": status, "ms": round(1e3 * seconds, 3)}
+        if status in STAND_INS:
+            fields["cause"] = cause
         _calls.log(level, "call", extra=fields | {"caller": call and call.caller.name})

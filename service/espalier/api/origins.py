@@ -1,9 +1,10 @@
-"""What keeps a service without keys private: a loopback address, and no writes from other sites' pages."""
+"""What keeps a service without keys private: a loopback address and name, and no writes from other sites."""
 
 import ipaddress
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
+from espalier.errors import Forbidden
 from espalier.serving.calls import ANYONE, Caller
 
 _OTHER_SITE = Caller("a page on another origin, with no key,", frozenset({"query"}))
@@ -16,16 +17,22 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def caller_without_keys(headers: Mapping[bytes, bytes]) -> Caller:
-    """A browser names the page's origin on every write. Only our own pages, on loopback, may write.
+def check_host(headers: Mapping[bytes, bytes]) -> None:
+    """Any site can point its own name at loopback, and its pages can then read us as their own origin.
 
-    A name that merely resolves to loopback does not count, since any site can point its own name there.
+    Only the Host header gives that away. Every browser sends one.
     """
+    try:
+        name = urlsplit(f"//{headers.get(b'host', b'localhost').decode()}").hostname
+    except ValueError:
+        name = None
+    if not is_loopback(name or ""):
+        raise Forbidden("with no keys, the Host must be localhost or a loopback address; others need --keys")
+
+
+def caller_without_keys(headers: Mapping[bytes, bytes]) -> Caller:
+    """A browser names the page's origin on every write. Only our own pages, on loopback, may write."""
+    check_host(headers)
     if (origin := headers.get(b"origin")) is None:
         return ANYONE
-    try:
-        page = urlsplit(origin.decode())
-    except ValueError:
-        return _OTHER_SITE
-    ours = page.netloc.encode() == headers.get(b"host") and is_loopback(page.hostname or "")
-    return ANYONE if ours else _OTHER_SITE
+    return ANYONE if origin.partition(b"://")[2] == headers.get(b"host") else _OTHER_SITE

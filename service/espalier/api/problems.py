@@ -6,6 +6,7 @@ from typing import NamedTuple
 import structlog
 
 from espalier import errors
+from espalier.serving.calls import Caller
 from espalier.serving.messages import Problem
 
 
@@ -36,9 +37,30 @@ TABLE = {
     )
 }
 
+ADVICE = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
+
+# The texts of these errors can name Redis's address, a bucket or a path. Only an operator gets them.
+STAND_INS = {
+    errors.NotReady.code: "the worker is not ready",
+    errors.StoreUnavailable.code: "the store is unavailable",
+    errors.Damaged.code: "stored data is damaged",
+}
+
+
+def is_operator(caller: Caller | None) -> bool:
+    return caller is not None and "admin" in caller.scopes and not caller.restricted
+
+
+def problem_for(caller: Caller | None, error: BaseException) -> Problem:
+    """What a caller over the network is told. None is one who has not been identified."""
+    problem = problem_of(error)
+    if problem.code in STAND_INS and not is_operator(caller):
+        problem.detail = f"{STAND_INS[problem.code]}; the log, or a key with 'admin', gets the cause"
+    return problem
+
 
 def problem_of(error: BaseException) -> Problem:
-    """What the caller is told. The text of an error that we did not foresee goes only to the log."""
+    """An error in full. The text of one that we did not foresee goes only to the log."""
     if not isinstance(error, errors.EspalierError):
         structlog.get_logger().error("internal error", exc_info=error)
         error = errors.EspalierError("an internal error, which the log describes")

@@ -7,7 +7,7 @@ import resource
 import signal
 import socket
 import ssl
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import structlog
 import uvicorn
 import uvloop
 
-from espalier.api import http, rpc
+from espalier.api import http, monitoring, rpc
 from espalier.api.keys import Keys
 from espalier.api.origins import is_loopback
 from espalier.api.protocol import http_protocol
@@ -46,7 +46,7 @@ class Network:
     tls_key: Path | None = None
     linger: float = 0.0  # Seconds from turning unready to closing the ports, for load balancers to notice.
     drain: float = 20.0  # Seconds that calls in progress then get.
-    metrics_port: int | None = None
+    metrics_port: int | None = None  # For health and metrics, with neither keys nor TLS.
 
     def check(self, keys: Keys) -> None:
         if not keys and not is_loopback(self.host):
@@ -87,26 +87,29 @@ async def _serve(
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(service.close)
-        listener = stack.enter_context(_listen(network))
-        grpc_server, report_health = rpc.create_server(service, keys)
-        grpc_address = network.address(_bind_grpc(grpc_server, network))
+        listener = stack.enter_context(_listen(network, network.http_port, "HTTP"))
+        grpc_server = rpc.Server(service, keys)
+        grpc_address = network.address(_bind_grpc(grpc_server.grpc, network))
         url = f"{'https' if network.tls_cert else 'http'}://{network.address(listener.getsockname()[1])}"
         http_server = create_http_server(service, keys, network)
+        where: dict[str, str | int] = {"http": url, "grpc": grpc_address}
+        if (port := network.metrics_port) is not None:
+            where["metrics_port"] = await stack.enter_async_context(serving_metrics(service, network, port))
 
         async def start() -> None:
             await service.start()
             gc.collect()
             gc.freeze()  # Or a full collection would walk all of torch and numba, and stall requests.
             gc.set_threshold(50_000)  # The usual 700 is reached by the live objects of one batch.
-            log.info("ready", http=url, grpc=grpc_address, version=service.inventory.snapshot.version)
+            log.info("ready", **where, version=service.inventory.snapshot.version)
             if on_ready:
                 on_ready(url)
 
-        reporting = asyncio.create_task(report_health())
+        reporting = asyncio.create_task(grpc_server.report_health())
         stack.callback(reporting.cancel)
-        await grpc_server.start()
+        await grpc_server.grpc.start()
         serving = asyncio.create_task(http_server.serve([listener]))
-        log.info("listening", http=url, grpc=grpc_address)
+        log.info("listening", **where)
         starting = asyncio.create_task(start())
         starting.add_done_callback(lambda task: stop.set() if task.cancelled() or task.exception() else None)
         await stop.wait()
@@ -114,10 +117,10 @@ async def _serve(
         service.draining = True
         if starting.cancel() or not starting.exception():
             log.info("draining")
-            await asyncio.sleep(network.linger)
+            await asyncio.gather(asyncio.sleep(network.linger), grpc_server.turn_away())
         log.info("closing")
         http_server.should_exit = True
-        await asyncio.gather(serving, grpc_server.stop(network.drain))
+        await asyncio.gather(serving, grpc_server.grpc.stop(network.drain))
         with contextlib.suppress(asyncio.CancelledError):
             await starting  # Raises whatever kept the service from starting.
     log.info("stopped")
@@ -135,6 +138,20 @@ def create_http_server(service: Service, keys: Keys, network: Network) -> uvicor
     return _Uvicorn(config)
 
 
+@contextlib.asynccontextmanager
+async def serving_metrics(service: Service, network: Network, port: int) -> AsyncIterator[int]:
+    """Yields the port. It answers on the API's own event loop, so a probe there sees that loop stall."""
+    app = monitoring.create_app(service, is_loopback(network.host))
+    server = _Uvicorn(uvicorn.Config(app, timeout_graceful_shutdown=1, **UVICORN))
+    with _listen(network, port, "metrics") as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            server.should_exit = True
+            await serving
+
+
 def _allow_connections() -> None:
     """The usual soft limit of 1,024 files is reached before the queue is full."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -142,13 +159,13 @@ def _allow_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
 
 
-def _listen(network: Network) -> socket.socket:
+def _listen(network: Network, port: int, what: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in network.host else socket.AF_INET
     try:
-        return socket.create_server((network.host, network.http_port), family=family, backlog=2048)
+        return socket.create_server((network.host, port), family=family, backlog=2048)
     except OSError as error:
         cause = str(error.strerror).split(" (while")[0]
-        raise InvalidInput(f"cannot serve HTTP on {network.address(network.http_port)}: {cause}") from None
+        raise InvalidInput(f"cannot serve {what} on {network.address(port)}: {cause}") from None
 
 
 def _bind_grpc(server: grpc.aio.Server, network: Network) -> int:

@@ -64,6 +64,7 @@ function askForKey(refusal) {
 async function watch() {
   const { answer: status, problem } = await poll("status");
   byId("change-key").hidden = !hasKey() && problem?.code !== "unauthenticated";
+  byId("metrics").hidden = !byId("change-key").hidden; // A link cannot carry the key.
   if (problem?.code === "unauthenticated") {
     document.querySelector("main").hidden = byId("outage").hidden = true;
     showHealth("Locked", "warn");
