@@ -1,7 +1,10 @@
 """Deadlines, overload, callers who leave, start-up and shutdown."""
 
+import json
+import os
 import ssl
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -15,7 +18,8 @@ from espalier.api import server as serving
 from espalier.api.keys import Keys
 from espalier.errors import InvalidInput
 from espalier.v1 import espalier_pb2, espalier_pb2_grpc
-from tests.support.redis import RedisServer
+from tests.api.conftest import KEYS
+from tests.support.redis import RedisServer, free_port
 from tests.support.server import Server
 from tests.support.transports import Grpc, Http, ids, refusal
 
@@ -80,6 +84,40 @@ def health(channel):
     return health_pb2.HealthCheckResponse.ServingStatus.Name(answer.status)
 
 
+def probe(url):
+    """As a container runs it, with a proxy set that leads nowhere."""
+    proxy = f"http://127.0.0.1:{free_port()}"
+    variables = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "", "ESPALIER_HOST": "0.0.0.0"}
+    variables["ESPALIER_HTTP_PORT"] = url.rpartition(":")[2]
+    return subprocess.run([sys.executable, "-m", "espalier", "probe"], env=os.environ | variables).returncode
+
+
+def test_only_an_operator_is_told_where_redis_is(shop, tmp_path):
+    def told(key):
+        answers = [http.client.get("/readyz", headers={"authorization": f"Bearer {key}"}).text]
+        for api in (http, rpc):
+            answers.append(refusal(api, "erase_user", key=key, id="u").detail)
+            answers.append(refusal(api, "close_gap", key=key, since="0-0").detail)
+        return [str(redis.port) in answer for answer in answers]
+
+    shopkeeper = {"name": "shopkeeper", "key": "shopkeeper-secret", "scopes": ["query", "users", "write"]}
+    (tmp_path / "keys.json").write_text(json.dumps([*KEYS, shopkeeper]))
+    redis = RedisServer(tmp_path)  # It never starts.
+    flags = "--redis", redis.url, "--keys", tmp_path / "keys.json", "--metrics-port", 0
+    server = Server.of(shop, tmp_path, *flags).start(until="listening")
+    try:
+        server.wait_for("not ready")
+        with closing(Http(server)) as http, closing(Grpc(server)) as rpc:
+            assert not any(told("shopkeeper-secret") + told("children-secret") + told("unknown"))
+            assert all(told("root-secret"))
+            assert http.client.get("/readyz").status_code == 503
+        assert str(redis.port) in httpx.get(f"http://127.0.0.1:{server.metrics_port}/readyz").text
+        logged = next(line for line in server.log() if line.get("status") == "store_unavailable")
+        assert "shopkeeper" in logged["caller"] and str(redis.port) in logged["cause"]
+    finally:
+        server.kill()
+
+
 def test_a_worker_is_unready_until_it_has_a_catalog_and_drains_both_transports(shop, tmp_path):
     """Its feed is a Redis that starts late, which holds it unready for as long as the test likes."""
     with RedisServer(tmp_path) as redis:
@@ -93,10 +131,11 @@ def test_a_worker_is_unready_until_it_has_a_catalog_and_drains_both_transports(s
                 )
                 assert (http.client.get("/readyz").status_code, health(rpc.channel)) == (503, "NOT_SERVING")
                 assert [refusal(api, "recommend").status for api in (http, rpc)] == [503, "UNAVAILABLE"]
+                assert probe(server.url) == 1
                 redis.start()
                 server.wait_for("ready")
                 eventually(lambda: health(rpc.channel) == "SERVING")
-                assert http.client.get("/readyz").status_code == 200
+                assert (http.client.get("/readyz").status_code, probe(server.url)) == (200, 0)
                 assert_drains(server, redis, http, rpc)
         finally:
             server.kill()
@@ -129,7 +168,9 @@ def test_tls_covers_both_ports(shop, tmp_path):
     )
     with pytest.raises(InvalidInput, match="not a PEM certificate and its key"):
         serving.Network(tls_cert=key, tls_key=cert).check(Keys())
-    with Server.of(shop, tmp_path, "--tls-cert", cert, "--tls-key", key) as server:
+    with Server.of(shop, tmp_path, "--tls-cert", cert, "--tls-key", key, "--metrics-port", 0) as server:
+        assert probe(server.url) == 0
+        assert httpx.get(f"http://127.0.0.1:{server.metrics_port}/readyz").status_code == 200
         trusting = ssl.create_default_context(cafile=cert)
         assert server.url.startswith("https://")
         assert len(ids(httpx.post(f"{server.url}/v1/recommend", verify=trusting).json())) == 10
@@ -140,7 +181,11 @@ def test_tls_covers_both_ports(shop, tmp_path):
 
 def test_a_start_that_cannot_succeed_ends_with_one_line(open_server, tmp_path):
     taken = open_server.grpc.rpartition(":")[2]
-    for flags, cause in ((["--grpc-port", taken], "cannot serve gRPC"), ([], "--model")):
+    for flags, cause in (
+        (["--grpc-port", taken], "cannot serve gRPC"),
+        (["--metrics-port", taken], "cannot serve metrics"),
+        ([], "--model"),
+    ):
         server = Server(tmp_path, *flags)
         with pytest.raises(AssertionError, match="never logged"):
             server.start()

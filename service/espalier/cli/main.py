@@ -16,6 +16,7 @@ _COMMANDS = (
     "import-model",
     "serve",
     "builder",
+    "probe",
     "feed",
     "events",
     "versions",
