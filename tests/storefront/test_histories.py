@@ -305,8 +305,25 @@ def test_a_redis_that_syncs_only_now_and_then_is_reported(connect, tmp_path):
         assert "everysec" in histories.warnings()[0]
 
 
+def test_a_volatile_redis_is_refused(connect, tmp_path):
+    with (
+        RedisServer(tmp_path / "redis", appendonly="no") as redis,
+        pytest.raises(InvalidInput, match="appendonly"),
+    ):
+        connect(redis).check()
+
+
+def test_a_retry_is_not_acknowledged_until_a_replica_has_the_event(connect, run, tmp_path):
+    with RedisServer(tmp_path / "redis") as redis, redis.client() as client:
+        histories = connect(redis, namespace="shop")
+        client.set("{shop:feed}:replicated", "")  # It has had a replica, and is now cut off from it.
+        for _ in range(2):
+            with pytest.raises(StoreUnavailable, match="no replica"):
+                run(histories.append([Event("u", "A", None, "1")]))
+
+
 def test_a_stalled_redis_is_waited_for_once_and_then_not_at_all(connect, shared_redis, run, monkeypatch):
-    monkeypatch.setattr("espalier.inventory.redis_client.TIMEOUT_SECONDS", 0.4)
+    monkeypatch.setattr("espalier.inventory.redis_url.TIMEOUT_SECONDS", 0.4)
     histories = connect(shared_redis)
     run(histories.append(untimed("A")))
     monkeypatch.setattr("espalier.serving.histories.reader.PATIENCE", 0.1)

@@ -26,7 +26,7 @@ def open_histories(
     """Redis need not be up yet."""
     retention = Retention(max_items, min(ttl_seconds, _FOREVER))
     if redis is not None:
-        client = RedisClient(redis, "--redis or --history-redis", allow_volatile_redis)
+        client = RedisClient(redis, "--redis or --history-redis", allow_volatile_redis, namespace)
         return Histories(RedisStore(client, namespace), retention)
     folder = VersionFolder(data_dir)
     if folder.local is None:

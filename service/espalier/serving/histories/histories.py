@@ -85,7 +85,8 @@ class Histories:
                 for user, old in zip(users, self._store.get(users), strict=True)
                 if (new := changed(user, old)) != old
             ]
-            users = self._store.swap(swaps, self._retention.seconds) if swaps else []
+            # Even with no swaps: this may be the retry of a write that no replica has confirmed yet.
+            users = self._store.swap(swaps, self._retention.seconds)
 
     async def _write(self, work: Callable[[], None]) -> None:
         try:
