@@ -17,8 +17,10 @@ ARG EXTRAS=s3
 RUN pip install ".[${EXTRAS}]"
 
 FROM source AS build-cuda
-# This build of torch brings the CUDA libraries and Triton.
-RUN pip install torch
+# torch brings the CUDA libraries and Triton. Its default build needs a CUDA 13 driver, 580 or later. For an
+# older one, name another build's index: --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cu126
+ARG TORCH_INDEX=
+RUN pip install --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch && pip install torch
 COPY pyproject.toml README.md LICENSE ./
 COPY service service
 ARG EXTRAS=s3
@@ -36,8 +38,7 @@ ENV HOME=/cache NUMBA_CACHE_DIR=/cache/numba ESPALIER_DATA_DIR=/data ESPALIER_HO
 USER 10001:10001
 WORKDIR /data
 EXPOSE 8080 50051
-HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
-    CMD ["python", "-c", "import os, urllib.request as r; r.urlopen('http://127.0.0.1:%s/readyz' % os.getenv('ESPALIER_HTTP_PORT', 8080))"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=5m CMD ["espalier", "probe"]
 ENTRYPOINT ["espalier"]
 CMD ["serve"]
 

@@ -48,7 +48,7 @@ services:
     depends_on:
       redis: {condition: service_healthy}
     healthcheck:
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9100/metrics')"]
+      test: [CMD, espalier, probe, --port, "9100", --path, /metrics]
     stop_grace_period: 60s
     restart: unless-stopped
 

@@ -1,11 +1,10 @@
-"""A Ray node with Serve's proxy on the given port, until standard input closes. test_ray.py starts it."""
+"""A Ray node, until standard input closes. test_ray.py starts it."""
 
 import sys
 
 import ray
-from ray import serve
 
-port, scratch = sys.argv[1:]
+(scratch,) = sys.argv[1:]
 node = ray.init(
     "local",
     num_cpus=2,
@@ -18,7 +17,6 @@ node = ray.init(
     _temp_dir=scratch,
 )
 try:
-    serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
     print(f"address {node.address_info['address']}", flush=True)
     sys.stdin.read()
 finally:

@@ -10,7 +10,7 @@ import yaml
 
 from espalier import Client, RecommendRequest
 from espalier.errors import Forbidden, Unauthenticated
-from loadtest.stack import PROMETHEUS, ROOT, Stack, wait_until
+from loadtest.stack import PROMETHEUS, ROOT, Stack, free_ports, wait_until
 
 MONITORING = ROOT / "deploy/monitoring"
 http = httpx.Client(timeout=60)
@@ -38,11 +38,12 @@ def catalog(client):
     return {item.id: (item.available, item.fields) for item in client.items(limit=1000).items}
 
 
-def until_answered(worker, more):
+def until_answered(stack, more):
     """Wait for so many more recommendations over each transport."""
 
     def counts():
-        metrics = http.get(f"{worker.url()}/metrics").text
+        key = {"authorization": f"Bearer {stack.key('operator')}"}
+        metrics = http.get(f"{stack.workers[0].url()}/metrics", headers=key).text
         series = r'_count{method="recommend",status="ok",transport="%s"} (\S+)'
         return [sum(map(float, re.findall(series % name, metrics))) for name in ("http", "grpc")]
 
@@ -61,6 +62,12 @@ def test_the_generated_keys_guard_the_worker(stack):
     assert stat.S_IMODE((stack.folder / "demo/keys.json").stat().st_mode) == 0o600
 
 
+def test_health_checks_pass_with_a_proxy_set(stack, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_ports(1)[0]}")
+    monkeypatch.setenv("no_proxy", "")
+    assert stack.workers[0].is_healthy() and stack.builder.is_healthy()
+
+
 def test_a_second_demo_job_keeps_the_keys(stack):
     key = stack.key("operator")
     assert stack.demo.start().wait() == 0
@@ -75,7 +82,7 @@ def test_a_load_test_passes_and_puts_the_catalog_back(stack, operator):
     before, version = catalog(operator), operator.status().version
     locust = stack.start_locust(*SHORT_RUN, "--run-time=10m")
     wait_until(lambda: operator.status().version > version, "the builder to index a new item")
-    until_answered(stack.workers[0], 20)
+    until_answered(stack, 20)
     assert locust.stop() == 0, locust.log.read_text()
     assert set(outcome(stack)["calls"]) == {"http recommend", "grpc recommend", "http write"}
     assert catalog(operator) == before
@@ -85,9 +92,9 @@ def test_a_load_test_fails_on_wrong_answers_and_on_a_missed_threshold(stack, ope
     ids = list(catalog(operator))
     operator.write_items([{"id": id, "available": False} for id in ids[::2]])
     locust = stack.start_locust(*SHORT_RUN, "--run-time=10m", "--p99-ms=-1", "RestUser", "GrpcUser")
-    until_answered(stack.workers[0], 1)
+    until_answered(stack, 1)
     operator.write_items([{"id": id, "available": True} for id in ids[::2]])  # Behind the ledger's back.
-    until_answered(stack.workers[0], 10)
+    until_answered(stack, 10)
     assert locust.stop() == 1
     faults = {fault.partition(":")[0] for fault in outcome(stack)["faults"]}
     assert faults == {"sold-out item", "http recommend", "grpc recommend"}

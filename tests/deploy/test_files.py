@@ -1,8 +1,10 @@
 """What can be checked of the deployment files without running them."""
 
 import json
+import os
 import re
 import subprocess
+from contextlib import closing
 
 import kubernetes_validate
 import pytest
@@ -11,10 +13,13 @@ from typer.main import get_command
 
 from espalier.api.problems import TABLE
 from espalier.cli.main import build_app
-from loadtest.stack import ROOT, compose_services, image, program
+from espalier.errors import StoreUnavailable
+from espalier.inventory.redis_client import RedisClient
+from loadtest.stack import ROOT, compose_services, free_ports, image, program, wait_until
 
 PROMETHEUS = ROOT / "deploy/monitoring/prometheus"
 GRAFANA = ROOT / "deploy/monitoring/grafana"
+PASSWORD = "5ec2e7"
 
 
 def run(name, *arguments):
@@ -34,6 +39,20 @@ def pods(built):
         for (_, name), each in built.items()
         if "template" in each.get("spec", {})
     }
+
+
+def variables_of(container):
+    """Its variables as the kubelet sets them, where the secret `redis` holds PASSWORD."""
+    variables = {}
+    for each in container.get("env", []):
+        if "valueFrom" in each:
+            assert each["valueFrom"] == {"secretKeyRef": {"name": "redis", "key": "password"}}
+        variables[each["name"]] = expanded(each.get("value", PASSWORD), variables)
+    return variables
+
+
+def expanded(text, variables):
+    return re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], text)
 
 
 @pytest.fixture(scope="module", params=["base", "gpu"])
@@ -124,11 +143,53 @@ def test_prometheus_looks_up_headless_services(cluster):
         assert (service["clusterIP"], service["ports"][0]["port"]) == ("None", lookup["port"])
 
 
+def test_probes_and_scrapes_use_the_port_that_has_neither_keys_nor_tls(cluster):
+    (worker,) = pods(cluster)["worker"]["spec"]["containers"]
+    probed = {worker[f"{kind}Probe"]["httpGet"]["port"] for kind in ("startup", "liveness", "readiness")}
+    (scraped,) = cluster["Service", "worker"]["spec"]["ports"]
+    (port,) = [each["containerPort"] for each in worker["ports"] if {each["name"]} == probed]
+    assert scraped["port"] == port and f"--metrics-port={port}" in worker["args"]
+
+
+def test_the_clusters_redis_admits_only_those_with_its_password(tmp_path):
+    containers = {
+        name: pod["spec"]["containers"][0] for name, pod in pods(manifests("deploy/kubernetes/base")).items()
+    }
+    variables, (port,) = variables_of(containers["redis"]), free_ports(1)
+    name, *flags = [expanded(word, variables) for word in containers["redis"]["args"]]
+    flags[flags.index("/data")] = tmp_path
+    here = "--bind", "127.0.0.1", "--port", str(port)
+    cli, *check = containers["redis"]["readinessProbe"]["exec"]["command"]
+    probe = [program(cli), "-p", str(port), *check]
+    with subprocess.Popen([program(name), *flags, *here]) as server:
+        try:
+            wait_until(lambda: subprocess.run(probe, env=os.environ | variables).returncode == 0, "Redis", 30)
+            for pod in ("worker", "builder"):
+                url = variables_of(containers[pod])["ESPALIER_REDIS"].replace(
+                    "redis:6379", f"127.0.0.1:{port}"
+                )
+                with closing(RedisClient(url, "--redis", False)) as client:
+                    assert client.check() == []
+            stranger = RedisClient(f"redis://127.0.0.1:{port}", "--redis", False)
+            with closing(stranger), pytest.raises(StoreUnavailable, match=r"(?i)auth"):
+                stranger.call("PING")
+        finally:
+            server.kill()
+
+
+def test_the_documented_secret_holds_no_variable_that_points_into_the_operators_home():
+    (pattern,) = re.findall(r"'(\^\(AWS_.*?)'", (ROOT / "docs/operations.md").read_text())
+    needed = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL", "ESPALIER_DATA_DIR"]
+    local = ["AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CA_BUNDLE"]
+    assert [name for name in needed + local if re.search(pattern, f"{name}=x")] == needed
+
+
 @pytest.mark.parametrize("pod", ["worker", "builder"])
 def test_the_command_line_accepts_what_a_pod_gives_it(cluster, pod):
     (container,) = pods(cluster)[pod]["spec"]["containers"]
     settings = cluster["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]["data"]
-    variables = settings | {each["name"]: each["value"] for each in container.get("env", [])}
+    variables = settings | variables_of(container)
+    del variables["REDIS_PASSWORD"]
     name, *flags = container["args"]
     command = get_command(build_app([name])).commands[name]
     known = {option.envvar: option.name for option in command.params}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,17 +18,18 @@ import pytest
 from espalier import Client, EspalierError, RecommendRequest
 from espalier.errors import InvalidInput, Unauthenticated
 from espalier.ray_serve import METRICS_PORTS, build
-from loadtest.stack import free_ports, program, wait_until
+from loadtest.stack import ROOT, free_ports, program, wait_until
 from tests.support.redis import RedisServer
 from tests.support.shop import trained_shop
 
 KEY = "a-key-for-this-test"
 CALLERS = 4
+HOST = "127.0.0.2"  # It stands for an outward address: Ray's default is not this one.
 KILL_AT = 50  # The call of a burst at which a replica dies.
 
 
 @contextmanager
-def ray_node(port):
+def ray_node():
     """Yields the node's process and address, and the environment that keeps Ray on loopback."""
     with tempfile.TemporaryDirectory(
         prefix="ray"
@@ -40,7 +42,7 @@ def ray_node(port):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or it trades 127.0.0.1 for an outward address.
         }
-        command = [sys.executable, Path(__file__).with_name("ray_node.py"), str(port), home]
+        command = [sys.executable, Path(__file__).with_name("ray_node.py"), home]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=environment, **pipes) as node:
             address = next(line.split()[1] for line in node.stdout if line.startswith("address "))
@@ -48,8 +50,8 @@ def ray_node(port):
 
 
 class Deployment:
-    def __init__(self, node, url, first_metrics_port):
-        self.url = url
+    def __init__(self, node, url, first_metrics_port, redis):
+        self.url, self.redis = url, redis
         self._node, self._metrics_ports = node, range(first_metrics_port, first_metrics_port + METRICS_PORTS)
 
     def replicas(self):
@@ -71,7 +73,7 @@ def deployment(tmp_path_factory):
         json.dumps([{"name": "test", "key": KEY, "scopes": ["query", "write"]}])
     )
     port, metrics_port = free_ports(2)
-    with RedisServer(folder / "redis") as redis, ray_node(port) as (node, address, environment):
+    with RedisServer(folder / "redis") as redis, ray_node() as (node, address, environment):
         settings = {
             "ESPALIER_REDIS": redis.url,
             "ESPALIER_DATA_DIR": str(folder / "data"),
@@ -79,11 +81,16 @@ def deployment(tmp_path_factory):
             "ESPALIER_MODEL": str(shop.model_path),
             "ESPALIER_ITEMS": str(shop.items_path),
             "ESPALIER_MAX_K": "300",
+            "ESPALIER_MAX_STALENESS": "10",
         }
-        application = "espalier.ray_serve:build", "replicas=2", f"metrics_port={metrics_port}"
-        command = [program("serve"), "run", f"--address={address}", "--non-blocking", *application]
-        subprocess.run(command, env=environment | settings, check=True, timeout=600)
-        yield Deployment(node, f"http://127.0.0.1:{port}", metrics_port)
+        here = {"auto": address, "0.0.0.0": HOST, "8000": str(port)}
+        start, run = (
+            [program("serve"), *(here.get(word, word) for word in line.split())]
+            for line in re.findall(r"^serve (.*)", (ROOT / "docs/operations.md").read_text(), re.MULTILINE)
+        )
+        for command in (start, [*run, f"metrics_port={metrics_port}"]):
+            subprocess.run(command, env=environment | settings, check=True, timeout=600)
+        yield Deployment(node, f"http://{HOST}:{port}", metrics_port, redis)
 
 
 def test_it_is_the_same_app_with_the_same_settings(deployment):
@@ -94,6 +101,8 @@ def test_it_is_the_same_app_with_the_same_settings(deployment):
         with pytest.raises(InvalidInput, match="max_k"):
             client.recommend(RecommendRequest(k=301))
     assert "<html" in httpx.get(deployment.url).text
+    for path in ("/metrics", "/v1/export"):
+        assert httpx.get(deployment.url + path, headers={"host": "rebound.example"}).status_code == 401
 
 
 def test_a_replica_is_killed_under_load(deployment):
@@ -126,6 +135,16 @@ def test_a_replica_is_killed_under_load(deployment):
     assert best not in {item.id for page in pages for item in page.items}
 
 
+def test_a_replica_that_is_past_max_staleness_refuses_queries(deployment):
+    def is_refused():
+        return httpx.post(f"{deployment.url}/v1/recommend", headers=key, timeout=60).status_code == 503
+
+    key = {"authorization": f"Bearer {KEY}"}
+    with deployment.redis.stalled():
+        wait_until(is_refused, "a stale replica to refuse")
+    wait_until(lambda: not is_refused(), "a replica to catch up")
+
+
 @pytest.fixture
 def settings(monkeypatch):
     monkeypatch.setenv("ESPALIER_REDIS", "redis://127.0.0.1:1")
@@ -143,6 +162,12 @@ def test_each_gpu_gets_one_replica(settings):
 def test_bad_arguments_are_refused(settings, arguments):
     with pytest.raises(InvalidInput, match="gpus or replicas"):
         build(arguments)
+
+
+def test_a_certificate_that_would_be_ignored_is_refused(settings):
+    settings.setenv("ESPALIER_TLS_CERT", "cert.pem")
+    with pytest.raises(InvalidInput, match="ESPALIER_TLS_CERT"):
+        build({})
 
 
 @pytest.mark.parametrize("variable", ["ESPALIER_REDIS", "ESPALIER_KEYS"])

@@ -16,6 +16,9 @@ spec:
           image: espalier
           args: [builder, --metrics-port=9100]
           envFrom: [{configMapRef: {name: settings}}, {secretRef: {name: store}}]
+          env:
+            - {name: REDIS_PASSWORD, valueFrom: {secretKeyRef: {name: redis, key: password}}}
+            - {name: ESPALIER_REDIS, value: "redis://:$(REDIS_PASSWORD)@redis:6379/0"}
           ports: [{name: metrics, containerPort: 9100}]
           startupProbe: {tcpSocket: {port: metrics}, periodSeconds: 2, failureThreshold: 90}
           livenessProbe: {httpGet: {path: /metrics, port: metrics}, timeoutSeconds: 10, failureThreshold: 12}

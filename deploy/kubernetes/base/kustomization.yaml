@@ -1,4 +1,4 @@
-# Needs two secrets, `keys` and `store`: see docs/operations.md.
+# Needs three secrets, `keys`, `redis` and `store`: see docs/operations.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: espalier
@@ -7,5 +7,4 @@ images: [{name: espalier, newTag: 0.1.0}]
 configMapGenerator:
   - name: settings
     literals:
-      - ESPALIER_REDIS=redis://redis:6379/0
       - ESPALIER_DATA_DIR=s3://espalier/store  # The secret `store` can override this.

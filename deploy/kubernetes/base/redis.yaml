@@ -12,8 +12,10 @@ spec:
       containers:
         - name: redis
           image: redis:7.4-alpine
-          args: [redis-server, --protected-mode, "no", --dir, /data,
+          # With an empty password, protected mode admits nobody from outside the pod.
+          args: [redis-server, --requirepass, $(REDISCLI_AUTH), --protected-mode, "yes", --dir, /data,
                  --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction]
+          env: [{name: REDISCLI_AUTH, valueFrom: {secretKeyRef: {name: redis, key: password}}}]
           ports: [{name: redis, containerPort: 6379}]
           readinessProbe: {exec: {command: [redis-cli, -e, ping]}, periodSeconds: 2}
           livenessProbe: {tcpSocket: {port: redis}}
@@ -32,7 +34,7 @@ spec:
   selector: {app: redis}
   ports: [{name: redis, port: 6379, targetPort: redis}]
 ---
-# Redis has no password, and whoever reaches it can change the catalog. Label your own producers `producer`.
+# A second guard, where the cluster enforces it. Label your own producers `producer`.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: redis}

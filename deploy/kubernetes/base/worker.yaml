@@ -19,13 +19,20 @@ spec:  # The autoscaler owns the number of replicas.
       containers:
         - name: worker
           image: espalier
-          args: [serve, --keys=/keys/keys.json, --linger=15, --drain=20]
+          args: [serve, --keys=/keys/keys.json, --metrics-port=9101, --linger=15, --drain=20]
           envFrom: [{configMapRef: {name: settings}}, {secretRef: {name: store}}]
-          ports: [{name: http, containerPort: 8080}, {name: grpc, containerPort: 50051}]
+          env:
+            - {name: REDIS_PASSWORD, valueFrom: {secretKeyRef: {name: redis, key: password}}}
+            - {name: ESPALIER_REDIS, value: "redis://:$(REDIS_PASSWORD)@redis:6379/0"}
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: grpc, containerPort: 50051}
+            - {name: metrics, containerPort: 9101}
+          # The metrics port stays plain HTTP under --tls-cert.
           # /healthz answers while a version loads, so a large one needs no longer start-up probe.
-          startupProbe: {httpGet: {path: /healthz, port: http}, periodSeconds: 2, failureThreshold: 90}
-          livenessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 5, failureThreshold: 6}
-          readinessProbe: {httpGet: {path: /readyz, port: http}, periodSeconds: 2, timeoutSeconds: 2}
+          startupProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 2, failureThreshold: 90}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5, failureThreshold: 6}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2, timeoutSeconds: 2}
           resources: {requests: {cpu: "1", memory: 2Gi}, limits: {memory: 4Gi}}
           securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts:
@@ -61,7 +68,7 @@ spec:
   clusterIP: None
   publishNotReadyAddresses: true
   selector: {app: worker}
-  ports: [{name: http, port: 8080, targetPort: http}]
+  ports: [{name: metrics, port: 9101, targetPort: metrics}]
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
