@@ -1,12 +1,13 @@
 """The load test's own record of the catalog, against which it checks every page.
 
 It assumes that nobody else writes. An item in mid-change may rightly be seen either way, so a page
-is held only to the changes that were acknowledged before a given time.
+is held only to the changes that were acknowledged before a given moment. A moment is any number that
+orders changes: a time, or a position in the feed.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from loadtest.traffic import Ask, Fields
@@ -18,6 +19,7 @@ class Item:
     available: bool
     indexed: bool = True  # A new item may be served from some version on, but it never has to be.
     since: float = -math.inf  # When its last change was acknowledged; infinite until then.
+    deleted: bool = False
 
 
 class Ledger:
@@ -30,14 +32,25 @@ class Ledger:
         for change in changes:
             before = self.items.get(change["id"], Item({}, available=False, indexed=False))
             fields = {name: change[name] for name in change.keys() - {"id", "available", "_delete"}}
-            available = change.get("available", before.available) and not change.get("_delete")
-            self.items[change["id"]] = Item({**before.fields, **fields}, available, before.indexed, math.inf)
+            deleted = change.get("_delete", False)
+            available = change.get("available", before.available) and not deleted
+            self.items[change["id"]] = Item(
+                {**before.fields, **fields}, available, before.indexed and not deleted, math.inf, deleted
+            )
 
     def acknowledge(self, changes: Iterable[Fields], position: str, now: float) -> None:
         for change in changes:
-            item = self.items[change["id"]]
-            self.items[change["id"]] = Item(item.fields, item.available, item.indexed, now)
-        self.position, self.acknowledged = position, now
+            self.items[change["id"]] = replace(self.items[change["id"]], since=now)
+        if now >= self.acknowledged:
+            self.position, self.acknowledged = position, now
+
+    def lost_changes(self, listed: Mapping[str, Mapping[str, Any]], as_of: float) -> Iterator[str]:
+        """How a listing of the whole catalog, by ID, differs from the acknowledged changes."""
+        for id, item in self.items.items():
+            found = listed.get(id)
+            expected = None if item.deleted else (item.available, item.fields)
+            if item.since <= as_of and expected != (found and (found["available"], found["fields"])):
+                yield f"{id} should be {expected}, and is {found}"
 
     def violations(self, ask: Ask, page: Mapping[str, Any], as_of: float) -> Iterator[tuple[str, str]]:
         """The kind and the detail of each way in which `page` is wrong."""
@@ -55,6 +68,8 @@ class Ledger:
                 yield "sold-out item", id
             if not all(map(ask.filter.passes, [served["fields"], *([settled.fields] if settled else [])])):
                 yield "item outside the filter", f"{id} for {ask.filter.text} {ask.filter.params}"
+            elif settled and not served["fields"].items() <= settled.fields.items():
+                yield "stale item", f"{id} has {served['fields']}, and should have {settled.fields}"
         if len(ids) < ask.k and (missing := self._eligible(ask, as_of) - set(ids)):
             yield "short page", f"{len(ids)} of {ask.k} items, without {min(missing)}"
 

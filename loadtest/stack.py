@@ -166,10 +166,13 @@ class Stack(ExitStack):
     def up(self, **variables: str) -> None:
         """Start Redis, the demo job, the builder and the workers, in the order of `depends_on`."""
         self.redis.start().until_healthy()
-        if self.demo.start(**variables).wait():
-            raise RuntimeError(f"the demo job failed:\n{self.demo.log.read_text()}")
+        self.make_shop(**variables)
         for container in [each.start(**variables) for each in (self.builder, *self.workers)]:
             container.until_healthy()
+
+    def make_shop(self, **variables: str) -> None:
+        if self.demo.start(**variables).wait():
+            raise RuntimeError(f"the demo job failed:\n{self.demo.log.read_text()}")
 
     def key(self, name: str) -> str:
         keys = json.loads((self.folder / "demo/keys.json").read_text())

@@ -49,6 +49,7 @@ def test_a_short_page_must_say_so(ledger):
         ({"available": False}, "sold-out item"),
         ({"_delete": True}, "sold-out item"),
         ({"price": 50}, "item outside the filter"),
+        ({"price": 2}, "stale item"),
     ],
 )
 def test_a_change_binds_only_once_it_is_acknowledged(ledger, change, kind):
@@ -58,6 +59,20 @@ def test_a_change_binds_only_once_it_is_acknowledged(ledger, change, kind):
     ledger.acknowledge(changes, "1-0", now=5)
     assert kinds(ledger, "A B C", 10, as_of=4) == []
     assert kinds(ledger, "A B C", 10, as_of=5) == [kind]
+
+
+@pytest.mark.parametrize("change", [{"available": False}, {"price": 2}, {"_delete": True}, {"id": "new"}])
+def test_a_listing_must_hold_each_acknowledged_change(ledger, change):
+    def listing():
+        kept = {id: item for id, item in ledger.items.items() if not item.deleted}
+        return {id: {"available": item.available, "fields": item.fields} for id, item in kept.items()}
+
+    before, changes = listing(), [{"id": "A", **change}]
+    ledger.sending(changes)
+    assert list(ledger.lost_changes(before, as_of=9)) == []
+    ledger.acknowledge(changes, "1-0", now=5)
+    assert list(ledger.lost_changes(before, as_of=4)) == list(ledger.lost_changes(listing(), as_of=5)) == []
+    assert len(list(ledger.lost_changes(before, as_of=5))) == 1
 
 
 def test_a_new_item_may_be_served_and_need_not_be(ledger):
