@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo install test lint pins
+.PHONY: demo install test quick lint pins
 
 demo: .venv/.runtime
 	$(BIN)/espalier demo
@@ -13,6 +13,17 @@ install: .venv/.development
 test: install
 	scripts/test-tools
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# A cross-section of every layer, in under a minute once the kernels are compiled.
+QUICK := index search/test_kernels.py::TestCpuKernel engine/test_requests.py \
+	catalog/test_changes.py catalog/test_filters.py catalog/test_masks.py \
+	files/test_events.py files/test_formats.py files/test_items.py training/test_events.py \
+	inventory/test_changes.py inventory/test_formats.py serving/test_batcher.py \
+	api/test_recommend.py api/test_proto.py api/test_compatibility.py
+
+quick: install
+	scripts/test-tools
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix tests/,$(QUICK))
 
 lint: install
 	$(BIN)/ruff check .
