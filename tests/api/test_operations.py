@@ -37,6 +37,15 @@ def test_one_bad_change_refuses_the_whole_call(api, bad):
     assert api.call("get_item", id="item-1") == before
 
 
+def test_a_whole_number_that_would_be_rounded_is_refused(api):
+    long = 712345678901234561
+    for call, fields in (
+        ("write_items", {"items": [{"id": "item-1", "price": long}]}),
+        ("recommend", {"filter": "price = :p", "params": {"p": long}}),
+    ):
+        assert "make the attribute text" in refusal(api, call, **fields).detail
+
+
 def test_a_new_item_keeps_its_values_and_is_served_after_the_next_version(open_api):
     id = f"new/{open_api.name} ?#%2F é\n"
     fields = {"title": "<b>red</b> tent", "price": None, "on_sale": True, "regions": [], "age_rating": 12}
@@ -115,7 +124,9 @@ def test_status_gives_the_version_the_lag_and_the_latency(api):
 
 
 def samples(server):
-    families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics").text)
+    families = text_string_to_metric_families(
+        httpx.get(f"http://127.0.0.1:{server.metrics_port}/metrics").text
+    )
     return {
         (sample.name.removeprefix("espalier_"), *sample.labels.values()): sample.value
         for family in families

@@ -168,9 +168,9 @@ def test_the_clusters_redis_admits_only_those_with_its_password(tmp_path):
                 url = variables_of(containers[pod])["ESPALIER_REDIS"].replace(
                     "redis:6379", f"127.0.0.1:{port}"
                 )
-                with closing(RedisClient(url, "--redis", False)) as client:
+                with closing(RedisClient(url, "--redis", False, "espalier")) as client:
                     assert client.check() == []
-            stranger = RedisClient(f"redis://127.0.0.1:{port}", "--redis", False)
+            stranger = RedisClient(f"redis://127.0.0.1:{port}", "--redis", False, "espalier")
             with closing(stranger), pytest.raises(StoreUnavailable, match=r"(?i)auth"):
                 stranger.call("PING")
         finally:

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from espalier.api.client import Client
+from espalier.engine.recommend import RERUN
 
 
 class Server:
@@ -75,3 +76,4 @@ class Server:
     def kill(self):
         self.process.kill()
         self.process.wait()
+        assert RERUN not in self.log_path.read_text(), self.log_path.read_text()

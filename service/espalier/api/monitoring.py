@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from espalier.api.origins import check_host
-from espalier.api.problems import ADVICE, is_operator, problem_for
+from espalier.api.problems import ADVICE, problem_for
 from espalier.errors import EspalierError, Forbidden, NotReady
 from espalier.serving.calls import ANYONE, Caller
 from espalier.serving.service import Service
@@ -38,7 +38,7 @@ def add_routes(app: FastAPI, service: Service, identify: Identify) -> None:
             caller = identify(dict(request.scope["headers"]))
         except EspalierError as error:
             return refusal(error)
-        if not is_operator(caller):
+        if not caller.is_operator:
             needs = "the scope 'admin' over the whole catalog; --metrics-port needs no key"
             return refusal(Forbidden(f"metrics need {needs}"))
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -47,14 +47,10 @@ STAND_INS = {
 }
 
 
-def is_operator(caller: Caller | None) -> bool:
-    return caller is not None and "admin" in caller.scopes and not caller.restricted
-
-
 def problem_for(caller: Caller | None, error: BaseException) -> Problem:
     """What a caller over the network is told. None is one who has not been identified."""
     problem = problem_of(error)
-    if problem.code in STAND_INS and not is_operator(caller):
+    if problem.code in STAND_INS and not (caller and caller.is_operator):
         problem.detail = f"{STAND_INS[problem.code]}; the log, or a key with 'admin', gets the cause"
     return problem
 

@@ -7,6 +7,7 @@ import msgspec
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from espalier.catalog.values import EXACT_BELOW, INEXACT
 from espalier.errors import InvalidInput
 
 
@@ -59,7 +60,9 @@ def _value(value: Any) -> Any:
             return None
         case "number_value":  # Protobuf has one kind of number, and a SID's codes must be whole.
             number = value.number_value
-            return int(number) if number.is_integer() and abs(number) < 2**53 else number
+            if EXACT_BELOW <= abs(number) <= 2**64:  # The sender's library may have rounded a 64-bit ID.
+                raise InvalidInput(f"{number:.0f} {INEXACT}")
+            return int(number) if number.is_integer() and abs(number) < EXACT_BELOW else number
         case "list_value" | "struct_value" as kind:
             return _plain(getattr(value, kind))
         case kind:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from espalier.api.problems import problem_of
+from espalier.api.problems import problem_for
 from espalier.engine.requests import Explanation, Page
 from espalier.serving import messages as m
 from espalier.serving import operations, queries
@@ -34,7 +34,7 @@ class Route:
 async def recommend_batch(service: Service, call: Call, batch: m.BatchRequest) -> m.BatchResponse:
     pages = await queries.recommend_each(service, call, batch.requests)
     return m.BatchResponse(
-        [page if isinstance(page, Page) else m.Refusal(problem_of(page)) for page in pages]
+        [page if isinstance(page, Page) else m.Refusal(problem_for(call.caller, page)) for page in pages]
     )
 
 

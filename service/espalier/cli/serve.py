@@ -88,7 +88,7 @@ def assemble(
     http_port: Annotated[int, flag("http-port", "0 takes any free port.", NETWORK, min=0, max=65535)] = 8080,
     grpc_port: Annotated[int, flag("grpc-port", "0 takes any free port.", NETWORK, min=0, max=65535)] = 50051,
     metrics_port: Annotated[
-        int | None, flag("metrics-port", "Serve /metrics here too, with no key.", NETWORK, min=0, max=65535)
+        int | None, flag("metrics-port", "For /metrics and probes, with no key.", NETWORK, min=0, max=65535)
     ] = None,
     cors_origin: Annotated[
         list[str] | None, flag("cors-origin", "An origin whose pages may call. Repeat for more.", NETWORK)

@@ -114,12 +114,12 @@ def _take_items(store: Store, observe: Observer, path: Path) -> pa.Table:
     edits.check()
     if edits.schema != items.schema:
         entries.with_attributes(items.schema, edits.schema, retype=True)
-        store.log.append(entries.declared(edits.schema, retype=True))
-        store.log.append(entries.stock_declared(edits.schema.stock or ""))
+        store.append(entries.declared(edits.schema, retype=True))
+        store.append(entries.stock_declared(edits.schema.stock or ""))
     # No edit beats a live change that came after the file was put in its place.
     placed = {"_as_of": format_time(min(path.stat().st_ctime_ns // 1000, now_micros()))}
     for records in edits.calls(_CHANGES_AN_ENTRY):
-        store.log.append(entries.batch([placed | record for record in records]))
+        store.append(entries.batch([placed | record for record in records]))
     if effects.added.any():  # Or the worker would turn ready without them.
         del replica, items
         switch_model(store, observe, lambda active: active.models, "new items", force=False)

@@ -97,7 +97,10 @@ class Inventory:
         return self._not_started
 
     def status(self) -> Status:
-        return Status.of(self._follower, self._warnings)
+        # Asking Redis would block, and its settings seldom change. A file knows whether writes are failing.
+        return Status.of(
+            self._follower, self._warnings if self._settings.redis else self._store.log.warnings()
+        )
 
     def has_applied(self, position: str) -> bool:
         return Position.parse(position) <= self._follower.progress.position
@@ -219,7 +222,7 @@ class Inventory:
     def _append(self, fields: Mapping[str, str]) -> str:
         if self._not_started:
             raise NotReady(self._not_started)
-        return str(self._store.log.append(fields))
+        return str(self._store.append(fields))
 
     def _newest_schema(self) -> Schema:
         with suppress(StoreUnavailable, TimeoutError):

@@ -56,7 +56,7 @@ class RedisClient:
     `flag` is the option that gave the URL, for messages.
     """
 
-    def __init__(self, url: str, flag: str, allow_volatile: bool, namespace: str = "espalier") -> None:
+    def __init__(self, url: str, flag: str, allow_volatile: bool, namespace: str) -> None:
         self.connects = 0  # While this stays the same, so does the server's process.
         self._flag, self._allow_volatile = flag, allow_volatile
         self._replicated_key = f"{{{namespace}:feed}}:replicated"

@@ -26,6 +26,11 @@ class Caller:
     def restricted(self) -> bool:
         return self.filter is not None or self.attributes is not None
 
+    @property
+    def is_operator(self) -> bool:
+        """Whether it may be told addresses, paths and the shop's totals."""
+        return "admin" in self.scopes and not self.restricted
+
     def require(self, scope: Scope) -> None:
         if scope not in self.scopes:
             raise Forbidden(f"{self.name} lacks the scope {scope!r}")

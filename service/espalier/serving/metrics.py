@@ -56,6 +56,7 @@ class Metrics:
             **{("build", outcome): builds.labels(outcome) for outcome in ("ok", "failed", "fenced")},
             **{("feed", kind): faults.labels(kind) for kind in ("gap", "unreachable")},
             ("entry", "rejected"): self._counter("rejected_feed_entries", "Raw entries with a bad field"),
+            ("retention", "failed"): self._counter("retention_failures", "Builds that left old versions"),
             ("change", "superseded"): self._counter("superseded_changes", "Changes that lost to newer ones"),
         }
         self._recent: deque[float] = deque(maxlen=1000)

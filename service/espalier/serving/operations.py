@@ -172,5 +172,9 @@ async def get_status(service: Service, call: Call, _: messages.Nothing) -> messa
     if call.caller.restricted:
         status.items = status.indexed = status.pending = status.unplaced = None
     if call.caller.restricted or not call.caller.scopes & {"write", "admin"}:
-        status.recent_rejections, status.warnings, status.refused_version = [], [], None
+        status.recent_rejections = []
+    if call.caller.is_operator:
+        status.warnings += service.histories.warnings()
+    else:
+        status.warnings, status.refused_version = [], None
     return status

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeVar
 
 from espalier.engine.recommend import recommend
 from espalier.engine.requests import Request
-from espalier.errors import Overloaded
+from espalier.errors import Overloaded, StoreUnavailable
 from espalier.inventory.live import Inventory
 from espalier.inventory.settings import Settings
 from espalier.serving.batcher import Batcher
@@ -40,6 +40,8 @@ class Service:
 
     async def start(self) -> None:
         """Seed or load a version, warm it, and catch up with the feed."""
+        with suppress(StoreUnavailable):  # Pages need no histories, and each write checks their store again.
+            await asyncio.to_thread(self.histories.check)
         await asyncio.to_thread(self.inventory.start)
 
     async def close(self) -> None:
