@@ -59,6 +59,7 @@ services:
       <<: *store
       ESPALIER_HTTP_PORT: "8080"
       ESPALIER_GRPC_PORT: "50051"
+      ESPALIER_METRICS_PORT: "9101"  # It needs no key, so it is not published.
     volumes: ["versions:/data", "demo:/demo:ro", "cache:/cache"]
     networks: [default, store]
     ports: ["127.0.0.1:8080:8080", "127.0.0.1:50051:50051"]

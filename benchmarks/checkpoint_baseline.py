@@ -10,11 +10,11 @@ import pyarrow as pa
 import torch
 import transformers
 
-from benchmarks import harness
+from benchmarks import bare, harness
 from espalier.catalog.table import ItemTable
-from espalier.engine.index import build_index
+from espalier.engine.answers import Page
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Page, Request
+from espalier.engine.retriever import Runtime
 from espalier.engine.snapshot import Snapshot
 from espalier.models.heads.dense import Head
 from espalier.models.heads.trials import TOP
@@ -74,12 +74,12 @@ def snapshot_with(model: CheckpointModel, head: Head, ids: Iterable[str], device
     model = copy.copy(model)
     model.head = head
     items = ItemTable.from_arrow(pa.table({"id": list(ids)}))
-    return Snapshot(model, build_index(model, items), device=device)
+    return Snapshot.of(model, items, Runtime(device))
 
 
 def ask(snapshot: Snapshot, history: History, beam: int) -> Page:
     """A whole request to the engine, from item IDs to item IDs."""
-    (page,) = recommend(snapshot, [Request(history, k=beam, beam=beam, exclude_history=False)]).pages
+    (page,) = recommend(snapshot, [bare.request(history, beam, beam)]).pages
     if isinstance(page, Exception):
         raise page
     return page

@@ -5,7 +5,6 @@ two checkpoints, which takes about ten minutes, and keeps them in --cache. --qui
 so measures the dense head alone. A ratio without a beam in its name is the lower of the two beams'.
 """
 
-import copy
 import random
 from collections.abc import Callable
 from itertools import cycle
@@ -62,9 +61,8 @@ def beam_states(snapshot: Snapshot, histories: list[History]) -> Tensor:
             seen.append(states.clone())
             return super().log_partition(states)
 
-    recording = copy.copy(snapshot)
-    recording.model = copy.copy(snapshot.model)
-    recording.model.head = Recorder(snapshot.model.head.layer)
+    model = snapshot.default.model
+    recording = snapshot_with(model, Recorder(model.head.layer), model.ids.to_pylist())
     for history in histories:
         ask(recording, history, BEAMS[0])
     states = torch.cat(seen)

@@ -12,8 +12,8 @@ import numpy as np
 
 from benchmarks import harness, workloads
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Request
 from espalier.engine.snapshot import Snapshot
+from espalier.models.base import Context
 
 K, SHARES, PROBES = 10, (1.0, 0.01, 0.0001), 16
 
@@ -24,7 +24,11 @@ class Dense:
     """Item vectors in the snapshot's row order, each with its bias as one more dimension."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot, known, own = snapshot, snapshot.model.known, snapshot.placement.inputs
+        self.snapshot, known, own = (
+            snapshot,
+            snapshot.default.model.known,
+            snapshot.default.index.placement.inputs,
+        )
         self.vectors = np.column_stack([known.vectors[own], known.biases[own]])
         lists, width = int(np.sqrt(len(own))), self.vectors.shape[1]
         self.ivf = faiss.index_factory(width, f"IVF{lists},Flat", faiss.METRIC_INNER_PRODUCT)
@@ -32,14 +36,14 @@ class Dense:
         self.ivf.add(self.vectors)
 
     def encode(self, history: list[str]) -> tuple[np.ndarray, list[int]]:
-        model, rows = self.snapshot.model, self.snapshot.items.rows(history)
-        decoder = model.encode(self.snapshot.placement, [rows], [False])
+        rows = self.snapshot.catalog.rows(history)
+        decoder = self.snapshot.default.encode([Context(rows)])
         query = decoder._reading.states[0, : self.vectors.shape[1]]
         query[-1] = 1
         return query, rows.tolist()
 
     def page(self, ranked: np.ndarray, seen: list[int]) -> list[str]:
-        return self.snapshot.items.ids([row for row in ranked.tolist() if row >= 0 and row not in seen][:K])
+        return self.snapshot.catalog.ids([row for row in ranked.tolist() if row >= 0 and row not in seen][:K])
 
     def exact(self, eligible: np.ndarray) -> Search:
         """The filter's vectors are gathered once and kept, which is the best case for it."""
@@ -69,17 +73,19 @@ class Dense:
 def measure(dense: Dense, histories: list[list[str]], share: float) -> dict[str, float]:
     snapshot = dense.snapshot
     filter = workloads.passing(share, snapshot)
-    eligible = snapshot.masks.get(filter).flags()
+    eligible = snapshot.default.mask(filter).flags()
 
     def ours(history: list[str]) -> list[str]:
-        return [item.id for item in recommend(snapshot, [Request(history, K, filter)]).pages[0].items]
+        return [
+            item.id for item in recommend(snapshot, [workloads.request(history, K, filter)]).pages[0].items
+        ]
 
     contenders = {"espalier": ours, "exact": dense.exact(eligible), "faiss": dense.approximate(eligible)}
     pages = {name: list(map(search, histories)) for name, search in contenders.items()}
-    left = (eligible.sum() - eligible[snapshot.items.rows(list({*seen}))].sum() for seen in histories)
+    left = (eligible.sum() - eligible[snapshot.catalog.rows(list({*seen}))].sum() for seen in histories)
     figures, possible = {}, sum(min(K, int(count)) for count in left)
     for name, found in pages.items():
-        if not eligible[snapshot.items.rows([id for page in found for id in page])].all():
+        if not eligible[snapshot.catalog.rows([id for page in found for id in page])].all():
             raise SystemExit(f"{name} returned an item that fails the filter")
         figures[f"{name}_filled"] = sum(map(len, found)) / possible
     shared = sum(len({*one} & {*other}) for one, other in zip(pages["faiss"], pages["exact"], strict=True))
@@ -95,13 +101,13 @@ def measure(dense: Dense, histories: list[list[str]], share: float) -> dict[str,
 
 def memory_mb(dense: Dense) -> dict[str, float]:
     """Beyond the model's item vectors, which the encoder needs in every case."""
-    snapshot = dense.snapshot
-    ours = (snapshot.trie, snapshot.placement.sids, snapshot.index.id_rank)
+    index = dense.snapshot.default.index
+    ours = (index.trie, index.placement.sids, index.id_rank)
     return {
         "espalier": sum(part.nbytes for part in ours) / 1e6,
         "exact": 0.0,
         "faiss": faiss.serialize_index(dense.ivf).nbytes / 1e6,
-        "item_vectors": snapshot.model.known.vectors.nbytes / 1e6,
+        "item_vectors": index.model.known.vectors.nbytes / 1e6,
     }
 
 

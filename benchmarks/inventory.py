@@ -29,11 +29,9 @@ from espalier.catalog.table import ItemTable
 from espalier.inventory.background import release_freed
 from espalier.inventory.build import Plan, build, building
 from espalier.inventory.builder import Builder
-from espalier.inventory.cursor import Cursor
 from espalier.inventory.redis_client import RedisClient
 from espalier.inventory.redis_log import RedisLog
-from espalier.inventory.replica import Reader
-from espalier.inventory.seed import seed
+from espalier.inventory.seed import seed, unindexed
 from espalier.inventory.settings import BuildPolicy, Settings
 from espalier.inventory.store import Store
 from espalier.inventory.versions import MODEL_NAME_LENGTH, number_of
@@ -213,9 +211,8 @@ def build_cost(size: int, rounds: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         store = Store(Settings(folder, build=ON_DEMAND))
         store.model = lambda _: shop.model
-        reader = Reader(store, ItemTable.from_arrow(shop.items), Cursor(sid_map=shop.model.sid_map))
-        plan = Plan(reader, "", ("0" * MODEL_NAME_LENGTH,), "seed")
-        del reader
+        name = "0" * MODEL_NAME_LENGTH
+        plan = Plan(unindexed(store, name, ItemTable.from_arrow(shop.items)), "", (name,), "seed")
         for number in range(1 + rounds):
             release_freed()
             Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
@@ -226,8 +223,8 @@ def build_cost(size: int, rounds: int) -> Figures:
             peaks.append(resident_mib("VmHWM") - before)
             sorts.append(harness.median_ms({"sort": keys.argsort}, 1)["sort"] / 1e3)
             store.log.append(new_item(shop.model, number))
-            replica.reader.catch_up()
-            plan = Plan(replica.reader, replica.version.name, replica.version.models, "new items", replica)
+            replica.catch_up()
+            plan = Plan(replica, replica.version.name, replica.version.models, "new items")
     if replica.version.indexed != size + rounds:
         raise AssertionError(f"the last version has {replica.version.indexed:,} items")
     return {

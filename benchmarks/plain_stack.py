@@ -23,6 +23,7 @@ from espalier.api.server import UVICORN
 from espalier.catalog.filters.evaluate import evaluate
 from espalier.catalog.filters.parser import parse
 from espalier.catalog.schema import Schema
+from espalier.models.base import Context
 from espalier.models.folder import load_model
 
 
@@ -66,7 +67,7 @@ class PlainRecommender:
     def recommend(self, query: Query) -> Page:
         model, seen = self.model, set(query.history)
         history = np.array([self.rows[id] for id in query.history[-model.window :]], np.int64)
-        decoder = model.tensor_decoder(self.placement, [history])
+        decoder = model.tensor_decoder(self.placement, [Context(history)])
         nodes, codes, scores = [self.trie(query.filter)], torch.zeros(1, 0, dtype=torch.int64), torch.zeros(1)
         depth = len(model.vocab_sizes)
         for level in range(depth):

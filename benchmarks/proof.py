@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from benchmarks import harness, workloads
+from espalier.engine.answers import Page
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Page, Request
+from espalier.engine.request import Request
 from espalier.engine.snapshot import Snapshot
 
 K, BEAM, SHARES = 10, 32, (1.0, 0.1, 0.01)
@@ -29,10 +29,12 @@ def ids(page: Page) -> list[str]:
 
 
 def measure(snapshot: Snapshot, histories: list[list[str]], share: float) -> dict[str, float]:
-    default = [Request(history, K, workloads.passing(share, snapshot)) for history in histories]
-    kinds = {"default": default, "beam_32": [replace(request, beam=BEAM) for request in default]}
+    def at_beam(beam: int | None) -> list[Request]:
+        return [workloads.request(each, K, workloads.passing(share, snapshot), beam) for each in histories]
+
+    kinds = {"default": at_beam(None), "beam_32": at_beam(BEAM)}
     # A beam as wide as the catalog prunes nothing.
-    truths = pages(snapshot, [replace(request, beam=snapshot.trie.size) for request in default[:CHECKED]])
+    truths = pages(snapshot, at_beam(len(snapshot.catalog))[:CHECKED])
     figures = {}
     for name, requests in kinds.items():
         answers = pages(snapshot, requests)

@@ -29,7 +29,6 @@ from benchmarks import harness, workloads
 from benchmarks.load import HttpDriver, Run, grpc_closed_loop, http_request
 from espalier.catalog.filters.parser import parse
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Request
 from espalier.engine.snapshot import Snapshot
 from espalier.serving.limits import Limits
 from espalier.v1.espalier_pb2 import RecommendRequest, RecommendResponse
@@ -160,8 +159,8 @@ def engine_over(size: int) -> tuple[Snapshot, Callable[[], object]]:
     harness.progress(f"the engine over {size:,} items")
     shop = workloads.made_up(size, ["available", "price", "regions"])
     snapshot = shop.snapshot()
-    filter = parse(FILTER, None, snapshot.items.schema)
-    requests = itertools.cycle([Request(each, K, filter, beam=BEAM) for each in shop.histories])
+    filter = parse(FILTER, None, snapshot.catalog.schema)
+    requests = itertools.cycle([workloads.request(each, K, filter, BEAM) for each in shop.histories])
 
     def answer() -> None:
         (page,) = recommend(snapshot, [next(requests)]).pages
@@ -174,7 +173,7 @@ def engine_over(size: int) -> tuple[Snapshot, Callable[[], object]]:
 def first_use(snapshot: Snapshot, answer: Callable[[], object]) -> tuple[float, float]:
     """In ms: a new filter's scan, and the slowest request while another thread scans, as in the service."""
     filters = (
-        parse(FILTER.replace("60", str(most)), None, snapshot.items.schema) for most in itertools.count(30)
+        parse(FILTER.replace("60", str(most)), None, snapshot.catalog.schema) for most in itertools.count(30)
     )
     scan = harness.median_ms({"scan": lambda: snapshot.masks.prepare(next(filters))}, 5)["scan"]
     slowest = []

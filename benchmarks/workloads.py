@@ -14,7 +14,8 @@ from espalier.catalog.files import read_events
 from espalier.catalog.filters.parser import parse
 from espalier.catalog.filters.tree import Filter
 from espalier.catalog.table import ItemTable
-from espalier.engine.index import build_index
+from espalier.engine.messages import RecommendRequest
+from espalier.engine.request import Request
 from espalier.engine.snapshot import Snapshot
 from espalier.models.base import Model
 from espalier.models.folder import load_model
@@ -30,7 +31,7 @@ class Workload:
     histories: list[list[str]]
 
     def snapshot(self) -> Snapshot:
-        snapshot = Snapshot(self.model, build_index(self.model, ItemTable.from_arrow(self.items)))
+        snapshot = Snapshot.of(self.model, ItemTable.from_arrow(self.items))
         snapshot.warm_up()
         return snapshot
 
@@ -40,8 +41,12 @@ class Workload:
         return Workload(self.model, pa.table({"id": self.items["id"], "lot": lots}), self.histories)
 
 
+def request(history: list[str], k: int, filter: Filter, beam: int | None = None) -> Request:
+    return Request(RecommendRequest(history, k=k, beam=beam), filter)
+
+
 def passing(share: float, snapshot: Snapshot) -> Filter:
-    return parse("lot < :share", {"share": share}, snapshot.items.schema)
+    return parse("lot < :share", {"share": share}, snapshot.catalog.schema)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -22,7 +22,7 @@ import yaml
 
 ROOT = Path(__file__).parents[1]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), str(ROOT / ".tools/bin"), os.environ["PATH"]])
-HTTP, GRPC, REDIS, BUILDER, PROMETHEUS = 8080, 50051, 6379, 9100, 9090
+HTTP, GRPC, METRICS, REDIS, BUILDER, PROMETHEUS = 8080, 50051, 9101, 6379, 9100, 9090
 
 
 def program(name: str) -> str:
@@ -149,11 +149,11 @@ class Stack(ExitStack):
     def __init__(self, folder: Path, workers: int) -> None:
         super().__init__()
         self.folder, self._services = folder, compose_services()
-        ports = iter(free_ports(3 + 2 * workers))
+        ports = iter(free_ports(3 + 3 * workers))
         self._ports = {port: next(ports) for port in (REDIS, BUILDER, PROMETHEUS)}
         self.redis, self.demo, self.builder = map(self.container, ("redis", "demo", "builder"))
         self.workers = [
-            self.container("worker", number, {HTTP: next(ports), GRPC: next(ports)})
+            self.container("worker", number, {port: next(ports) for port in (HTTP, GRPC, METRICS)})
             for number in range(workers)
         ]
 

@@ -12,7 +12,7 @@ import triton
 from benchmarks import harness
 from benchmarks.gpu import checkpoints, engine, search
 from benchmarks.gpu.plan import FULL, QUICK, REHEARSAL
-from espalier.search.gpu.counts import COUNTS
+from espalier.search.gpu.device import device_named
 
 PARTS = {"search": search.measure, "engine": engine.measure, "checkpoints": checkpoints.measure}
 
@@ -25,12 +25,13 @@ def main() -> None:
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
     device = "no GPU" if plan is REHEARSAL else torch.cuda.get_device_name()
     host = {"device": device, "torch": torch.__version__, "triton": triton.__version__}
+    counts = device_named(plan.device).counts
     sections, ratios, checks = {}, {}, {}
     for name in [options.only] if options.only else PARTS:
-        failed_checks = COUNTS.failed_checks
+        failed_checks = counts["failed_kernel_checks"]
         try:
             figures, gains = PARTS[name](plan)
-            if COUNTS.failed_checks > failed_checks:
+            if counts["failed_kernel_checks"] > failed_checks:
                 raise SystemExit("the fused kernel failed its start-up check")
         except (Exception, SystemExit):  # Time on a GPU host is dear, so the other parts still run.
             traceback.print_exc()

@@ -8,20 +8,22 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from benchmarks import harness
+from benchmarks import bare, harness
 from benchmarks.gpu.plan import Plan
 from espalier.catalog.apply import apply_changes
 from espalier.catalog.changes import Change
 from espalier.catalog.filters.tree import Compare, Filter, all_of, equals
 from espalier.catalog.table import ItemTable
-from espalier.engine.index import build_index
+from espalier.engine.answers import Page
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Page, Request
+from espalier.engine.request import Request
+from espalier.engine.retriever import Runtime
 from espalier.engine.snapshot import Snapshot
-from espalier.search.gpu.counts import COUNTS
+from espalier.models.base import Model
+from espalier.search.gpu.device import device_named
 from espalier.training.synthetic import make_shop, random_model
 
-BEAM, HISTORY = 32, 10
+K, BEAM, HISTORY = 10, 32, 10
 _CHEAP = Filter.of(Compare("price", "<", 20.0))
 FILTERS = [None, _CHEAP, equals("on_sale", True), all_of(_CHEAP, equals("category", "garden"))]
 
@@ -49,34 +51,48 @@ def agree(what: str, ours: list[Page], theirs: list[Page]) -> None:
 def make_requests(items: pa.Table, count: int) -> list[Request]:
     rows = np.random.default_rng(0).integers(len(items), size=(count, HISTORY))
     return [
-        Request(items["id"].take(history).to_pylist(), filter=FILTERS[number % len(FILTERS)], beam=BEAM)
+        bare.request(
+            items["id"].take(history).to_pylist(),
+            K,
+            BEAM,
+            FILTERS[number % len(FILTERS)],
+            exclude_history=True,
+        )
         for number, history in enumerate(rows)
     ]
+
+
+def loaded(like: Snapshot, model: Model, runtime: Runtime) -> Snapshot:
+    """Another snapshot of the same catalog and index."""
+    snapshot = Snapshot(like.catalog, {"model": replace(like.default.index, model=model)}, runtime)
+    snapshot.default.kernel  # noqa: B018 (This uploads the trie, checks the kernel and captures graphs.)
+    return snapshot
 
 
 def measure(plan: Plan) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
     harness.progress(f"engine: {plan.shop:,} items")
     items = make_shop(plan.shop, users=1).items.select(["id", "available", "price", "on_sale", "category"])
     model = random_model(items["id"], device=plan.device)
-    index, requests = build_index(model, ItemTable.from_arrow(items)), make_requests(items, plan.batch)
+    requests, built = make_requests(items, plan.batch), Snapshot.of(model, ItemTable.from_arrow(items))
     started = time.perf_counter()
-    served = Snapshot(model, index, device=plan.device)
+    served = loaded(built, model, Runtime(plan.device))
     figures = {"load_check_and_capture_s": time.perf_counter() - started}
     snapshots = {
         "graphs": served,
-        "eager": Snapshot(model, index, device=plan.device, eager=True),
-        "half": Snapshot(model.on(plan.device, half=True), index, device=plan.device),
+        "eager": loaded(built, model, Runtime(plan.device, eager=True)),
+        "half": loaded(built, model.on(plan.device, half=True), Runtime(plan.device)),
     }
-    on_cpu = Snapshot(model.on("cpu", half=False), index)
+    on_cpu = loaded(built, model.on("cpu", half=False), Runtime())
 
-    before = replace(COUNTS)
+    counts = device_named(plan.device).counts
+    before = counts.copy()
     expected = pages(served, requests)
     agree("the GPU", expected, pages(on_cpu, requests))
     sold_out = [Change(page.items[0].id, {"available": False}) for page in expected]
-    apply_changes(index.items, sold_out, time.time_ns() // 1000, model.sid_map)
+    apply_changes(built.catalog, sold_out, time.time_ns() // 1000, model.sid_map)
     expected = pages(on_cpu, requests)
     agree("after a stock change, the GPU", pages(served, requests), expected)
-    if COUNTS.graph_replays == before.graph_replays or COUNTS.graph_misses > before.graph_misses:
+    if counts["graph_replays"] == before["graph_replays"] or counts["graph_misses"] > before["graph_misses"]:
         raise SystemExit("the requests were not answered from graphs")
     agree("eager mode", pages(snapshots["eager"], requests), expected)
     figures["half_shared_items"] = overlap(pages(snapshots["half"], requests), expected)
@@ -95,13 +111,13 @@ def _swap(served: Snapshot, requests: list[Request], expected: list[Page]) -> fl
     """Load a second copy of the index while the first serves. It must take over the same graphs."""
     longest = 0.0
     with ThreadPoolExecutor(1) as loader:
-        loading = loader.submit(Snapshot, served.model, served.index, device=served.device)
+        loading = loader.submit(loaded, served, served.default.model, served.runtime)
         while not (longest and loading.done()):
             started = time.perf_counter()
             answers = pages(served, requests)
             longest = max(longest, 1e3 * (time.perf_counter() - started))
             agree("during a swap, the GPU", answers, expected)
-    if getattr(loading.result().kernel, "graphs", None) is not served.kernel.graphs:
+    if getattr(loading.result().default.kernel, "graphs", None) is not served.default.kernel.graphs:
         raise SystemExit("a swap did not reuse the graphs")
     agree("after a swap, the GPU", pages(loading.result(), requests), expected)
     return longest

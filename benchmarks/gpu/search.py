@@ -8,6 +8,7 @@ from statistics import mean
 
 import numpy as np
 import torch
+from espalier.search.gpu.counts import Counts
 from torch import Tensor
 
 from benchmarks import harness, shapes
@@ -17,7 +18,6 @@ from benchmarks.shapes import BATCH
 from espalier.index.build import build_trie
 from espalier.search.beam import Pass, decode
 from espalier.search.gpu.check import check_step
-from espalier.search.gpu.counts import Counts
 from espalier.search.gpu.device import Work, device_named
 from espalier.search.gpu.kernel import FusedKernel
 from espalier.search.gpu.staging import pack_levels, pack_queries

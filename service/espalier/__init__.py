@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from espalier.api.client import Client as Client
-    from espalier.engine.requests import Page as Page
+    from espalier.engine.answers import Page as Page
+    from espalier.engine.messages import ExplainRequest as ExplainRequest
+    from espalier.engine.messages import RecommendRequest as RecommendRequest
     from espalier.errors import EspalierError as EspalierError
     from espalier.index.bitmap import Bitmap as Bitmap
     from espalier.index.build import build_trie as build_trie
@@ -17,8 +19,6 @@ if TYPE_CHECKING:
     from espalier.search.query import Result as Result
     from espalier.search.tensor import TensorKernel as TensorKernel
     from espalier.serving.local import Recommender as Recommender
-    from espalier.serving.messages import ExplainRequest as ExplainRequest
-    from espalier.serving.messages import RecommendRequest as RecommendRequest
 
 # Loaded on first use, so that the client needs no torch and the search needs no web stack.
 _EXPORTS = {
@@ -27,10 +27,10 @@ _EXPORTS = {
     "CpuKernel": "search.cpu",
     "Decoder": "search.decoder",
     "EspalierError": "errors",
-    "ExplainRequest": "serving.messages",
-    "Page": "engine.requests",
+    "ExplainRequest": "engine.messages",
+    "Page": "engine.answers",
     "Query": "search.query",
-    "RecommendRequest": "serving.messages",
+    "RecommendRequest": "engine.messages",
     "Recommender": "serving.local",
     "Result": "search.query",
     "TensorKernel": "search.tensor",

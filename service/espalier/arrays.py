@@ -21,6 +21,13 @@ def frozen(array: NDArray[Any]) -> NDArray[Any]:
     return view
 
 
+def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
+    """The arrays of a safetensors file, mapped so that processes share them. Its numpy loader would copy."""
+    from safetensors.torch import load_file
+
+    return {name: tensor.numpy() for name, tensor in load_file(path).items()}
+
+
 def read_array(path: Path, dimensions: int, *types: type[np.generic]) -> NDArray[Any]:
     """Map the `.npy` file at `path`, which must hold one of `types`."""
     try:

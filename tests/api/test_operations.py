@@ -10,8 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from espalier.api.client import Client
+from espalier.engine.messages import ExplainRequest, RecommendRequest
 from espalier.errors import InvalidFilter, LimitExceeded, NotFound, NotReady, Unauthenticated
-from espalier.serving.messages import ExplainRequest, RecommendRequest
 from tests.support.transports import ids, refusal
 
 

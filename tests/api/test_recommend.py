@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from espalier.serving.messages import RecommendRequest
+from espalier.engine.messages import RecommendRequest
 from tests.support.transports import ids, refusal
 
 HISTORY = ["item-3", "item-40", "item-7"]

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from espalier.catalog.apply import apply_changes
 from espalier.catalog.changes import Change, parse_change, parse_changes, parse_entry, salvage_change
+from espalier.catalog.given_sids import given_sids
 from espalier.catalog.schema import Schema
-from espalier.catalog.table import ItemTable
+from espalier.catalog.stored import load_catalog, save_catalog
 from espalier.catalog.values import DAY, SECOND
 from espalier.errors import InvalidInput
 from tests.support.catalog import ATTRIBUTES, SCHEMA, START, micros, table_of
@@ -48,8 +49,8 @@ def test_any_order_of_arrival_equals_time_order_across_a_checkpoint(tmp_path_fac
 
     items, folder = table_of([SEED]), tmp_path_factory.getbasetemp()
     apply(items, *log[:split])
-    items.take(np.arange(len(items))[::-1]).save(folder)
-    items = ItemTable.load(folder)
+    save_catalog(items.take(np.arange(len(items))[::-1]), folder)
+    items = load_catalog(folder)
     apply(items, *log[split:])
     unknown = {"B": {"id": "B", **BLANK}}  # An ID that has only been sold out is no item.
     assert unknown | live(items) == unknown | expected
@@ -150,8 +151,8 @@ def test_no_restock_offers_a_discontinued_item():
 def test_the_stock_attribute_is_stored_and_ends_when_it_cannot_give_stock(tmp_path):
     items = table_of([SEED])
     items.declare(Schema(SCHEMA, "cost"))
-    items.take(np.arange(1)).save(tmp_path)
-    schema = ItemTable.load(tmp_path).schema
+    save_catalog(items.take(np.arange(1)), tmp_path)
+    schema = load_catalog(tmp_path).schema
     assert schema.stock == schema.extended({"cost": "text"}).stock == "cost"
     assert schema.extended({"cost": "list"}).stock is None
 
@@ -172,14 +173,24 @@ def test_tombstones_last_thirty_days():
     assert items.expired(NOW + 30 * DAY + 1).tolist() == [True, False]
 
 
+def test_an_item_keeps_the_latest_sid_for_each_of_its_latest_maps():
+    items = table_of([SEED])
+    for number in range(10):
+        apply(items, {"id": "A", "_sid": [number], "_sid_map": f"m{number}"}, at=NOW + 2 * number)
+    assert apply(items, {"id": "A", "_sid": [77], "_sid_map": "m5"}, at=NOW + 9).dropped == 1
+    assert apply(items, {"id": "A", "_sid": [88], "_sid_map": "m4"}, at=NOW + 9).dropped == 0
+    kept = [given_sids(items, np.arange(1), f"m{number}", 1).item() for number in range(10)]
+    assert kept == [-1, -1, 2, 3, 88, 5, 6, 7, 8, 9]
+
+
 def test_a_given_sid_holds_only_for_its_map(tmp_path):
     items = table_of([SEED])
     apply(items, {"id": "B", "_sid": [1, 0.0]}, {"id": "C", "_sid": [4, 5, 6], "_sid_map": "map 2"})
     apply(items, {"id": "D", "_sid": [1, 2, 3, 4]})
-    items.save(tmp_path)
-    items, rows, none = ItemTable.load(tmp_path), np.arange(4), [-1, -1, -1]
-    assert items.given_sids(rows, "map-1", 3).tolist() == [none, [1, 0, -1], none, none]
-    assert items.given_sids(rows, "map 2", 3).tolist() == [none, none, [4, 5, 6], none]
+    save_catalog(items, tmp_path)
+    items, rows, none = load_catalog(tmp_path), np.arange(4), [-1, -1, -1]
+    assert given_sids(items, rows, "map-1", 3).tolist() == [none, [1, 0, -1], none, none]
+    assert given_sids(items, rows, "map 2", 3).tolist() == [none, none, [4, 5, 6], none]
     assert items.schema == SCHEMA
 
 
@@ -271,4 +282,4 @@ def test_any_entry_is_applied_or_reported():
         applied += len(apply_changes(items, [change] if change else [], NOW, "map").rows)
     assert applied > 1000
     items.to_arrow().validate(full=True)
-    assert items.given_sids(np.arange(len(items)), "map", 3).max() <= 1
+    assert given_sids(items, np.arange(len(items)), "map", 3).max() <= 1

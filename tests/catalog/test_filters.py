@@ -10,10 +10,9 @@ from hypothesis import given, settings
 from espalier.catalog.filters.evaluate import evaluate
 from espalier.catalog.filters.parser import FilterLimits, parse
 from espalier.catalog.filters.tree import all_of, equals
-from espalier.catalog.masks import MaskCache
 from espalier.catalog.schema import Schema
 from espalier.errors import InvalidFilter, InvalidInput, LimitExceeded
-from tests.support.catalog import SCHEMA, START, catalogs, filters, judge, micros, spell, table_of
+from tests.support.catalog import SCHEMA, START, Masks, catalogs, filters, judge, micros, spell, table_of
 
 ITEMS = [
     {
@@ -31,7 +30,7 @@ ITEMS = [
 
 
 def masks_of(items):
-    return MaskCache(items, len(items), 1 << 20, clock=lambda: micros(START))
+    return Masks(items, len(items), 1 << 20, clock=lambda: micros(START))
 
 
 def passing(filter):

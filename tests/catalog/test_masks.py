@@ -12,7 +12,7 @@ from espalier.catalog.apply import apply_changes
 from espalier.catalog.changes import Change, parse_change
 from espalier.catalog.filters.evaluate import evaluate
 from espalier.catalog.filters.parser import parse
-from espalier.catalog.masks import HORIZON, QUICK_PATCH_ROWS, MaskCache
+from espalier.catalog.masks import HORIZON, QUICK_PATCH_ROWS
 from espalier.catalog.schema import Schema
 from espalier.catalog.table import ItemTable
 from espalier.catalog.values import SECOND
@@ -21,6 +21,7 @@ from tests.support.catalog import (
     ATTRIBUTES,
     SCHEMA,
     START,
+    Masks,
     Name,
     catalogs,
     filters,
@@ -55,7 +56,7 @@ def shop(size):
 @given(catalogs(min_size=1), filters, TIMED, st.lists(STEPS, min_size=2, max_size=8))
 def test_cached_masks_follow_every_change_and_the_clock(records, any_filter, timed_filter, steps):
     items, now = table_of(records), START
-    masks = MaskCache(items, len(items), 1 << 20, clock=lambda: micros(now))
+    masks = Masks(items, len(items), 1 << 20, clock=lambda: micros(now))
     for changes, wait, look in [([], 0, True), *steps, ([], 1, True)]:
         now += timedelta(seconds=wait)
         change(items, *(parse_change(record, SCHEMA, 0) for record in changes))
@@ -69,7 +70,7 @@ def test_cached_masks_follow_every_change_and_the_clock(records, any_filter, tim
 
 def test_a_mask_is_patched_in_place_also_for_a_value_that_no_item_had():
     items = shop(3)
-    masks, bags = MaskCache(items, 3, 1 << 20), parse("brand IN ('bags', 'totes')", None, SCHEMA)
+    masks, bags = Masks(items, 3, 1 << 20), parse("brand IN ('bags', 'totes')", None, SCHEMA)
     bitmap = masks.get(bags)
     for brand, expected in [("bags", [False, True, False]), ("x", [False, False, False])]:
         change(items, Change("a1", {"brand": brand}))
@@ -81,7 +82,7 @@ def test_a_mask_is_patched_in_place_also_for_a_value_that_no_item_had():
 def test_now_is_never_a_second_stale_and_needs_no_new_scan():
     items = table_of([{"id": f"a{n}", "added": START + timedelta(milliseconds=100 * n)} for n in range(100)])
     now = micros(START)
-    masks, released = MaskCache(items, 100, 1 << 20, lambda: now), parse("added <= now()", None, SCHEMA)
+    masks, released = Masks(items, 100, 1 << 20, lambda: now), parse("added <= now()", None, SCHEMA)
     bitmap = masks.get(released)
     for tenths in range(100):
         now = micros(START) + tenths * SECOND // 10
@@ -95,7 +96,7 @@ def test_now_is_never_a_second_stale_and_needs_no_new_scan():
 
 def test_an_item_added_after_the_scan_ages_out_just_past_the_bound():
     items, now = shop(2), micros(START)
-    masks, fresh = MaskCache(items, 2, 1 << 20, lambda: now), parse("added >= now() - 5s", None, SCHEMA)
+    masks, fresh = Masks(items, 2, 1 << 20, lambda: now), parse("added >= now() - 5s", None, SCHEMA)
     assert len(masks.get(fresh)) == 0
     change(items, Change("a1", {"added": now}))
     for seconds, expected in [(0, 1), (5, 1), (6, 0)]:
@@ -107,7 +108,7 @@ def test_an_item_added_after_the_scan_ages_out_just_past_the_bound():
 def test_a_mask_that_the_journal_has_left_behind_is_rebuilt(monkeypatch, batch):
     monkeypatch.setattr(journal, "KEPT_ROWS", 4)
     items = shop(60)
-    masks, priced = MaskCache(items, 60, 1 << 20), parse("price >= 0", None, SCHEMA)
+    masks, priced = Masks(items, 60, 1 << 20), parse("price >= 0", None, SCHEMA)
     for start in range(0, 60, batch):
         change(
             items,
@@ -120,7 +121,7 @@ def test_a_mask_that_the_journal_has_left_behind_is_rebuilt(monkeypatch, batch):
 
 def test_has_is_false_only_for_masks_with_a_long_patch_ahead():
     items = shop(3)
-    masks = MaskCache(items, 3, 1 << 20)
+    masks = Masks(items, 3, 1 << 20)
     cheap, branded = parse("price < 1", None, SCHEMA), parse("brand = 'x'", None, SCHEMA)
     masks.prepare(cheap)
     masks.prepare(branded)
@@ -132,18 +133,18 @@ def test_has_is_false_only_for_masks_with_a_long_patch_ahead():
 def test_the_budget_evicts_the_least_recently_used():
     items = shop(100)
     under = [parse("price < :p", {"p": p}, SCHEMA) for p in range(10, 60)]
-    masks = MaskCache(items, 100, 10_000)
+    masks = Masks(items, 100, 10_000)
     for price, filter in enumerate(under, 10):
         assert len(masks.get(filter)) == price
         masks.get(None)
         assert masks.nbytes <= 10_000
     assert masks.recent(50) == [None, under[-1], under[-2]]
-    assert len(MaskCache(items, 100, 0).get(under[0])) == 10
+    assert len(Masks(items, 100, 0).get(under[0])) == 10
 
 
 def test_a_filter_that_no_longer_fits_the_schema_is_refused():
     items = shop(3)
-    masks, cheap, rows = MaskCache(items, 3, 1 << 20), parse("price < 2", None, SCHEMA), np.arange(3)
+    masks, cheap, rows = Masks(items, 3, 1 << 20), parse("price < 2", None, SCHEMA), np.arange(3)
     assert len(masks.get(cheap)) == masks.passes(cheap, rows).sum() == 2
     items.declare(Schema({"price": "text"}))
     assert not masks.has(cheap)
@@ -160,7 +161,7 @@ def test_masks_prepared_while_the_table_changes_miss_nothing():
     size, random = 50_000, np.random.default_rng(0)
     columns = {"id": np.arange(size).astype(str), "price": random.random(size), "brand": ["b0"] * size}
     items = ItemTable.from_arrow(pa.table(columns | {"tags": [["t"]] * size}))
-    masks = MaskCache(items, size, 1 << 30)
+    masks = Masks(items, size, 1 << 30)
     text = "price < :p AND (brand IN ('b0', :b) OR 'u' IN tags)"
     wanted = [parse(text, {"p": n / 60, "b": f"b{n}"}, SCHEMA) for n in range(60)]
     with ThreadPoolExecutor(2) as pool:

@@ -3,6 +3,7 @@ import random
 from datetime import datetime
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -11,11 +12,12 @@ from hypothesis import strategies as st
 from espalier.catalog.apply import apply_changes
 from espalier.catalog.changes import Change
 from espalier.catalog.filters.parser import parse
-from espalier.catalog.masks import MaskCache
+from espalier.catalog.given_sids import given_sids
 from espalier.catalog.schema import Schema
-from espalier.catalog.table import FILE, ItemTable
+from espalier.catalog.stored import FILE, load_catalog, save_catalog
+from espalier.catalog.table import ItemTable
 from espalier.errors import Damaged, InvalidInput
-from tests.support.catalog import SCHEMA, START, catalogs, table_of
+from tests.support.catalog import SCHEMA, START, Masks, catalogs, table_of
 
 FULL = {"id": "A", "price": 9.5, "brand": "é", "sale": False, "added": START, "tags": ["", "DE"]}
 
@@ -26,8 +28,8 @@ def test_items_survive_arrow_take_and_a_file(tmp_path_factory, records):
     folder, source = tmp_path_factory.getbasetemp(), pa.Table.from_pylist(records, SCHEMA.arrow)
     assert ItemTable.from_arrow(source.slice(1)).to_arrow() == source.slice(1)
     items = ItemTable.from_arrow(pa.concat_tables([source.slice(0, 2), source.slice(2)]))
-    items.take(np.arange(len(records))[::-2]).save(folder)
-    assert ItemTable.load(folder).to_arrow().to_pylist() == records[::-2]
+    save_catalog(items.take(np.arange(len(records))[::-2]), folder)
+    assert load_catalog(folder).to_arrow().to_pylist() == records[::-2]
 
 
 @settings(max_examples=60)
@@ -70,9 +72,10 @@ def test_values_are_ready_for_json():
 @settings(max_examples=30)
 @given(catalogs(), st.sampled_from(["price", "brand", "sale", "added"]))
 def test_groups_are_equal_where_values_are(records, name):
-    groups = table_of(records).groups(name, np.arange(len(records))).tolist()
+    items = table_of(records)
+    groups = [items.groups(name, np.array([row]))[0] for row in range(len(records))]
     values = [record[name] for record in records]
-    assert [group == -1 for group in groups] == [value is None for value in values]
+    assert [group is None for group in groups] == [value is None for value in values]
     assert [groups.index(group) for group in groups] == [values.index(value) for value in values]
 
 
@@ -130,27 +133,39 @@ def test_a_schema_survives_json_and_refuses_nonsense():
             Schema.from_json(nonsense)
 
 
+def test_a_loaded_catalog_is_mapped_and_its_changes_stay_its_own(tmp_path):
+    save_catalog(table_of([FULL | {"id": f"a{n}", "brand": f"b{n}"} for n in range(20_000)]), tmp_path)
+    saved, items = (tmp_path / FILE).read_bytes(), load_catalog(tmp_path)
+    fields = {"price": 1.0, "brand": "new", "available": True}
+    apply_changes(items, [Change("a7", fields), Change("new", fields)], 5, "map")
+    assert items.values(items.rows(["a7", "new"]), ["brand"]) == [{"brand": "new"}] * 2
+    (mapping,) = [each for each in psutil.Process().memory_maps() if each.path == str(tmp_path / FILE)]
+    assert 0 < mapping.anonymous < len(saved) / 10 and (tmp_path / FILE).read_bytes() == saved
+
+
 def test_a_missing_file_or_a_later_format_is_refused(tmp_path):
     with pytest.raises(Damaged, match=FILE):
-        ItemTable.load(tmp_path)
+        load_catalog(tmp_path)
     with pa.ipc.new_file(tmp_path / FILE, pa.schema([], {"format": "3"})):
         pass
     with pytest.raises(Damaged, match="its format is 3, and this release reads up to 2"):
-        ItemTable.load(tmp_path)
+        load_catalog(tmp_path)
 
 
-def test_a_damaged_file_is_refused_or_safe_to_use(tmp_path):
+def test_a_damaged_file_is_refused_or_safe_to_use(tmp_path, monkeypatch):
+    monkeypatch.setattr("espalier.catalog.stored._LEAST_ROOM", 0)  # Damage to spare room is never read.
     items = table_of([FULL, {"id": "B"}, FULL | {"id": "C", "tags": []}])
     apply_changes(items, [Change("D", {"price": 1.0}, sid=(1, 2)), Change("B", delete=True)], 5, "map")
-    items.save(tmp_path)
+    save_catalog(items, tmp_path)
     sound, generator, refused = (tmp_path / FILE).read_bytes(), random.Random(0), 0
     filter = parse("brand > 'a' OR 'DE' IN tags OR id = 'A'", None, SCHEMA)
     for step in range(1500):
         damaged, at = bytearray(sound), generator.randrange(len(sound))
         damaged[at : at + 1 if step % 20 else None] = [generator.choice([0, 1, 0x7F, 0xFF, sound[at] ^ 8])]
+        (tmp_path / FILE).unlink()  # The last round's catalog still maps it.
         (tmp_path / FILE).write_bytes(damaged)
         try:
-            loaded = ItemTable.load(tmp_path)
+            loaded = load_catalog(tmp_path)
         except Damaged as error:
             refused += 1
             assert "\n" not in str(error)
@@ -158,10 +173,10 @@ def test_a_damaged_file_is_refused_or_safe_to_use(tmp_path):
         rows = np.arange(len(loaded))
         assert loaded.rows(loaded.ids(rows)).tolist() == rows.tolist()
         json.dumps(loaded.values(rows, list(loaded.schema)), allow_nan=False)
-        loaded.given_sids(rows, "map", 3)
+        given_sids(loaded, rows, "map", 3)
         loaded.take(rows).to_arrow().validate(full=True)
         if loaded.schema == SCHEMA:
-            MaskCache(loaded, len(loaded), 0).get(filter)
+            Masks(loaded, len(loaded), 0).get(filter)
     assert refused > 300
 
 
@@ -173,4 +188,4 @@ def test_format_1_has_a_stock_attribute_if_its_unchanged_rows_follow_one(tmp_pat
     )
     with pa.ipc.new_file(tmp_path / FILE, table.schema) as writer:
         writer.write_table(table)
-    assert ItemTable.load(tmp_path).schema.stock == stock
+    assert load_catalog(tmp_path).schema.stock == stock

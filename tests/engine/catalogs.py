@@ -4,9 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from espalier.catalog.table import ItemTable
-from espalier.engine.index import build_index
-from espalier.engine.snapshot import Snapshot
 from espalier.models.base import Model, Placement
+from tests.support.engine import unsorted
 from tests.support.tables import TableDecoder
 
 
@@ -23,9 +22,10 @@ class TableModel(Model):
     def place(self, items, taken=None, given=None):
         nowhere = [-1] * len(self.vocab_sizes)
         sids = np.array([self.sids.get(id, nowhere) for id in items["id"].to_pylist()], np.int32)
-        return Placement(sids, np.arange(len(sids), dtype=np.int32), np.zeros((0, 0), np.float32))
+        return Placement(sids)
 
-    def encode(self, placement, histories, exact):
+    def encode(self, placement, contexts):
+        histories = [context.history for context in contexts]
         self.histories = [placement.sids[rows].tolist() for rows in histories]
         return TableDecoder(self.decoder.table[[len(rows) % len(self.decoder.table) for rows in histories]])
 
@@ -35,4 +35,6 @@ class TableModel(Model):
 
 def snapshot_of(model, **columns):
     table = pa.table({"id": columns["id"], "available": [True] * len(columns["id"])} | columns)
-    return Snapshot(model, build_index(model, ItemTable.from_arrow(table)), version=7, feed_position="p")
+    snapshot = unsorted(model, ItemTable.from_arrow(table))
+    snapshot.version, snapshot.feed_position = 7, "p"
+    return snapshot

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from espalier.catalog.filters.parser import parse
 from espalier.engine.explain import explain
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Boost, Cap, Request, Slot
 from tests.engine.catalogs import TableModel, snapshot_of
+from tests.support.engine import ask
 from tests.support.tables import TableDecoder
 
 FILTERS = {
@@ -99,13 +99,13 @@ asks = st.fixed_dictionaries(
 
 
 def request_for(asked, schema):
-    return Request(
+    return ask(
         history=asked["history"],
         k=asked["k"],
         filter=asked["filter"] and parse(asked["filter"], None, schema),
-        boosts=[Boost(parse(text, None, schema), factor) for text, factor in asked["boosts"]],
-        slots=[Slot(parse(text, None, schema), positions) for text, positions in asked["slots"]],
-        caps=[Cap(*cap) for cap in asked["caps"]],
+        boosts=[(parse(text, None, schema), factor) for text, factor in asked["boosts"]],
+        slots=[(parse(text, None, schema), positions) for text, positions in asked["slots"]],
+        caps=asked["caps"],
         **asked["effort"],
     )
 
@@ -114,9 +114,9 @@ def request_for(asked, schema):
 @given(st.integers(0, 999), st.sampled_from([5, 40, 200]), st.lists(asks, min_size=1, max_size=3))
 def test_a_certified_page_is_the_reference_page(seed, size, batch):
     items, snapshot = make_catalog(seed, size)
-    requests = [request_for(asked, snapshot.items.schema) for asked in batch]
+    requests = [request_for(asked, snapshot.catalog.schema) for asked in batch]
     for asked, page in zip(batch, recommend(snapshot, requests).pages, strict=True):
-        expected, eligible = reference_page(items, snapshot.model, asked)
+        expected, eligible = reference_page(items, snapshot.default.model, asked)
         shown = [eligible[item.id] for item in page.items]
         assert len({item.id for item in page.items}) == len(shown)
         assert [item.score for item in page.items] == pytest.approx([one["score"] for one in shown], abs=1e-4)
@@ -141,11 +141,11 @@ def test_a_certified_page_is_the_reference_page(seed, size, batch):
 @given(st.integers(0, 999), asks)
 def test_explain_agrees_with_the_page(seed, asked):
     items, snapshot = make_catalog(seed, 12)
-    _, eligible = reference_page(items, snapshot.model, asked)
+    _, eligible = reference_page(items, snapshot.default.model, asked)
     for item in items:
-        told = explain(snapshot, request_for(asked, snapshot.items.schema), item["id"])
+        told = explain(snapshot, request_for(asked, snapshot.catalog.schema), item["id"])
         assert told.eligible == (item["id"] in eligible)
-        assert told.sid == snapshot.model.sids[item["id"]]
+        assert told.sid == snapshot.default.model.sids[item["id"]]
         assert told.score == pytest.approx(sum(told.level_scores))
         if told.eligible:
             expected = eligible[item["id"]]

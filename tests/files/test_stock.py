@@ -10,8 +10,9 @@ from espalier.catalog.files import FileOptions, read_changes, read_items
 from espalier.catalog.filters.parser import parse
 from espalier.catalog.schema import Schema
 from espalier.catalog.table import ItemTable
+from espalier.engine.messages import RecommendRequest
 from espalier.errors import InvalidFilter, InvalidInput
-from espalier.serving.messages import RecommendRequest, from_json
+from espalier.serving.messages import from_json
 
 SELLERS = [712345678901234561, 712345678901234562]
 

@@ -83,7 +83,7 @@ def follow_odd_entries(random, site):
         status = worker.status()
         assert worker.export() == before and not status.feed_gap
         assert len(msgspec.json.encode(status)) < 100_000
-        page = worker.page("id != ''", fields=list(worker.snapshot.items.schema))
+        page = worker.page("id != ''", fields=list(worker.snapshot.catalog.schema))
         assert b'"id":"F"' in msgspec.json.encode(page)
 
 

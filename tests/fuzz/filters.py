@@ -6,9 +6,9 @@ Usage: python -m tests.fuzz.filters SEED ROUNDS
 import numpy as np
 
 from espalier.catalog.filters.parser import DEFAULT_LIMITS, parse
-from espalier.catalog.masks import MaskCache, warm_up
+from espalier.catalog.masks import warm_up
 from tests.fuzz.caps import fuzz, pick
-from tests.support.catalog import SCHEMA, table_of
+from tests.support.catalog import SCHEMA, Masks, table_of
 
 PARAMS = {"ids": [str(n) for n in range(9000)], "ns": list(range(999)), "t": "x" * 9000, "d": "1d", "z": None}
 CONDITIONS = [
@@ -45,7 +45,7 @@ def some_filter(random):
 def main():
     warm_up()
     items = table_of([{"id": "1", "price": 1, "brand": "z", "sale": True, "tags": ["x"]}, {"id": "b"}])
-    masks = MaskCache(items, len(items), 1 << 20)
+    masks = Masks(items, len(items), 1 << 20)
 
     def attempt(random):
         filter = parse(some_filter(random), PARAMS, SCHEMA)

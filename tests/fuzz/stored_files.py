@@ -15,14 +15,15 @@ import pyarrow as pa
 from safetensors.numpy import load_file, save_file
 
 from espalier.catalog.filters.parser import parse
+from espalier.catalog.stored import load_catalog, save_catalog
 from espalier.catalog.table import ItemTable
-from espalier.engine.index import Index, build_index
+from espalier.engine.index import Index
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Request
 from espalier.engine.snapshot import Snapshot
 from espalier.folders import MANIFEST, write_manifest
 from espalier.models.folder import FORMAT, KIND, load_model
 from tests.fuzz.caps import fuzz, pick
+from tests.support.engine import ask
 from tests.support.shop import trained_shop
 
 ODD_NUMBERS = [-(2**31), -3, -2, -1, 0, 1, 2, 7, 255, 299, 300, 301, 305, 70_000, 2**31 - 1]
@@ -79,12 +80,13 @@ def sign(model):
 
 def serve(folder, items):
     model = load_model(folder / "model")
-    snapshot = Snapshot(model, Index.load(folder / "index"))
+    catalog = load_catalog(folder / "index")
+    snapshot = Snapshot(catalog, {"model": Index.read(folder / "index", model, len(catalog))})
     snapshot.warm_up()
-    ids, filter = items["id"].to_pylist(), parse("id != ''", None, snapshot.items.schema)
+    ids, filter = items["id"].to_pylist(), parse("id != ''", None, snapshot.catalog.schema)
     histories = [ids[start : start + 8] for start in range(0, len(ids), 8)]
-    requests = [Request(history, 5, filter, fields=list(snapshot.items.schema)) for history in histories]
-    for page in recommend(snapshot, [*requests, Request(k=len(ids))]).pages:
+    requests = [ask(history, 5, filter, fields=list(snapshot.catalog.schema)) for history in histories]
+    for page in recommend(snapshot, [*requests, ask(k=len(ids))]).pages:
         if isinstance(page, Exception):
             raise page
         assert len({item.id for item in page.items}) == len(page.items)
@@ -98,7 +100,8 @@ def main():
     with tempfile.TemporaryDirectory() as whole:
         shutil.copytree(shop.model_path, Path(whole, "model"))
         Path(whole, "index").mkdir()
-        build_index(shop.model, ItemTable.from_arrow(items)).save(Path(whole, "index"))
+        save_catalog(catalog := ItemTable.from_arrow(items), Path(whole, "index"))
+        Index.build(shop.model, catalog).write(Path(whole, "index"))
         serve(Path(whole), items)
         files = sorted(path.relative_to(whole) for path in Path(whole).glob("*/*"))
 

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from espalier.catalog.table import ItemTable
-from espalier.engine.index import build_index
 from espalier.engine.recommend import recommend
-from espalier.engine.snapshot import Snapshot
 from espalier.training.synthetic import random_model
+from tests.support.engine import unsorted
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu:0"
 IDS = [f"item-{number}" for number in range(400)]
@@ -27,7 +26,7 @@ def model_on(device, seed=0):
 def snapshot_on(device, ids=IDS, seed=0, **options):
     model = model_on(device, seed)
     items = ItemTable.from_arrow(pa.table({"id": ids, "price": np.arange(len(ids)) % 10.0}))
-    return Snapshot(model, build_index(model, items), device=device, **options)
+    return unsorted(model, items, device=device, **options)
 
 
 def pages(snapshot, requests):

@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,18 +10,18 @@ from espalier.catalog.apply import apply_changes
 from espalier.catalog.changes import Change
 from espalier.catalog.filters.tree import Compare, Filter, equals
 from espalier.engine.explain import explain
-from espalier.engine.requests import Boost, Cap, Request, Slot
 from espalier.errors import TooLarge
 from espalier.search.gpu import graphs, loading, staging
-from espalier.search.gpu.counts import COUNTS
 from espalier.search.gpu.device import device_named
 from espalier.search.gpu.kernel import FusedKernel
 from espalier.search.tensor import TensorKernel
 from espalier.serving.devices import choose_device
 from tests.gpu.shops import DEVICE, IDS, assert_same_pages, pages, snapshot_on
+from tests.support.engine import ask
 
+COUNTS = device_named(DEVICE).counts
 CHEAP = Filter.of(Compare("price", "<", 3.0))
-ONE_PASS = [Request(IDS[:3], k=5, beam=8, filter=CHEAP)]
+ONE_PASS = [ask(IDS[:3], k=5, beam=8, filter=CHEAP)]
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +42,16 @@ def unchecked(monkeypatch):
 
 def passes_of(function, *arguments):
     """How many passes were replayed from a graph, and how many had none."""
-    before = replace(COUNTS)
+    before = COUNTS.copy()
     function(*arguments)
-    return COUNTS.graph_replays - before.graph_replays, COUNTS.graph_misses - before.graph_misses
+    return COUNTS["graph_replays"] - before["graph_replays"], COUNTS["graph_misses"] - before["graph_misses"]
 
 
 def test_a_batch_of_unlike_requests_is_answered_from_graphs(served, reference):
     requests = [
-        Request(IDS[5:9], filter=CHEAP, exclude=IDS[::3]),
-        Request([], candidates=IDS[::40], boosts=[Boost(CHEAP, 5.0)], exact=True),
-        Request(IDS[:50], k=4, beam=40, slots=[Slot(equals("price", 7.0), [2])], caps=[Cap("price", 2)]),
+        ask(IDS[5:9], filter=CHEAP, exclude=IDS[::3]),
+        ask([], candidates=IDS[::40], boosts=[(CHEAP, 5.0)], exact=True),
+        ask(IDS[:50], k=4, beam=40, slots=[(equals("price", 7.0), [2])], caps=[("price", 2)]),
     ]
     replays, misses = passes_of(assert_same_pages, served, reference, requests)
     assert (replays > 0, misses) == (True, 0)
@@ -72,7 +71,7 @@ def test_explain_gives_the_served_score(served):
 
 
 def test_a_beam_beyond_the_buckets_is_a_counted_miss(served, reference):
-    assert passes_of(assert_same_pages, served, reference, [Request(beam=300)]) == (0, 1)
+    assert passes_of(assert_same_pages, served, reference, [ask(beam=300)]) == (0, 1)
 
 
 def test_exclusions_beyond_the_buffer_are_a_counted_miss(unchecked, monkeypatch):
@@ -80,12 +79,12 @@ def test_exclusions_beyond_the_buffer_are_a_counted_miss(unchecked, monkeypatch)
     monkeypatch.setattr(graphs, "BUCKETS", (graphs.Bucket(2, 16),))
     both = snapshot_on(DEVICE, seed=1), snapshot_on("cpu", seed=1)
     for excluded, passes in ((IDS[:300], (0, 1)), (IDS[:30], (1, 0))):
-        assert passes_of(assert_same_pages, *both, [Request(beam=10, exclude=excluded)]) == passes
+        assert passes_of(assert_same_pages, *both, [ask(beam=10, exclude=excluded)]) == passes
 
 
 def test_eager_captures_nothing(unchecked, reference):
     eager = snapshot_on(DEVICE, eager=True)
-    assert eager.kernel.graphs is None
+    assert eager.default.kernel.graphs is None
     assert passes_of(assert_same_pages, eager, reference, ONE_PASS) == (0, 1)
 
 
@@ -94,17 +93,17 @@ def test_stock_changes_reach_the_device_without_a_capture(served, unchecked):
     best = pages(both[0], ONE_PASS)[0].items[0].id
     for time, available in enumerate([False, True], 1):
         for snapshot in both:
-            apply_changes(snapshot.items, [Change(best, {"available": available})], time, "")
+            apply_changes(snapshot.catalog, [Change(best, {"available": available})], time, "")
         assert passes_of(assert_same_pages, *both, ONE_PASS) == (1, 0)
         assert (best in [item.id for item in pages(both[0], ONE_PASS)[0].items]) == available
-    assert both[0].kernel.graphs is served.kernel.graphs
+    assert both[0].default.kernel.graphs is served.default.kernel.graphs
 
 
 def test_a_larger_index_swaps_into_the_graphs_of_a_smaller_one(unchecked):
     small, large = snapshot_on(DEVICE, IDS[:150], seed=2), snapshot_on(DEVICE, seed=2)
-    assert large.kernel.graphs is small.kernel.graphs
+    assert large.default.kernel.graphs is small.default.kernel.graphs
     assert passes_of(assert_same_pages, small, snapshot_on("cpu", IDS[:150], seed=2), ONE_PASS) == (1, 0)
-    old_arrays = weakref.ref(small.kernel)
+    old_arrays = weakref.ref(small.default.kernel)
     del small
     gc.collect()
     assert old_arrays() is None
@@ -114,9 +113,9 @@ def test_a_larger_index_swaps_into_the_graphs_of_a_smaller_one(unchecked):
 @pytest.mark.parametrize("other", [{"seed": 3}, {"ids": IDS[:2]}], ids=["model", "number of levels"])
 def test_a_version_of_another_shape_gets_graphs_that_end_with_it(served, unchecked, other):
     new = snapshot_on(DEVICE, **other)
-    assert new.kernel.graphs is not served.kernel.graphs
-    assert passes_of(assert_same_pages, new, snapshot_on("cpu", **other), [Request(beam=10)]) == (1, 0)
-    runner = weakref.ref(new.kernel.graphs)
+    assert new.default.kernel.graphs is not served.default.kernel.graphs
+    assert passes_of(assert_same_pages, new, snapshot_on("cpu", **other), [ask(beam=10)]) == (1, 0)
+    runner = weakref.ref(new.default.kernel.graphs)
     del new
     gc.collect()
     assert runner() is None
@@ -161,14 +160,14 @@ def replay_stale_histories(monkeypatch):
 @pytest.mark.parametrize("fault", [ignore_masks, replay_stale_histories])
 def test_a_faulty_fused_path_is_logged_and_the_torch_kernel_serves(fault, reference, monkeypatch, caplog):
     fault(monkeypatch)
-    failed = COUNTS.failed_checks
+    failed = COUNTS["failed_kernel_checks"]
     snapshot = snapshot_on(DEVICE)
-    assert isinstance(snapshot.kernel, TensorKernel)
-    assert COUNTS.failed_checks == failed + 1
+    assert isinstance(snapshot.default.kernel, TensorKernel)
+    assert COUNTS["failed_kernel_checks"] == failed + 1
     assert [(record.levelname, record.exc_info[0].__name__) for record in caplog.records] == [
         ("ERROR", "Mismatch")
     ]
-    assert_same_pages(snapshot, reference, [*ONE_PASS, Request(exact=True)])
+    assert_same_pages(snapshot, reference, [*ONE_PASS, ask(exact=True)])
 
 
 @pytest.mark.parametrize(("gpus", "chosen"), [(0, "cpu"), (2, "cuda")])

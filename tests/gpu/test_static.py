@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from espalier.models.base import Context
 from espalier.search.beam import Pass, decode
 from espalier.search.gpu import step
 from espalier.search.gpu.graphs import Bucket, read_and_search
@@ -78,15 +79,15 @@ class Launches:
 @pytest.mark.parametrize("bucket", [Bucket(1, 16), Bucket(64, 256)])
 def test_all_that_a_graph_holds_runs_on_tensors_without_data(bucket, half, monkeypatch):
     """Reading a meta tensor back raises, and so does any operation whose shape depends on values."""
-    snapshot, mode = snapshot_on("cpu"), OnlyOn("meta")
-    decoder = model_on("cpu").on("meta", half=half).encode(snapshot.placement, [np.arange(3)], [False])
+    index, mode = snapshot_on("cpu").default.index, OnlyOn("meta")
+    decoder = model_on("cpu").on("meta", half=half).encode(index.placement, [Context(np.arange(3))])
     launches = Launches(mode)
     for name in ("_expand", "_select", "_follow"):
         monkeypatch.setattr(step, name, launches)
     staged = torch.empty(1 << 20, dtype=torch.int64, device="meta")
     with mode:
-        answer = read_and_search(snapshot.trie, decoder.reader, staged, bucket, decoder.inputs.shape[1])
-    assert launches.count == snapshot.trie.depth + len(snapshot.trie.levels)
+        answer = read_and_search(index.trie, decoder.reader, staged, bucket, decoder.inputs.shape[1])
+    assert launches.count == index.trie.depth + len(index.trie.levels)
     assert len(step.split_answer(answer, *bucket)[2]) == bucket.queries * bucket.width
 
 

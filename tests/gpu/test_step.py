@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from espalier.search.gpu.counts import Counts
 
 from espalier.index.build import build_trie
 from espalier.search.gpu import step
-from espalier.search.gpu.counts import Counts
 from espalier.search.gpu.device import device_named
 from espalier.search.gpu.kernel import FusedKernel
 from espalier.search.proof import beam_search

@@ -9,7 +9,7 @@ from tests.inventory.workers import ALL, Site, eventually, hide, new_item
 def test_it_follows_stock_and_versions_and_keeps_serving_past_one_that_does_not_fit(tmp_path, monkeypatch):
     with Site(tmp_path) as site:
         worker = site.worker(device=DEVICE)
-        graphs = worker.snapshot.kernel.graphs
+        graphs = worker.snapshot.default.kernel.graphs
         monkeypatch.setattr(loading, "check_step", lambda *_: None)  # Seconds, in the interpreter.
         worker.change(hide("A"))
         assert worker.served() == ALL - {"A"}
@@ -17,7 +17,7 @@ def test_it_follows_stock_and_versions_and_keeps_serving_past_one_that_does_not_
         worker.change(new_item("G"))
         worker.reach_version(2)
         assert worker.served() == ALL - {"A"} | {"G"}
-        assert worker.snapshot.kernel.graphs is graphs
+        assert worker.snapshot.default.kernel.graphs is graphs
 
         monkeypatch.setattr(device_named(DEVICE), "free_bytes", lambda _: 0)
         worker.change(new_item("H"), hide("B"))

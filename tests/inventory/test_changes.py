@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from espalier.catalog.filters.parser import parse
-from espalier.engine.requests import Slot
 from espalier.errors import InvalidInput, NotReady
 from espalier.search.decoder import Decoder
 from tests.inventory.workers import ALL, EAGER, Site, eventually, model, new_item
@@ -41,11 +40,11 @@ class Failing(Decoder):
 
 def test_a_hidden_item_stays_hidden_in_fallbacks_slots_rollbacks_and_restarts(site, monkeypatch):
     def check(worker):
-        slot = Slot(parse("id = 'A'", {}, worker.snapshot.items.schema), [1])
+        slot = (parse("id = 'A'", {}, worker.snapshot.catalog.schema), [1])
         assert worker.served(slots=[slot]) == worker.served(exact=True) == ALL - {"A"}
         assert worker.served(candidates=["A"]) == set()
         with monkeypatch.context() as patch:
-            patch.setattr(worker.snapshot.model, "encode", lambda *_: Failing())
+            patch.setattr(worker.snapshot.default.model, "encode", lambda *_: Failing())
             assert {item.id: item.source for item in worker.page().items} == dict.fromkeys(
                 "BCDEF", "fallback"
             )
@@ -119,7 +118,7 @@ def test_one_entry_can_exhaust_neither_the_workers_nor_the_status(on_redis):
         worker.change_schema(wide)
     on_redis.xadd(_schema=json.dumps(wide))
     worker.reach(on_redis.xadd(id="x" * 100_000, **wide))
-    assert list(worker.snapshot.items.schema) == ["kind", "price"]
+    assert list(worker.snapshot.catalog.schema) == ["kind", "price"]
     rejections = worker.status().recent_rejections
     assert len(rejections) == 2 and len(str(rejections)) < 1000
 

@@ -8,7 +8,7 @@ from espalier.catalog.apply import apply_changes
 from espalier.catalog.changes import Change
 from espalier.catalog.table import ItemTable
 from espalier.catalog.values import DAY, now_micros
-from espalier.engine.index import build_index
+from espalier.engine.snapshot import Snapshot
 from espalier.inventory.reindex import reindex
 from tests.inventory.workers import CATALOG, model
 
@@ -19,18 +19,19 @@ arrivals = st.dictionaries(st.text("AFa\0é😀", min_size=1, max_size=3), st.sa
 @settings(max_examples=40)
 @given(rounds=st.lists(arrivals, min_size=1, max_size=3))
 def test_ids_keep_their_order_and_tombstones_last_30_days(rounds):
-    index, now = build_index(model(), ItemTable.from_arrow(CATALOG)), now_micros()
+    snapshot, now = Snapshot.of(model(), ItemTable.from_arrow(CATALOG)), now_micros()
     tied = tuple(model().known.sids[0].tolist())
     for number, arrived in enumerate(rounds):
-        items = index.items
+        items = snapshot.catalog
         changes = [
             Change(f"{id}{number}", delete=days is not None, sid=tied, as_of=now - (days or 0) * DAY)
             for id, days in arrived.items()
         ]
         apply_changes(items, changes, now, model().sid_map)
         expired = {f"{id}{number}" for id, days in arrived.items() if days == 31}
-        index = reindex(model(), items, index, keep_sids=True)
-        ids = index.items.ids(np.arange(len(index.items)))
+        snapshot = Snapshot(*reindex(snapshot, {"default": model()}))
+        ids, index = snapshot.catalog.ids(np.arange(len(snapshot.catalog))), snapshot.default.index
         assert set(ids) == set(items.ids(np.arange(len(items)))) - expired
-        in_order = sorted(ids, key=str.encode)
-        assert [in_order[rank] for rank in index.id_rank] == ids[: index.trie.size]
+        assert snapshot.catalog.ids(index.order.rows(np.argsort(index.id_rank))) == sorted(
+            snapshot.catalog.ids(np.flatnonzero(~snapshot.catalog.deleted)), key=str.encode
+        )

@@ -113,7 +113,7 @@ def test_a_shared_store_refuses_changed_files_until_their_command_has_been_run(o
     with pytest.raises(Conflict, match=r"espalier feed push \S*items.csv --replace"):
         serve(ITEMS.replace("A,1,5", "A,1,0").replace("F,6,5\n", ""))
     assert other.served() == ALL
-    items = other.snapshot.items
+    items = other.snapshot.catalog
     push, _ = differences(items.to_arrow(), read_items(serve.items), items.schema, saved_at(serve.items))
     other.change(*push.records())
     other.change({"id": "A", "stock": 1})

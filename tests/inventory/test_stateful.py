@@ -18,7 +18,7 @@ from espalier.errors import Conflict
 from espalier.inventory.settings import BuildPolicy
 from tests.inventory.workers import ALL, CATALOG, Site, model
 
-IDS = "ABCDEFGH"  # The models know A to F. G and H bring a `_sid`, which holds for one model only.
+IDS = "ABCDEFGH"  # The models know A to F. G and H bring a `_sid`, which holds for its model only.
 MANUAL = BuildPolicy(debounce=600, max_delay=600, keep_versions=2, keep_hours=0)
 CHECKPOINT = BuildPolicy(debounce=600, max_delay=600, max_changes=0, keep_versions=2, keep_hours=0)
 FILTERS = {
@@ -50,7 +50,7 @@ class Shop(RuleBasedStateMachine):
 
         self.items = {row.pop("id"): {"available": True, **row} for row in CATALOG.to_pylist()}
         self.models = [0]  # The active one, and then those that rollbacks return to.
-        self.given = {}  # For G and H, the model under which the last `_sid` was logged.
+        self.given = {}  # For G and H, the models under which a `_sid` was logged.
         self.placed, self.indexed, self.version = set(ALL), set(ALL), 1
 
     def teardown(self):
@@ -67,9 +67,11 @@ class Shop(RuleBasedStateMachine):
                 continue
             if id in ALL and id not in self.items and not change.keys() & {"kind", "price"}:
                 continue  # Stock alone undoes no deletion.
+            if id not in self.items:
+                self.given.pop(id, None)
             item = self.items.setdefault(id, {"available": False, "kind": None, "price": None})
             item.update({name: change[name] for name in fields if name in change})
-            self.given[id] = self.models[0]
+            self.given.setdefault(id, set()).add(self.models[0])
         self.position = self.workers[by].write(records)
 
     @rule(id=st.sampled_from("ABCDEF"))
@@ -113,7 +115,7 @@ class Shop(RuleBasedStateMachine):
             worker.reach_version(self.version)
             status = worker.status()
             assert (status.version, status.feed_gap, status.rejected_entries) == (self.version, False, 0)
-            assert worker.snapshot.model.sid_map == model(self.models[0]).sid_map
+            assert worker.snapshot.default.model.sid_map == model(self.models[0]).sid_map
             assert worker.catalog() == self.items
             for filter, passes in FILTERS.items():
                 eligible = {id for id, item in self.items.items() if item["available"] and passes(item)}
@@ -122,7 +124,7 @@ class Shop(RuleBasedStateMachine):
     def _built(self, models):
         if models[0] != self.models[0]:
             self.placed = set(ALL)
-        self.placed |= {id for id, seed in self.given.items() if seed == models[0]}
+        self.placed |= {id for id, seeds in self.given.items() if models[0] in seeds}
         self.models, self.indexed, self.version = models, self.placed & self.items.keys(), self.version + 1
 
 

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -20,6 +19,7 @@ from espalier.inventory.cursor import Cursor
 from espalier.inventory.lease import Busy, Fenced
 from espalier.inventory.log import Position
 from espalier.inventory.replica import Replica
+from espalier.inventory.seed import unindexed
 from espalier.inventory.retention import retained
 from espalier.inventory.settings import BuildPolicy
 from espalier.inventory.versions import Version
@@ -30,8 +30,10 @@ from tests.support.shop import trained_shop
 
 def sids(worker):
     snapshot = worker.snapshot
-    rows = np.arange(snapshot.trie.size)
-    return dict(zip(snapshot.items.ids(rows), snapshot.placement.sids[rows].tolist(), strict=True))
+    rows = snapshot.default.order.rows()
+    return dict(
+        zip(snapshot.catalog.ids(rows), snapshot.default.index.placement.sids[rows].tolist(), strict=True)
+    )
 
 
 def counts(worker):
@@ -145,8 +147,8 @@ def prepared(site):
     """A builder's store, and its plan for the next version."""
     store = site.store()
     replica = Replica.load(store, store.reconcile())
-    replica.reader.catch_up()
-    return store, Plan(replica.reader, replica.version.name, replica.version.models, "test", replica)
+    replica.catch_up()
+    return store, Plan(replica, replica.version.name, replica.version.models, "test")
 
 
 def flip_a_bit(path):
@@ -212,7 +214,7 @@ def test_a_trie_from_another_sid_map_is_refused(on_redis):
     worker, (store, plan) = on_redis.worker(), prepared(on_redis)
     store.model = lambda name: model(1)
     with building(store, lambda *_: None) as holder:
-        build(store, holder, replace(plan, base=None))
+        build(store, holder, replace(plan, base=unindexed(store, plan.models[0], plan.base.snapshot.catalog)))
     assert "another SID map" in eventually(lambda: worker.status().refused_version)
     assert (worker.snapshot.version, worker.served()) == (1, ALL)
 
@@ -331,7 +333,10 @@ def test_a_swap_frees_the_old_version_without_the_cycle_collector(site):
     """The server freezes what it starts with, and the collector would never look at it."""
     worker = site.worker()
     worker.served("price > 1")
-    old = [weakref.ref(part) for part in (worker.snapshot, worker.snapshot.items, worker.snapshot.model)]
+    old = [
+        weakref.ref(part)
+        for part in (worker.snapshot, worker.snapshot.catalog, worker.snapshot.default.model)
+    ]
     gc.disable()
     try:
         worker.publish(site.add_model(1))
@@ -352,3 +357,24 @@ def test_a_swap_frees_an_old_version_that_a_cycle_holds(on_redis):
         eventually(lambda: old() is None)
     finally:
         gc.enable()
+
+
+def test_a_version_serves_two_models_over_one_catalog_through_changes_and_builds(on_redis):
+    def both(**request):
+        return [worker.served(retriever=name, **request) for name in (None, second)]
+
+    worker, second = on_redis.worker(), on_redis.add_model(1, "ABCDE")
+    store, plan = prepared(on_redis)
+    with building(store, lambda *_: None) as holder:
+        build(store, holder, replace(plan, beside=(second,)))
+    worker.reach_version(2)
+    first_page, second_page = (worker.page(retriever=name).items for name in (None, second))
+    assert first_page[0].score != second_page[0].score
+    assert both(filter="price > 0") == [ALL, ALL - {"F"}]
+
+    given = {"_sid": model(1, "ABCDE").known.sids[0].tolist(), "_sid_map": model(1, "ABCDE").sid_map}
+    worker.change({"id": "A", "available": False}, new_item("G", price=7), {"id": "G", **given})
+    assert both(filter="price > 0") == [set("BCDEF"), set("BCDE")]
+    on_redis.builder().step()
+    worker.reach_version(3)
+    assert both(filter="price > 0") == [set("BCDEFG"), set("BCDEG")]

@@ -12,13 +12,13 @@ import pyarrow.parquet as pq
 
 from espalier.catalog.filters.parser import parse
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Request
 from espalier.inventory.builder import Builder
 from espalier.inventory.live import Inventory
 from espalier.inventory.settings import BuildPolicy, Settings
 from espalier.inventory.store import Store
 from espalier.inventory.versions import VersionFolder
 from espalier.training.synthetic import random_model
+from tests.support.engine import ask
 
 ALL = set("ABCDEF")
 CATALOG = pa.table(
@@ -75,8 +75,8 @@ class Worker(Inventory):
 
     def page(self, filter=None, **fields):
         with self.engine:
-            tree = filter and parse(filter, {}, self.snapshot.items.schema)
-            (page,) = recommend(self.snapshot, [Request(k=100, filter=tree, **fields)]).pages
+            tree = filter and parse(filter, {}, self.snapshot.catalog.schema)
+            (page,) = recommend(self.snapshot, [ask(k=100, filter=tree, **fields)]).pages
         if isinstance(page, Exception):
             raise page
         return page

@@ -11,15 +11,14 @@ import pytest
 import torch
 
 from espalier.catalog.table import ItemTable
-from espalier.engine.index import build_index
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Request
-from espalier.engine.snapshot import Snapshot
+from espalier.models.base import Context
 from espalier.models.builtin.content import Content, Source
 from espalier.models.builtin.items import LOOKALIKES, SPARE_SHARES, WITH_SPARES, KnownItems
 from espalier.models.builtin.model import BuiltinModel
 from espalier.models.builtin.network import Network, Shape
 from espalier.training.synthetic import make_shop
+from tests.support.engine import ask, unsorted
 
 KNOWN, WINDOW = 120, 6
 SHOP = make_shop(items=KNOWN + 30, users=1).items
@@ -90,10 +89,8 @@ def brute_force(model, placement, history):
 
 
 def decode(model, placement, histories, decoder):
-    histories = [np.array(history, np.int64) for history in histories]
-    if decoder == "tensor":
-        return model.tensor_decoder(placement, histories)
-    return model.encode(placement, histories, [False] * len(histories))
+    contexts = [Context(np.array(history, np.int64)) for history in histories]
+    return (model.tensor_decoder if decoder == "tensor" else model.encode)(placement, contexts)
 
 
 def scores(model, placement, histories, decoder="cpu"):
@@ -133,9 +130,9 @@ def test_decoders_agree_after_any_prefix_and_sum_to_one(layout):
 def test_the_engine_serves_the_brute_force_page(layout):
     model = model_of(layout)
     table = ItemTable.from_arrow(SHOP.select(["id", "title", "category"]))
-    snapshot, placement = Snapshot(model, build_index(model, table)), model.place(SHOP)
+    snapshot, placement = unsorted(model, table), model.place(SHOP)
     ids = SHOP["id"].to_pylist()
-    requests = [Request([ids[row] for row in history], exclude_history=False) for history in HISTORIES]
+    requests = [ask([ids[row] for row in history], exclude_history=False) for history in HISTORIES]
     for history, page in zip(HISTORIES, recommend(snapshot, requests).pages, strict=True):
         expected = brute_force(model, placement, history)
         assert page.certified

@@ -5,13 +5,11 @@ import pyarrow as pa
 import pytest
 
 from espalier.catalog.table import ItemTable
-from espalier.engine.index import build_index
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Request
-from espalier.engine.snapshot import Snapshot
 from espalier.errors import InvalidInput
 from espalier.models.builtin.content import Content, Source, embedding_width
 from espalier.training.features import as_matrix
+from tests.support.engine import ask, unsorted
 from tests.support.shop import trained_shop
 
 
@@ -24,8 +22,8 @@ def copies(row, count):
 def page(new, history, **fields):
     shop = trained_shop()
     items = ItemTable.from_arrow(pa.concat_tables([shop.items, new]).drop_columns("available"))
-    snapshot = Snapshot(shop.model, build_index(shop.model, items))
-    return recommend(snapshot, [Request(history, **fields)]).pages[0].items
+    snapshot = unsorted(shop.model, items)
+    return recommend(snapshot, [ask(history, **fields)]).pages[0].items
 
 
 def test_a_new_item_is_recommended_after_items_like_it():

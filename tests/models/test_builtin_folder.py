@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -20,6 +21,19 @@ def test_a_loaded_model_is_the_saved_one(tmp_path):
     assert loaded.known.ids == shop.model.known.ids
     np.testing.assert_array_equal(loaded.known.vectors, shop.model.known.vectors)
     assert {path.suffix for path in shop.model_path.iterdir()} == {".json", ".safetensors"}
+
+
+def test_a_loaded_models_items_are_mapped_from_its_files():
+    model = load_model(path := trained_shop().model_path)
+    spans = [
+        each.addr.split("-")
+        for each in psutil.Process().memory_maps(False)
+        if each.path.startswith(str(path))
+    ]
+    arrays = [model.known.vectors, model.known.similarity, model.known.lookalikes, *model.content.known]
+    assert all(
+        any(int(low, 16) <= array.ctypes.data < int(high, 16) for low, high in spans) for array in arrays
+    )
 
 
 def test_all_of_its_files_have_the_usual_permissions():

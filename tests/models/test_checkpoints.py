@@ -10,12 +10,9 @@ import torch
 from espalier.catalog.files import read_sids
 from espalier.catalog.table import ItemTable
 from espalier.engine.explain import explain
-from espalier.engine.index import build_index
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Request
-from espalier.engine.snapshot import Snapshot
+from espalier.models.base import Context
 from espalier.models.folder import load_model
-from espalier.models.heads.work import WORK
 from espalier.models.hf import decoder, library
 from espalier.models.hf.importing import HeadOptions, import_checkpoint
 from espalier.models.hf.model import Scoring
@@ -24,6 +21,7 @@ from espalier.search.gpu import loading
 from espalier.search.tensor import TensorKernel
 from tests.gpu.shops import DEVICE
 from tests.support.checkpoints import KINDS, Checkpoint
+from tests.support.engine import ask, unsorted
 
 ROUNDING = 2e-4
 WINDOW = 5
@@ -50,14 +48,11 @@ def made(tmp_path_factory):
 
 def serve(model, ids, given=None, device="cpu"):
     table = pa.table({"id": list(ids), "available": [True] * len(ids)})
-    index = build_index(model, ItemTable.from_arrow(table), model.place(table, given=given))
-    return Snapshot(model, index, device=device)
+    return unsorted(model, ItemTable.from_arrow(table), model.place(table, given=given), device=device)
 
 
 def pages(snapshot, histories=HISTORIES, **options):
-    answers = recommend(
-        snapshot, [Request(history, exclude_history=False, **options) for history in histories]
-    )
+    answers = recommend(snapshot, [ask(history, exclude_history=False, **options) for history in histories])
     for page in answers.pages:
         if isinstance(page, Exception):
             raise page
@@ -105,9 +100,12 @@ def test_the_gpus_kernels_give_the_same_pages(made, name, monkeypatch):
     monkeypatch.setattr(loading, "check_step", lambda *_: None)  # It does not involve the model.
     checkpoint, folder = made(name, "int8", epsilon=0.5)
     snapshot = serve(load_model(folder, DEVICE), checkpoint.sids, device=DEVICE)
-    assert (snapshot.model.head.name, type(snapshot.kernel).__name__) == ("int8", "FusedKernel")
-    for kernel in (snapshot.kernel, TensorKernel(snapshot.trie, DEVICE)):
-        snapshot.kernel = kernel
+    assert (snapshot.default.model.head.name, type(snapshot.default.kernel).__name__) == (
+        "int8",
+        "FusedKernel",
+    )
+    for kernel in (snapshot.default.kernel, TensorKernel(snapshot.default.index.trie, DEVICE)):
+        snapshot.default.kernel = kernel
         for history, page in zip(HISTORIES[:2], pages(snapshot, HISTORIES[:2], k=8), strict=True):
             assert_best(page, checkpoint.brute_force(history[-WINDOW:]), 8)
 
@@ -118,10 +116,10 @@ def test_a_bounded_head_keeps_to_its_tolerance_and_exact_has_none(made, name, he
     model = load_model(folder)
     assert model.head.name == head
     snapshot = serve(model, checkpoint.sids)
-    requests = [Request(HISTORIES[0], k=10, exclude_history=False, exact=exact) for exact in (False, True)]
-    before = WORK.states, WORK.rows_opened
-    loose, exact = recommend(snapshot, requests).pages
-    states, opened = WORK.states - before[0], WORK.rows_opened - before[1]
+    requests = [ask(HISTORIES[0], k=10, exclude_history=False, exact=exact) for exact in (False, True)]
+    answers = recommend(snapshot, requests)
+    loose, exact = answers.pages
+    states, opened = answers.counts["head_states"], answers.counts["head_rows_opened"]
     expected = checkpoint.brute_force(HISTORIES[0])
     assert_best(loose, expected, 10)
     assert_best(exact, expected, 10)
@@ -140,7 +138,7 @@ def test_the_prompt_is_read_once_and_each_prefix_once(made, monkeypatch):
     monkeypatch.setattr(library, "load_network", lambda *_: network)
     model = load_model(folder)
     placement = model.place(pa.table({"id": list(checkpoint.sids)}))
-    reader = model.encode(placement, [np.array([0, 1])], [False])
+    reader = model.encode(placement, [Context(np.array([0, 1]))])
     assert fed == [len("^Bought:"), 1 + 4 + 2 + 4 + len(". Next?\n")]
     codes = torch.from_numpy(placement.sids).long()
     for _ in range(2):  # The second pass finds everything computed.
@@ -170,11 +168,13 @@ def test_a_new_item_needs_a_sid_that_the_checkpoint_can_spell(made):
     }
     given = np.array([sid + [-1] * (6 - len(sid)) for sid in [[1, 1, 1]] * 40 + list(new.values())], np.int32)
     snapshot = serve(model, [*checkpoint.sids, *new], given)
-    assert [snapshot.state(row) for row in snapshot.items.rows(list(new))] == ["indexed"] + ["unplaced"] * 5
+    assert [snapshot.state(row, snapshot.default) for row in snapshot.catalog.rows(list(new))] == [
+        "indexed"
+    ] + ["unplaced"] * 5
     expected = checkpoint.brute_force(["new"], checkpoint.sids | {"new": ["<a_7>", "<b_0>", "<c_1>"]})
     assert_best(pages(snapshot, [["new"]], k=41)[0], expected, 41)
 
-    explained = explain(snapshot, Request(["new"]), "new")
+    explained = explain(snapshot, ask(["new"]), "new")
     assert explained.score == pytest.approx(expected["new"], abs=ROUNDING)
     again = model.place(pa.table({"id": ["copy"]}), given=np.array([[*explained.sid, -1]], np.int32))
     assert again.sids[0, :5].tolist() == explained.sid

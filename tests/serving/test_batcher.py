@@ -7,13 +7,13 @@ import time
 
 import pytest
 
-from espalier.engine.requests import Cap, Request
 from espalier.errors import Overloaded
 from espalier.serving import batcher as batching
 from espalier.serving.batcher import COSTLY, Batcher, cost_of
 from espalier.serving.calls import ANYONE, Call
 from espalier.serving.limits import Limits
 from espalier.serving.metrics import Metrics
+from tests.support.engine import ask
 
 
 class Rig:
@@ -32,7 +32,7 @@ class Rig:
         return [ValueError(name) if name < 0 else name for name in names], {"search": 0.5}
 
     def submit(self, *names, cost=1, call=None):
-        return [self.batcher.submit(self.work, Request(k=k), cost, call or Call(ANYONE)) for k in names]
+        return [self.batcher.submit(self.work, ask(k=k), cost, call or Call(ANYONE)) for k in names]
 
     async def occupy(self, cost=1):
         self.submit(0, cost=cost)
@@ -130,12 +130,12 @@ async def test_other_work_waits_for_the_batch_in_progress():
 
 
 def test_wide_exact_and_long_requests_are_costly_and_usual_ones_are_not():
-    for request in (Request(), Request(k=100), Request(beam=200), Request(caps=[Cap("brand", 1)] * 3)):
+    for request in (ask(), ask(k=100), ask(beam=200), ask(caps=[("brand", 1)] * 3)):
         assert cost_of(request) < COSTLY
     for request in (
-        Request(exact=True),
-        Request(k=1000),
-        Request(beam=4096),
-        Request(exclude=["a"] * 50_000),
+        ask(exact=True),
+        ask(k=1000),
+        ask(beam=4096),
+        ask(exclude=["a"] * 50_000),
     ):
         assert cost_of(request) >= COSTLY

@@ -6,9 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 from espalier.cli.main import build_app
+from espalier.engine.messages import ExplainRequest, RecommendRequest
 from espalier.errors import InvalidFilter, InvalidInput, LimitExceeded
 from espalier.serving.local import Recommender
-from espalier.serving.messages import ExplainRequest, RecommendRequest
 from tests.support.shop import trained_shop
 
 

@@ -112,7 +112,7 @@ def test_an_unforeseen_error_keeps_its_text_from_the_caller(in_service, monkeypa
 
 def test_a_batch_that_fails_is_counted_and_its_requests_are_answered(in_service, monkeypatch, reruns):
     async def test(service, _):
-        encode = (model := service.inventory.snapshot.model).encode
+        encode = (model := service.inventory.snapshot.default.model).encode
         monkeypatch.setattr(model, "encode", lambda *given: encode(*given) if len(given[-1]) == 1 else 1 / 0)
         pages = await queries.recommend_each(service, Call(ANYONE), [{"k": 1}, {"k": 2}])
         assert [len(page.items) for page in pages] == [1, 2]

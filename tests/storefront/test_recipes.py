@@ -8,8 +8,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from espalier import RecommendRequest
+from espalier.engine.messages import ExplainRequest
 from espalier.errors import Forbidden, InvalidFilter
-from espalier.serving.messages import Event, ExplainRequest
+from espalier.serving.messages import Event
 
 HISTORY = ["item-3", "item-40"]
 

@@ -4,11 +4,14 @@ import operator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
+import numpy as np
 import pyarrow as pa
 from hypothesis import strategies as st
 
+from espalier.catalog.masks import MaskCache
 from espalier.catalog.schema import Schema
 from espalier.catalog.table import ItemTable
+from espalier.index.order import Order
 
 START = datetime(2025, 3, 1, tzinfo=UTC)
 SCHEMA = Schema(
@@ -181,3 +184,17 @@ def judge(filter, record, now):
         case "in", operand, options, negated:
             return flip(connect(True, [compare(operand, "=", option) for option in options]), negated)
     raise ValueError(filter)
+
+
+class Masks(MaskCache):
+    """Keeps each mask in the catalog's order and in the reverse, and checks that the two agree."""
+
+    def __init__(self, items, size, *arguments, **options):
+        self.orders = Order(np.arange(size)), Order(np.arange(size)[::-1])
+        super().__init__(items, self.orders, *arguments, **options)
+
+    def get(self, filter):
+        get = super().get
+        forward, backward = (get(filter, order) for order in self.orders)
+        assert np.array_equal(forward.flags(), backward.flags()[::-1])
+        return forward

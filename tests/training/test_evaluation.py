@@ -4,16 +4,14 @@ import numpy as np
 import pytest
 
 from espalier.catalog.table import ItemTable
-from espalier.engine.index import build_index
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Request
-from espalier.engine.snapshot import Snapshot
 from espalier.training import metrics
 from espalier.training.baselines import Baseline, by_popularity
 from espalier.training.events import Events
 from espalier.training.features import co_occurrence
 from espalier.training.ranking import Ranker
 from espalier.training.synthetic import make_shop
+from tests.support.engine import ask, unsorted
 from tests.support.shop import trained_shop
 
 
@@ -62,9 +60,7 @@ def test_rankings_are_the_pages_served_for_whole_histories(filter_seen):
         cases, 20, filter_seen=filter_seen
     )
 
-    index = build_index(shop.model, ItemTable.from_arrow(shop.items.drop_columns("available")))
-    requests = [
-        Request(one_user["item"][:case].to_pylist(), 20, exclude_history=filter_seen) for case in cases
-    ]
-    pages = recommend(Snapshot(shop.model, index), requests).pages
+    snapshot = unsorted(shop.model, ItemTable.from_arrow(shop.items.drop_columns("available")))
+    requests = [ask(one_user["item"][:case].to_pylist(), 20, exclude_history=filter_seen) for case in cases]
+    pages = recommend(snapshot, requests).pages
     assert ids[ranked.items].tolist() == [[item.id for item in page.items] for page in pages]

@@ -8,7 +8,8 @@ import httpx
 import msgspec
 
 from espalier.api.problems import error_of
-from espalier.engine.requests import Explanation, Page
+from espalier.engine.answers import Explanation, Page
+from espalier.engine.messages import ExplainRequest, RecommendRequest
 from espalier.errors import DeadlineExceeded, EspalierError, InvalidInput, NotReady
 from espalier.serving import messages as m
 
@@ -40,10 +41,10 @@ class Client:
     def close(self) -> None:
         self._http.close()
 
-    def recommend(self, request: m.RecommendRequest) -> Page:
+    def recommend(self, request: RecommendRequest) -> Page:
         return self._post("/v1/recommend", request, Page)
 
-    def recommend_batch(self, requests: Iterable[m.RecommendRequest]) -> list[Page | EspalierError]:
+    def recommend_batch(self, requests: Iterable[RecommendRequest]) -> list[Page | EspalierError]:
         batch = self._post("/v1/recommend/batch", m.BatchRequest(list(requests)), m.BatchResponse)
         return [
             error_of(msgspec.convert(answer, m.Refusal).error)
@@ -52,7 +53,7 @@ class Client:
             for answer in batch.responses
         ]
 
-    def explain(self, request: m.ExplainRequest) -> Explanation:
+    def explain(self, request: ExplainRequest) -> Explanation:
         return self._post("/v1/explain", request, Explanation)
 
     def items(self, q: str = "", filter: str = "", cursor: str | None = None, limit: int = 50) -> m.ItemList:

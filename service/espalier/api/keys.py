@@ -12,7 +12,7 @@ from msgspec import Meta
 from espalier.api.origins import caller_without_keys
 from espalier.errors import InvalidInput, Unauthenticated
 from espalier.serving.calls import Caller, Scope
-from espalier.serving.messages import Name, Strict
+from espalier.engine.messages import Name, Strict
 
 
 class Key(Strict):

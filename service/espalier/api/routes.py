@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from espalier.api.problems import problem_for
-from espalier.engine.requests import Explanation, Page
+from espalier.engine.answers import Explanation, Page
+from espalier.engine.messages import ExplainRequest, RecommendRequest
 from espalier.serving import messages as m
 from espalier.serving import operations, queries
 from espalier.serving.calls import Call, Scope
@@ -40,11 +41,11 @@ async def recommend_batch(service: Service, call: Call, batch: m.BatchRequest) -
 
 # fmt: off
 ROUTES = (
-    Route(queries.recommend, "POST", "/v1/recommend", "query", m.RecommendRequest, Page,
+    Route(queries.recommend, "POST", "/v1/recommend", "query", RecommendRequest, Page,
           "The best items for a history, under any constraints"),
     Route(recommend_batch, "POST", "/v1/recommend/batch", "query", m.BatchRequest, m.BatchResponse,
           "Several requests, each answered or refused on its own"),
-    Route(queries.explain, "POST", "/v1/explain", "query", m.ExplainRequest, Explanation,
+    Route(queries.explain, "POST", "/v1/explain", "query", ExplainRequest, Explanation,
           "Whether an item is eligible for a request, and how it scores"),
     Route(operations.list_items, "GET", "/v1/items", "query", m.ItemQuery, m.ItemList,
           "Search the catalog, in order of ID"),

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from espalier.catalog.changes import Change
+from espalier.catalog.given_sids import give, given_at
 from espalier.catalog.schema import Kind
 from espalier.catalog.stock import DISCONTINUED_NAMES, is_discontinued
-from espalier.catalog.table import DELETE, RENEWED, SID, ItemTable
+from espalier.catalog.table import DELETE, RENEWED, SIDS, ItemTable
 
 
 @dataclass(slots=True)
@@ -32,7 +33,7 @@ def apply_changes(items: ItemTable, changes: Sequence[Change], logged_at: int, s
                 row = added.get(change.id, -1)
             if new := row < 0:
                 row = added[change.id] = items.append(change.id)
-            lost = not new and is_superseded(items, row, change, time)
+            lost = not new and is_superseded(items, row, change, time, sid_map)
             applied.dropped += lost
             if lost and (change.delete or time < items.clock(row, DELETE)):
                 continue
@@ -50,14 +51,16 @@ def apply_changes(items: ItemTable, changes: Sequence[Change], logged_at: int, s
     return applied
 
 
-def is_superseded(items: ItemTable, row: int, change: Change, time: int) -> bool:
+def is_superseded(items: ItemTable, row: int, change: Change, time: int, sid_map: str) -> bool:
     """Whether the table holds something newer than `time` that keeps `change`, or a part of it, out."""
     if change.delete:
         if items.deleted[row]:
             return False
-        rivals = [SID, *(name for name in items.schema if name != items.schema.stock)]
+        rivals = [SIDS, *(name for name in items.schema if name != items.schema.stock)]
+    elif change.sid and given_at(items, row, change.sid_map or sid_map) > time:
+        return True
     else:
-        rivals = [*change.fields, SID] if change.sid else list(change.fields)
+        rivals = list(change.fields)
     return any(items.clock(row, name) > time for name in (DELETE, *rivals))
 
 
@@ -86,10 +89,10 @@ def _update(items: ItemTable, row: int, change: Change, time: int, sid_map: str)
             written = _forget(items, row)
         items.write(row, DELETE, False, None)
         written.append(DELETE)
-    fields = change.fields
-    if change.sid is not None:
-        fields = fields | {SID: f"{change.sid_map or sid_map} {','.join(map(str, change.sid))}"}
-    for name, value in fields.items():
+    if change.sid and time >= given_at(items, row, change.sid_map or sid_map):
+        give(items, row, change.sid_map or sid_map, change.sid, time)
+        written.append(SIDS)
+    for name, value in change.fields.items():
         if time >= items.clock(row, name):
             items.write(row, name, value, time)
             written.append(name)
@@ -117,7 +120,7 @@ def _delete(items: ItemTable, row: int, time: int) -> list[str]:
 
 def _forget(items: ItemTable, row: int) -> list[str]:
     """Clear what a deleted item held, since its ID may now name another."""
-    cleared = [SID, *items.schema]
+    cleared = [SIDS, *items.schema]
     for name in cleared:
         items.write(row, name, None, None)
     return cleared

@@ -42,7 +42,7 @@ def find_items(
     words, after = list(dict.fromkeys(query.split())), _read_cursor(cursor)
     columns = map(items.column, ["id", *items.schema.only(attributes)])
     searched = [column for column in columns if isinstance(column, TextColumn)]
-    ids, test, now, size = searched[0], Predicate(filter, items).test, now_micros(), len(items)
+    ids, test, now, size = items.id_column, Predicate(filter, items).test, now_micros(), len(items)
 
     best = np.zeros(0, np.int32)  # The first limit + 1 matches so far. The extra one shows that more follow.
     for start in range(0, size, CHUNK_ROWS):

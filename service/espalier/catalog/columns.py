@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from espalier.arrays import Bools, Ints
 from espalier.catalog.schema import Kind
-from espalier.catalog.strings import END, StringPool, binary_array, buffers_of, with_room
+from espalier.catalog.strings import END, StringPool, binary_array, buffers_of, with_room, writable
 from espalier.catalog.values import EXACT_BELOW, FIRST_TIME, LAST_TIME, format_time, from_json
 from espalier.errors import InvalidInput
 
@@ -25,7 +25,7 @@ class Column(ABC):
     null: ClassVar[float]
 
     def __init__(self, cells: Cells) -> None:
-        self.cells = with_room(cells, len(cells))  # Longer than the table: the rest is room for new items.
+        self.cells = writable(cells)  # May be longer than the table: the rest is room for new items.
 
     @classmethod
     def blank(cls, size: int) -> Self:
@@ -56,9 +56,15 @@ class Column(ABC):
     def to_arrow(self, cells: Cells) -> pa.Array:
         return pa.array(cells, mask=~self.present(cells)).cast(self.kind.arrow)
 
-    def to_stored(self, cells: Cells) -> pa.Array:
-        """The compact form for a file, which `from_arrow` also takes."""
-        return self.to_arrow(cells)
+    def check(self, size: int) -> None:
+        """Raise ValueError unless the first `size` cells, which came from a file, are values of this kind."""
+        if self.cells.dtype != self.blank(0).cells.dtype or len(self.cells) < size:
+            raise ValueError("a column has the wrong type or length")
+        if not self._holds_values(self.cells[:size]):
+            raise ValueError(f"a column holds what no {self.kind} can be")
+
+    @abstractmethod
+    def _holds_values(self, cells: Cells) -> bool: ...
 
     def nbytes(self, size: int) -> int:
         return size * self.cells.itemsize
@@ -83,6 +89,9 @@ class NumberColumn(Column):
     def to_json(self, cells: Cells) -> list[Any]:
         return [cell if cell == cell else None for cell in cells.tolist()]
 
+    def _holds_values(self, cells: Cells) -> bool:
+        return not np.isinf(cells).any()
+
 
 class BooleanColumn(Column):
     kind, null = Kind.BOOLEAN, -1
@@ -94,6 +103,9 @@ class BooleanColumn(Column):
     def to_json(self, cells: Cells) -> list[Any]:
         return [cell == 1 if cell >= 0 else None for cell in cells.tolist()]
 
+    def _holds_values(self, cells: Cells) -> bool:
+        return _within(cells, self.null, 1)
+
 
 class TimeColumn(Column):
     kind, null = Kind.TIME, -(2**63)
@@ -101,11 +113,13 @@ class TimeColumn(Column):
     @classmethod
     def from_arrow(cls, array: pa.Array) -> Self:
         options = pc.CastOptions(cls.kind.arrow, allow_time_truncate=True)
-        micros = array.cast(options=options).cast(pa.int64())
-        span = pc.min_max(micros).as_py()
-        if span["min"] is not None and not FIRST_TIME <= span["min"] <= span["max"] <= LAST_TIME:
+        column = cls(array.cast(options=options).cast(pa.int64()).fill_null(cls.null).to_numpy())
+        if not column._holds_values(column.cells):
             raise InvalidInput("a time lies outside the years 1 to 9999")
-        return cls(micros.fill_null(cls.null).to_numpy())
+        return column
+
+    def _holds_values(self, cells: Cells) -> bool:
+        return _within(cells[self.present(cells)], FIRST_TIME, LAST_TIME)
 
     def to_json(self, cells: Cells) -> list[Any]:
         return [format_time(cell) if cell != self.null else None for cell in cells.tolist()]
@@ -129,7 +143,7 @@ class TextColumn(Column):
             codes, strings = encoded.indices, encoded.dictionary
         if strings.null_count:
             return cls.from_arrow(array.dictionary_decode())
-        return cls(codes.cast(pa.int32()).fill_null(cls.null).to_numpy(), StringPool(strings))
+        return cls(codes.cast(pa.int32()).fill_null(cls.null).to_numpy(), StringPool.of(strings))
 
     def set(self, row: int, value: Any) -> None:
         self.cells[row] = self.null if value is None else self.pool.intern(self._encode(value))
@@ -140,7 +154,7 @@ class TextColumn(Column):
         used[cells] = True
         renumbered = np.cumsum(used, dtype=np.int32) - 1
         renumbered[-1] = self.null
-        return type(self)(renumbered[cells], StringPool(self.pool.to_arrow().filter(used[:-1])))
+        return type(self)(renumbered[cells], StringPool.of(self.pool.to_arrow().filter(used[:-1])))
 
     def to_json(self, cells: Cells) -> list[Any]:
         strings = iter(self.pool.get(cells[cells >= 0]))
@@ -154,9 +168,9 @@ class TextColumn(Column):
     def to_arrow(self, cells: Cells) -> pa.Array:
         return self._unpack(self.strings(cells)).cast(self.kind.arrow)
 
-    def to_stored(self, cells: Cells) -> pa.Array:
-        codes = pa.array(cells, mask=cells < 0)
-        return pa.DictionaryArray.from_arrays(codes, self._unpack(self.pool.to_arrow()))
+    def _holds_values(self, cells: Cells) -> bool:
+        self._unpack(self.pool.to_arrow()).validate(full=True)
+        return _within(cells, self.null, len(self.pool) - 1)
 
     def nbytes(self, size: int) -> int:
         return super().nbytes(size) + self.pool.nbytes
@@ -224,6 +238,10 @@ class IdColumn(TextColumn):
 COLUMNS: dict[Kind, type[Column]] = {
     column.kind: column for column in (NumberColumn, TextColumn, BooleanColumn, TimeColumn, ListColumn)
 }
+
+
+def _within(cells: Cells, least: float, most: float) -> bool:
+    return not len(cells) or bool(least <= cells.min() and cells.max() <= most)
 
 
 def contiguous(chunked: pa.ChunkedArray) -> pa.Array:

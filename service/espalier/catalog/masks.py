@@ -1,8 +1,11 @@
-"""Each filter's eligible items as a bitmap, evaluated once and patched as rows change and time passes."""
+"""Each filter's eligible items, evaluated once on the catalog and kept as a bitmap in each trie's order.
+
+The bitmaps are patched as rows change and time passes.
+"""
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -15,6 +18,7 @@ from espalier.catalog.filters.tree import And, Compare, Contains, Filter
 from espalier.catalog.table import ItemTable
 from espalier.catalog.values import SECOND, now_micros
 from espalier.index.bitmap import Bitmap
+from espalier.index.order import Order
 
 TICK = SECOND // 2  # now() moves in steps of this, so that most requests find their mask current.
 HORIZON = 600 * SECOND  # How far ahead a mask lists the rows that now() will pass.
@@ -22,21 +26,24 @@ QUICK_PATCH_ROWS = 1 << 14  # A mask that is further behind is better rebuilt of
 
 
 class _Mask:
-    def __init__(self, filter: Filter | None, items: ItemTable, size: int, now: int) -> None:
+    def __init__(self, filter: Filter | None, items: ItemTable, orders: Sequence[Order], now: int) -> None:
         self.revision = items.journal.revision  # Before the scan, so that changes during it are patched.
         self.filter = filter
         self.predicate = Predicate(filter, items)
         self.fields = self.predicate.attributes | {"available"}
         self.now, self.horizon = now, now + HORIZON
         self.upcoming: list[Ints] = []  # int64 [2, n]: a time up to the horizon, and a row to retest then.
-        self.bitmap = Bitmap(self._eligible(items, slice(0, size)))
-        self._watch(slice(0, size))
+        scanned = slice(0, max(order.span for order in orders))
+        eligible = self._eligible(items, scanned)
+        self.bitmaps = {order: Bitmap(order.permute(eligible)) for order in orders}
+        self._watch(scanned)
         self.charged = 0  # The bytes that the cache has counted for it.
 
     @property
     def nbytes(self) -> int:
         overhead = 2048 + 16 * len(self.filter.key if self.filter else "")  # The tree and its closures.
-        return self.bitmap.words.nbytes + sum(part.nbytes for part in self.upcoming) + overhead
+        arrays = [*(bitmap.words for bitmap in self.bitmaps.values()), *self.upcoming]
+        return sum(array.nbytes for array in arrays) + overhead
 
     def is_patchable(self, items: ItemTable, now: int, margin: int = 0) -> bool:
         in_time = not self.predicate.clocks or self.now <= now <= self.horizon - margin
@@ -48,7 +55,7 @@ class _Mask:
         if journal.touched(self.fields, self.revision):
             if (rows := journal.rows(self.revision)) is None:
                 return False
-            self.bitmap.assign(rows, self._eligible(items, rows))
+            self._retest(items, rows)
             self._watch(rows)
         self.revision = journal.revision
         return True
@@ -60,9 +67,14 @@ class _Mask:
             upcoming = np.concatenate(self.upcoming, axis=1)
             times, rows = upcoming
             if len(due := rows[times <= now]):
-                self.bitmap.assign(due, self._eligible(items, due))
+                self._retest(items, due)
             later = times >= now  # A row that equals the bound changes again just after.
             self.upcoming = [upcoming[:, later]] if later.any() else []
+
+    def _retest(self, items: ItemTable, rows: Ints) -> None:
+        eligible = self._eligible(items, rows)
+        for order, bitmap in self.bitmaps.items():
+            bitmap.assign(order.position_array(rows), eligible)
 
     def _eligible(self, items: ItemTable, rows: Rows) -> Bools:
         eligible = self.predicate.test(rows, self.now)
@@ -80,16 +92,20 @@ class _Mask:
 
 
 class MaskCache:
-    """Masks over rows [0, size), least recently used first, within a byte budget that always admits one.
+    """Masks in each of `orders`, least recently used first, within a byte budget that always admits one.
 
     `get` belongs to the thread that changes the table. The other methods are safe on any thread.
     """
 
     def __init__(
-        self, items: ItemTable, size: int, budget_bytes: int, clock: Callable[[], int] = now_micros
+        self,
+        items: ItemTable,
+        orders: Sequence[Order],
+        budget_bytes: int,
+        clock: Callable[[], int] = now_micros,
     ) -> None:
-        self.items = items
-        self.size = size
+        self._catalog = items
+        self._orders = orders
         self.budget_bytes = budget_bytes
         self.nbytes = 0
         self._clock = clock
@@ -97,9 +113,9 @@ class MaskCache:
         self._lock = threading.Lock()
         self._predicate = lru_cache(64)(lambda filter: Predicate(filter, items))
 
-    def get(self, filter: Filter | None) -> Bitmap:
+    def get(self, filter: Filter | None, order: Order) -> Bitmap:
         """The available items that pass, now. A later `get` may patch the same bitmap in place."""
-        key, items = _key(filter), self.items
+        key, items = _key(filter), self._catalog
         with self._lock:
             if (mask := self._masks.get(key)) is not None:
                 self._masks.move_to_end(key)
@@ -109,16 +125,16 @@ class MaskCache:
             or not mask.is_patchable(items, now)
             or (mask.revision != items.journal.revision and not mask.follow(items))
         ):
-            return self._build(filter).bitmap
+            return self._build(filter).bitmaps[order]
         if now != mask.now:
             mask.advance(items, now)
             self._keep(key, mask)
-        return mask.bitmap
+        return mask.bitmaps[order]
 
     def has(self, filter: Filter | None) -> bool:
         """Whether `get` would be quick. If not, call `prepare` on another thread first."""
-        mask, journal = self._masks.get(_key(filter)), self.items.journal
-        if mask is None or not mask.is_patchable(self.items, self._now(), margin=HORIZON // 10):
+        mask, journal = self._masks.get(_key(filter)), self._catalog.journal
+        if mask is None or not mask.is_patchable(self._catalog, self._now(), margin=HORIZON // 10):
             return False
         since = mask.revision
         return journal.revision - since <= QUICK_PATCH_ROWS or not journal.touched(mask.fields, since)
@@ -131,9 +147,9 @@ class MaskCache:
     def passes(self, filter: Filter | None, rows: Ints) -> Bools:
         """The filter alone, for any rows of the table, whatever their availability."""
         predicate = self._predicate(filter)
-        if predicate.schema is not self.items.schema:
+        if predicate.schema is not self._catalog.schema:
             self._predicate.cache_clear()
-            predicate = Predicate(filter, self.items)
+            predicate = Predicate(filter, self._catalog)
         return predicate.test(rows, self._now())
 
     def recent(self, count: int) -> list[Filter | None]:
@@ -145,7 +161,7 @@ class MaskCache:
         return self._clock() // TICK * TICK
 
     def _build(self, filter: Filter | None) -> _Mask:
-        mask = _Mask(filter, self.items, self.size, self._now())
+        mask = _Mask(filter, self._catalog, self._orders, self._now())
         self._keep(_key(filter), mask)
         return mask
 
@@ -167,6 +183,7 @@ def _key(filter: Filter | None) -> str:
 def warm_up() -> None:
     """Compile every kernel that changes and filters use, so that no request waits for one."""
     items = ItemTable.from_arrow(pa.table({"id": ["a", "b", "c"], "tags": [["x"]] * 3}))
-    masks = MaskCache(items, len(items), budget_bytes=0)
-    masks.get(Filter.of(And((Compare("id", ">", "a"), Contains("tags", "x")))))
-    masks.get(None).assign(items.rows(["a"]), np.zeros(1, np.bool_))
+    order = Order(np.arange(len(items)))
+    masks = MaskCache(items, [order], budget_bytes=0)
+    masks.get(Filter.of(And((Compare("id", ">", "a"), Contains("tags", "x")))), order)
+    masks.get(None, order).assign(items.rows(["a"]), np.zeros(1, np.bool_))

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,6 @@ from espalier.jit import brief_kernel, inline, kernel
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 END = 0xFF  # Ends each element of a packed list. UTF-8 never uses this byte.
-_SEED = secrets.randbits(63)  # Slots are never stored, so each process may hash in its own way.
 
 
 def with_room(array: NDArray[Scalar], size: int) -> NDArray[Scalar]:
@@ -25,6 +24,11 @@ def with_room(array: NDArray[Scalar], size: int) -> NDArray[Scalar]:
     grown = np.zeros(size + size // 4 + 64, array.dtype)
     grown[: len(array)] = array
     return grown
+
+
+def writable(array: NDArray[Scalar]) -> NDArray[Scalar]:
+    """The array itself if it can be written, as a mapped one can, and otherwise a copy."""
+    return np.require(array, requirements=["C", "W"])
 
 
 class Keys(NamedTuple):
@@ -66,12 +70,43 @@ class StringPool:
     the arrays, so a reader that takes `_count` first and the arrays second sees every string that it counts.
     """
 
-    def __init__(self, strings: pa.Array) -> None:
+    def __init__(self, data: Ints, offsets: Ints, slots: Ints, count: int, seed: int) -> None:
+        """String i is data[offsets[i] : offsets[i + 1]]. Both arrays may have room to spare."""
+        self._data, self._offsets, self._slots = writable(data), writable(offsets), writable(slots)
+        self._count, self._seed = count, seed
+
+    @classmethod
+    def of(cls, strings: pa.Array) -> Self:
+        # The seed is secret, so that nobody can choose IDs that all fall into one slot.
         data, offsets = buffers_of(strings.cast(pa.large_binary()))
-        self._data = with_room(data, len(data))
-        self._offsets = with_room(offsets, len(offsets))
-        self._count = len(strings)
-        self._rehash()
+        pool = cls(data, offsets, np.zeros(0, np.int32), len(strings), secrets.randbits(63))
+        pool._rehash()
+        return pool
+
+    def arrays(self) -> dict[str, Ints]:
+        """What `from_arrays` takes back, without the spare room."""
+        offsets = self._offsets[: self._count + 1]
+        state = np.array([self._count, self._seed])
+        return {"data": self._data[: offsets[-1]], "offsets": offsets, "slots": self._slots, "state": state}
+
+    @classmethod
+    def from_arrays(cls, data: Ints, offsets: Ints, slots: Ints, state: Ints) -> Self:
+        """Raises ValueError unless the kernels, which check no index, can use these arrays."""
+        count, seed = state.tolist()
+        if [array.dtype for array in (data, offsets, slots, state)] != [
+            np.uint8,
+            np.int64,
+            np.int32,
+            np.int64,
+        ]:
+            raise ValueError("the strings' arrays have the wrong types")
+        if not 0 <= count < min(len(offsets), len(slots)) or len(slots).bit_count() != 1 or offsets[0]:
+            raise ValueError("the strings' arrays differ in length")
+        pool = cls(data, offsets, slots, count, seed)
+        pool.to_arrow().validate(full=True)
+        if not _is_sound(count, pool._data, pool._offsets, pool._slots, seed):
+            raise ValueError("the strings' hash table is wrong")
+        return pool
 
     def __len__(self) -> int:
         return self._count
@@ -83,7 +118,7 @@ class StringPool:
     def find(self, keys: Keys) -> Ints:
         """The int64 code of each key, or -1."""
         codes = np.empty(len(keys.offsets) - 1, np.int64)
-        _find(self._count, self._data, self._offsets, self._slots, _SEED, keys.data, keys.offsets, codes)
+        _find(self._count, self._data, self._offsets, self._slots, self._seed, keys.data, keys.offsets, codes)
         return codes
 
     def intern(self, string: bytes) -> int:
@@ -98,11 +133,11 @@ class StringPool:
             self._data = with_room(self._data, stop)
         if code + 2 > len(self._offsets):
             self._offsets = with_room(self._offsets, code + 2)
-        if 4 * code >= 3 * len(self._slots):
+        if 4 * (code + 1) >= 3 * len(self._slots):
             self._rehash()
         self._data.data[start:stop] = string
         self._offsets[code + 1] = stop
-        _enter(code, code + 1, self._data, self._offsets, self._slots, _SEED)
+        _enter(code, code + 1, self._data, self._offsets, self._slots, self._seed)
         self._count += 1
         return code
 
@@ -131,7 +166,7 @@ class StringPool:
     def _rehash(self) -> None:
         # Open addressing, at most half full at first. A slot holds a tag and code + 1, or 0 if empty.
         slots = np.zeros(1 << (2 * self._count + 16).bit_length(), np.int32)
-        repeated = _enter(0, self._count, self._data, self._offsets, slots, _SEED)
+        repeated = _enter(0, self._count, self._data, self._offsets, slots, self._seed)
         if repeated >= 0:
             text = self.get(np.array([repeated]))[0].decode(errors="replace")
             raise InvalidInput(f"{shown(text)} appears twice")
@@ -197,6 +232,21 @@ def _enter(first: int, stop: int, data: Ints, offsets: Ints, slots: Ints, seed: 
                 return code
             slots[slot] = _tag(hashed, slots) | (code + 1)
     return -1
+
+
+@kernel
+def _is_sound(count: int, data: Ints, offsets: Ints, slots: Ints, seed: int) -> bool:
+    """Whether exactly `count` slots are filled, and a look-up of each string leads to its own."""
+    last, filled = len(slots) - 1, 0
+    for slot in slots:
+        if slot < 0 or (slot and not 0 < slot & last <= count):
+            return False
+        filled += slot != 0
+    for code in range(count if filled == count else 0):
+        start, end = offsets[code], offsets[code + 1]
+        slot = _probe(count, data, offsets, slots, _hash(seed, data, start, end), data, start, end)
+        filled -= slots[slot] & last == code + 1
+    return filled == 0 and np.count_nonzero(slots) == count
 
 
 @kernel

@@ -105,7 +105,7 @@ def _check_items(client: "Client", table: "pa.Table", file: Path) -> None:
     import pyarrow.compute as pc
 
     from espalier.catalog.schema import shown
-    from espalier.serving.messages import RecommendRequest
+    from espalier.engine.messages import RecommendRequest
 
     newest = table[-_SAMPLE:]
     if "time" in table.column_names:

@@ -14,7 +14,7 @@ from espalier.errors import InvalidInput
 
 if TYPE_CHECKING:
     from espalier.catalog.files import FileOptions
-    from espalier.engine.requests import Page
+    from espalier.engine.answers import Page
     from espalier.serving.local import Recommender
 
 _LINES_AT_ONCE = 256
@@ -55,7 +55,8 @@ def command(
 def _answers(
     recommender: "Recommender", lines: Iterator[tuple[int, str]]
 ) -> Iterator[tuple[int, "Page | Exception"]]:
-    from espalier.serving.messages import RecommendRequest, from_json
+    from espalier.engine.messages import RecommendRequest
+    from espalier.serving.messages import from_json
 
     while chunk := list(itertools.islice(lines, _LINES_AT_ONCE)):
         sound: dict[int, RecommendRequest] = {}

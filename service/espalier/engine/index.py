@@ -1,72 +1,103 @@
-"""A catalog laid out for one model: the trie, and the items in its order."""
+"""A catalog laid out for one model: what a version stores of a retriever."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from espalier.arrays import Ints, frozen, read_array
+from espalier.arrays import Bools, Ints, frozen, read_array
 from espalier.catalog.table import ItemTable
 from espalier.errors import Damaged
 from espalier.index.build import build_trie
+from espalier.index.order import Order
 from espalier.index.trie import Trie
 from espalier.models.base import Model, Placement
 
 
 @dataclass(frozen=True)
 class Index:
-    """Rows [0, trie.size) of `items` are the trie's items.
+    """The trie holds the items that were placed, and not deleted, when it was built."""
 
-    Unplaced and deleted items follow, and then those that arrived later, which `placement` does not cover.
-    """
-
+    model: Model
     trie: Trie
-    items: ItemTable
-    placement: Placement
-    id_rank: Ints  # int32 [trie.size]: the order of IDs by their bytes, which settles ties.
+    order: Order
+    placement: Placement  # By catalog row. It does not cover the rows that have arrived since.
+    id_rank: Ints  # int32, by trie position: the order of IDs by their bytes, which settles ties.
 
-    def save(self, folder: Path) -> None:
-        """Add the index to a folder whose manifest will cover it."""
-        self.trie.write(folder)
-        self.items.save(folder)
-        np.save(folder / "placement.sids.npy", self.placement.sids.astype(np.int32, copy=False))
-        np.save(folder / "placement.inputs.npy", self.placement.inputs.astype(np.int32, copy=False))
-        np.save(folder / "placement.vectors.npy", self.placement.vectors)
-        np.save(folder / "id_rank.npy", self.id_rank)
+    def __post_init__(self) -> None:
+        if self.trie.vocab_sizes != tuple(self.model.vocab_sizes):
+            raise Damaged(
+                f"the index has vocabularies {self.trie.vocab_sizes} and the model {self.model.vocab_sizes}: "
+                "they come from different SID maps"
+            )
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        trie, items = Trie.read(folder), ItemTable.load(folder)
-        sids = read_array(folder / "placement.sids.npy", 2, np.int32)
-        inputs = read_array(folder / "placement.inputs.npy", 1, np.int32)
-        vectors = read_array(folder / "placement.vectors.npy", 2, np.float32)
-        id_rank = read_array(folder / "id_rank.npy", 1, np.int32)
-        if not len(id_rank) == trie.size <= len(sids) == len(inputs) <= len(items):
-            raise Damaged(f"the trie, the placement and the items in {folder} differ in length")
-        if sids.shape[1] != trie.depth or (sids < -1).any() or (sids >= trie.vocab_sizes).any():
-            raise Damaged(f"the SIDs in {folder} do not fit its trie")
-        if inputs.min(initial=0) < -1 - len(vectors):
-            raise Damaged(f"the placement in {folder} lacks some of its vectors")
-        return cls(trie, items, Placement(sids, inputs, vectors), id_rank)
+    def build(
+        cls, model: Model, items: ItemTable, placement: Placement | None = None, by_id: Ints | None = None
+    ) -> Self:
+        """`placement` is by default the model's. `by_id` lists the rows in order of ID, if that is known."""
+        if placement is None:
+            placement = model.place(items.to_arrow())
+        # Starting from ID order puts items that share a SID in the order in which ties are settled.
+        if by_id is None:
+            by_id = np.argsort(items.id_rank())
+        ranks = np.flatnonzero((placement.placed & ~items.deleted)[by_id])
+        trie, order = build_trie(np.take(placement.sids, by_id[ranks], axis=0), model.vocab_sizes)
+        return cls(model, trie, Order(by_id[ranks[order]]), placement, frozen(ranks[order].astype(np.int32)))
+
+    @property
+    def nbytes(self) -> int:
+        return self.trie.nbytes + self.order.nbytes + self.placement.nbytes + self.id_rank.nbytes
+
+    @cached_property
+    def unplaced(self) -> Ints:
+        """The rows that the model could give no SID."""
+        return np.flatnonzero(~self.placement.placed)
+
+    def placed(self, row: int) -> bool:
+        """Whether the item has a SID here. A deleted one keeps it, and so still counts as history."""
+        return row in self.order or (row < len(self.placement.sids) and self.placement.sids[row, 0] >= 0)
+
+    def write(self, folder: Path) -> None:
+        """Add the index to a folder whose manifest will cover it."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self.trie.write(folder)
+        self.placement.write(folder)
+        np.save(folder / "id_rank.npy", self.id_rank)
+        if self.order.nbytes:
+            np.save(folder / "rows.npy", self.order.rows().astype(np.int32))
+
+    @classmethod
+    def read(cls, folder: Path, model: Model, catalog_size: int) -> Self:
+        """With no file of rows, the trie's positions are the catalog's rows."""
+        trie, placement = Trie.read(folder), model.read_placement(folder)
+        id_rank, path = read_array(folder / "id_rank.npy", 1, np.int32), folder / "rows.npy"
+        rows = read_array(path, 1, np.int32) if path.exists() else np.arange(trie.size, dtype=np.int32)
+        if not len(id_rank) == len(rows) == trie.size <= len(placement.sids) <= catalog_size:
+            raise Damaged(f"the trie, the placement and the catalog in {folder} differ in length")
+        if ((rows < 0) | (rows >= len(placement.sids))).any() or np.bincount(rows).max(initial=0) > 1:
+            raise Damaged(f"the rows in {folder} are not distinct rows of its catalog")
+        return cls(model, trie, Order(rows), placement, id_rank)
 
 
-def build_index(
-    model: Model, items: ItemTable, placement: Placement | None = None, by_id: Ints | None = None
-) -> Index:
-    """Index `items`, which are left as they are. `placement` has their rows; by default, the model's.
+def sorted_for_default(
+    items: ItemTable, indexes: Mapping[str, Index], dropped: Bools | None = None
+) -> tuple[ItemTable, dict[str, Index]]:
+    """A copy of the catalog whose rows start in the first index's trie order, and the indexes for that copy.
 
-    `by_id` lists the rows in order of ID, for a caller who knows that without sorting.
+    Any order of rows gives the same pages. In this one, the retriever that answers most requests has no
+    scattered reads to make at a filter's first use. The rows that are `dropped` must be in no trie.
     """
-    if placement is None:
-        placement = model.place(items.to_arrow())
-    # Starting from ID order puts items that share a SID in the order in which ties are settled.
-    if by_id is None:
-        by_id = np.argsort(items.id_rank())
-    id_rank = np.empty(len(by_id), np.int32)
-    id_rank[by_id] = np.arange(len(by_id))
-    indexed = placement.placed & ~items.deleted
-    rows = by_id[indexed[by_id]]
-    trie, order = build_trie(np.take(placement.sids, rows, axis=0), model.vocab_sizes)
-    rows = np.concatenate([rows[order], np.flatnonzero(~indexed)])
-    return Index(trie, items.take(rows), placement.take(rows), frozen(id_rank[rows[: trie.size]]))
+    first = next(iter(indexes.values())).order.rows()
+    rest = np.ones(len(items), np.bool_) if dropped is None else ~dropped
+    rest[first] = False
+    rows = np.concatenate([first, np.flatnonzero(rest)])
+    moved_to = np.empty(len(items), np.int64)
+    moved_to[rows] = np.arange(len(rows))
+    return items.take(rows), {
+        name: replace(index, order=Order(moved_to[index.order.rows()]), placement=index.placement.take(rows))
+        for name, index in indexes.items()
+    }

@@ -1,21 +1,18 @@
-"""A batch of requests to pages: resolve, encode, search, and name the items."""
+"""A batch of requests to pages: bind, encode, search, and name the items."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from time import perf_counter
 
-import numpy as np
 from torch import Tensor
 
-from espalier.engine.requests import Answers, Item, Page, Request
-from espalier.engine.resolve import Resolved, filters_of, resolve
+from espalier.engine.answers import Answers, Item, Page
+from espalier.engine.request import Request
+from espalier.engine.retriever import Retriever
 from espalier.engine.rules import Picks, Searching, pick
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import EspalierError
 from espalier.search.decoder import Decoder
-from espalier.search.proof import beam_search
-
-__all__ = ["filters_of", "recommend"]
 
 RERUN = "a batch failed, so its requests are run one at a time"
 
@@ -36,46 +33,42 @@ def recommend(snapshot: Snapshot, requests: Sequence[Request]) -> Answers:
 
 def _recommend(snapshot: Snapshot, requests: Sequence[Request]) -> Answers:
     started = perf_counter()
-    outcomes = [_resolve(snapshot, request) for request in requests]
-    batch = [outcome for outcome in outcomes if isinstance(outcome, Resolved)]
-    resolved_at = perf_counter()
-    if not batch:
-        return Answers([outcome for outcome in outcomes if isinstance(outcome, Exception)])
+    outcomes: dict[int, Page | Exception] = {}
+    batches: dict[Retriever, dict[int, Request]] = {}
+    for place, request in enumerate(requests):
+        try:
+            request.bind(snapshot)
+            batches.setdefault(request.retriever, {})[place] = request
+        except EspalierError as error:
+            outcomes[place] = error
 
-    histories, exact = [one.history for one in batch], [one.request.exact for one in batch]
-    decoder = snapshot.model.encode(snapshot.placement, histories, exact)
-    encoded_at = perf_counter()
-    # A GPU runs the model and the search as one graph, so there only encoding counts as the model.
-    timed = _Timed(decoder)
-    picks = _run(
-        snapshot,
-        timed if snapshot.device == "cpu" else decoder,
-        [pick(snapshot, one, owner) for owner, one in enumerate(batch)],
-    )
-    pages = (_page(snapshot, decoder, owner, one, picks[owner]) for owner, one in enumerate(batch))
-    answers = Answers([next(pages) if isinstance(outcome, Resolved) else outcome for outcome in outcomes])
-    answers.seconds = {
-        "filter": resolved_at - started,
-        "model": encoded_at - resolved_at + timed.seconds,
-        "search": perf_counter() - encoded_at - timed.seconds,
+    bound_at, in_models, counts = perf_counter(), 0.0, dict[str, int]()
+    for retriever, batch in batches.items():
+        encoding = perf_counter()
+        decoder = retriever.encode([request.context(request.asked.exact) for request in batch.values()])
+        timed = _Timed(decoder, perf_counter() - encoding)
+        searches = [pick(snapshot.catalog, request, owner) for owner, request in enumerate(batch.values())]
+        # A GPU runs the model and the search as one graph, so there only encoding counts as the model.
+        picks = _run(retriever, timed if snapshot.runtime.device == "cpu" else decoder, searches)
+        for owner, (place, request) in enumerate(batch.items()):
+            outcomes[place] = _page(snapshot, decoder, owner, request, picks[owner])
+        in_models += timed.seconds
+        for name, count in decoder.counts.items():
+            counts[name] = counts.get(name, 0) + count
+    seconds = {
+        "filter": bound_at - started,
+        "model": in_models,
+        "search": perf_counter() - bound_at - in_models,
     }
-    return answers
+    return Answers([outcomes[place] for place in range(len(requests))], seconds, counts)
 
 
-def _resolve(snapshot: Snapshot, request: Request) -> Resolved | Exception:
-    try:
-        return resolve(snapshot, request)
-    except EspalierError as error:
-        return error
-
-
-def _run(snapshot: Snapshot, decoder: Decoder, pages: list[Searching[Picks]]) -> dict[int, Picks]:
+def _run(retriever: Retriever, decoder: Decoder, pages: list[Searching[Picks]]) -> dict[int, Picks]:
     """Each round is one search for all that the unfinished pages ask."""
     finished = {}
     asking = {owner: next(page) for owner, page in enumerate(pages)}
     while asking:
-        queries = [query for asked in asking.values() for query in asked]
-        results = iter(beam_search(snapshot.kernel, decoder, queries, snapshot.index.id_rank))
+        results = iter(retriever.search(decoder, [query for asked in asking.values() for query in asked]))
         for owner, asked in list(asking.items()):
             try:
                 asking[owner] = pages[owner].send([next(results) for _ in asked])
@@ -85,27 +78,32 @@ def _run(snapshot: Snapshot, decoder: Decoder, pages: list[Searching[Picks]]) ->
     return finished
 
 
-def _page(snapshot: Snapshot, decoder: Decoder, owner: int, resolved: Resolved, picks: Picks) -> Page:
-    request, rows = resolved.request, np.array(picks.rows, np.int64)
-    fields = snapshot.items.values(rows, request.fields) if request.fields else [{} for _ in picks.rows]
+def _page(snapshot: Snapshot, decoder: Decoder, owner: int, request: Request, picks: Picks) -> Page:
+    asked, index, catalog = request.asked, request.retriever.index, snapshot.catalog
+    rows = index.order.rows(picks.positions)
+    fields = (
+        catalog.values(rows, list(dict.fromkeys(asked.fields)))
+        if asked.fields
+        else [{} for _ in picks.positions]
+    )
     items = [
         Item(
             id,
             score,
-            resolved.boost(row) if request.boosts else 1.0,
-            "fallback" if score is None else "slot" if row in picks.slotted else "model",
+            request.boost(position) if asked.boosts else 1.0,
+            "fallback" if score is None else "slot" if position in picks.slotted else "model",
             values,
         )
-        for row, id, score, values in zip(
-            picks.rows, snapshot.items.ids(rows), picks.scores, fields, strict=True
+        for position, id, score, values in zip(
+            picks.positions, catalog.ids(rows), picks.scores, fields, strict=True
         )
     ]
     return Page(
         items=items,
         certified=picks.certified,
-        score_tolerance=decoder.tolerance(owner, snapshot.placement.sids.take(rows, 0)) if items else 0.0,
-        exhausted=len(items) < request.k,
-        unknown_ids=resolved.unknown_ids,
+        score_tolerance=decoder.tolerance(owner, index.placement.sids.take(rows, 0)) if items else 0.0,
+        exhausted=len(items) < asked.k,
+        unknown_ids=request.unknown_ids,
         notices=[],
         version=snapshot.version,
         feed_position=snapshot.feed_position,
@@ -115,11 +113,11 @@ def _page(snapshot: Snapshot, decoder: Decoder, owner: int, resolved: Resolved, 
 class _Timed(Decoder):
     """Adds up the time spent in another decoder, which may work lazily, level by level."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, seconds: float) -> None:
         self._decoder = decoder
         self.normalized = decoder.normalized
         self.proof_width, self.exact_width = decoder.proof_width, decoder.exact_width
-        self.seconds = 0.0
+        self.seconds = seconds
 
     def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterator[Tensor]:
         started = perf_counter()

@@ -1,73 +1,50 @@
-"""From a request's IDs and filters to rows and bitmaps of one snapshot."""
+"""From a caller's message to a request: its names checked against the schema, and its filters parsed."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-
-from espalier.arrays import Ints
-from espalier.catalog.filters.tree import Filter, all_of
-from espalier.engine.requests import Request
-from espalier.engine.snapshot import Snapshot
-from espalier.index.bitmap import Bitmap
+from espalier.catalog.filters.parser import DEFAULT_LIMITS, FilterLimits, parse
+from espalier.catalog.filters.tree import Filter
+from espalier.catalog.schema import Kind, Schema, shown
+from espalier.engine.messages import RecommendRequest
+from espalier.engine.request import Request
+from espalier.errors import InvalidInput
 
 
-@dataclass(slots=True)
-class Resolved:
-    request: Request
-    history: Ints  # What the model reads: the newest placed rows, oldest first.
-    seen: list[int]  # Every known row of the history.
-    exclude: list[int]
-    candidates: list[int] | None
-    unknown_ids: list[str]
-    mask: Bitmap
-    slot_masks: list[Bitmap]
-    bonuses: list[tuple[Bitmap, float]]  # Each boost's members, and the log of its factor.
-
-    @property
-    def barred(self) -> list[int]:
-        return self.exclude + self.seen if self.request.exclude_history else self.exclude
-
-    def boost(self, row: int) -> float:
-        rules = zip(self.request.boosts, self.bonuses, strict=True)
-        return math.prod([boost.factor for boost, (members, _) in rules if row in members], start=1.0)
-
-
-def filters_of(request: Request) -> list[Filter | None]:
-    """The filters whose masks a request needs: its own, then its slots', then its boosts'."""
-    own = all_of(request.scope, request.filter)
-    if not request.slots and not request.boosts:
-        return [own]
-    return [own, *(all_of(own, slot.filter) for slot in request.slots), *(b.filter for b in request.boosts)]
+def resolve(
+    asked: RecommendRequest,
+    schema: Schema,
+    key_filter: Filter | None = None,
+    limits: FilterLimits = DEFAULT_LIMITS,
+) -> Request:
+    request, given = Request(asked, key_filter=key_filter), (asked.params, schema, limits)
+    if asked.filter is not None:
+        request.filter = read_filter("filter", asked.filter, *given)
+    for name in asked.fields:
+        _kind("fields", name, schema)
+    request.boost_filters = [
+        read_filter(f"boosts[{i}].filter", boost.filter, *given) for i, boost in enumerate(asked.boosts)
+    ]
+    request.slot_filters = [
+        read_filter(f"slots[{i}].filter", slot.filter, *given) for i, slot in enumerate(asked.slots)
+    ]
+    for i, cap in enumerate(asked.caps):
+        if _kind(field := f"caps[{i}].attribute", cap.attribute, schema) is Kind.LIST:
+            raise InvalidInput(f"{shown(cap.attribute)} is a list, and cannot be capped").at(field)
+    return request
 
 
-def resolve(snapshot: Snapshot, request: Request) -> Resolved:
-    unknown: dict[str, None] = {}
-
-    def known(ids: Sequence[str]) -> list[int]:
-        rows = visible_rows(snapshot, request.scope, ids) if ids else []
-        if -1 not in rows:
-            return rows
-        unknown.update((id, None) for id, row in zip(ids, rows, strict=True) if row < 0)
-        return [row for row in rows if row >= 0]
-
-    seen = known(request.history)
-    candidates = None if request.candidates is None else known(request.candidates)
-    exclude = known(request.exclude)
-    placed = seen if max(seen, default=0) < snapshot.trie.size else list(filter(snapshot.placed, seen))
-    history = np.array(placed[-snapshot.model.window :], np.int64)
-
-    mask, *others = map(snapshot.masks.get, filters_of(request))
-    slots = len(request.slots)
-    bonuses = [(m, math.log(boost.factor)) for m, boost in zip(others[slots:], request.boosts, strict=True)]
-    return Resolved(request, history, seen, exclude, candidates, list(unknown), mask, others[:slots], bonuses)
+def read_filter(
+    field: str, text: str, params: Mapping[str, Any], schema: Schema, limits: FilterLimits
+) -> Filter:
+    try:
+        return parse(text, params, schema, limits)
+    except InvalidInput as error:
+        raise error.at(field) from None
 
 
-def visible_rows(snapshot: Snapshot, scope: Filter | None, ids: Sequence[str]) -> list[int]:
-    """Each ID's row, or -1 if it is unknown or lies outside `scope`."""
-    rows = snapshot.items.rows(ids)
-    if scope is not None:
-        known = np.flatnonzero(rows >= 0)
-        rows[known[~snapshot.masks.passes(scope, rows[known])]] = -1
-    return list(rows.tolist())
+def _kind(field: str, name: str, schema: Schema) -> Kind:
+    try:
+        return schema.kind(name)
+    except InvalidInput as error:
+        raise error.at(field) from None

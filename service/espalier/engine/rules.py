@@ -4,6 +4,7 @@ A page is a generator. It yields the searches that it needs and is sent their re
 engine can run the searches of a whole batch together, however many rounds each page takes.
 """
 
+import math
 from collections import Counter, deque
 from collections.abc import Generator
 from dataclasses import dataclass, replace
@@ -12,8 +13,8 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from espalier.catalog.filters.tree import equals
-from espalier.engine.resolve import Resolved
-from espalier.engine.snapshot import Snapshot
+from espalier.catalog.table import ItemTable
+from espalier.engine.request import Request
 from espalier.index.bitmap import Bitmap
 from espalier.search.query import Query, Result
 
@@ -22,37 +23,37 @@ Searching: TypeAlias = Generator[list[Query], list[Result], T]
 
 
 class Picks(NamedTuple):
-    """A page, in order."""
+    """A page, in order. Here, as in the search, an item is its position in the trie."""
 
-    rows: list[int]
+    positions: list[int]
     scores: list[float | None]
-    slotted: set[int]  # The rows that hold a slot.
+    slotted: set[int]  # The items that hold a slot.
     certified: bool
 
 
-def pick(snapshot: Snapshot, resolved: Resolved, owner: int) -> Searching[Picks]:
-    request = resolved.request
+def pick(catalog: ItemTable, request: Request, owner: int) -> Searching[Picks]:
+    asked, order = request.asked, request.retriever.order
     query = Query(
-        request.k,
+        asked.k,
         owner,
-        resolved.mask,
-        resolved.barred,
-        resolved.candidates,
-        resolved.bonuses,
-        request.beam,
-        request.exact,
+        request.mask,
+        order.positions(request.exclude + request.seen if asked.exclude_history else request.exclude),
+        None if request.candidates is None else order.positions(request.candidates),
+        [(members, math.log(asked.boosts[i].factor)) for i, members in enumerate(request.boost_masks)],
+        asked.beam,
+        asked.exact,
     )
-    if request.slots or request.caps:
-        return (yield from _RuledPage(snapshot, resolved, query).fill())
+    if asked.slots or asked.caps:
+        return (yield from _RuledPage(catalog, request, query).fill())
     (result,) = yield [query]
     return Picks(result.items, result.scores, set(), result.certified)
 
 
 class _Entry(NamedTuple):
-    row: int
+    item: int
     score: float | None
     proven: bool
-    groups: tuple[int, ...]  # Per cap: a number for the item's value, or -1 for null.
+    groups: tuple[float | None, ...]  # Per cap: a number for the item's value, or None for null.
 
 
 @dataclass
@@ -60,75 +61,76 @@ class _Ranking:
     """The best items within one mask, as far as they have been fetched."""
 
     mask: Bitmap
-    positions: list[int]  # The places that it fills, from 1. Empty for the ordinary items.
+    places: list[int]  # The places on the page that it fills, from 1. Empty for the ordinary items.
     entries: deque[_Entry]
     ended: bool = False  # Nothing is left beyond `entries`.
 
 
 class _RuledPage:
-    def __init__(self, snapshot: Snapshot, resolved: Resolved, query: Query) -> None:
-        self._snapshot, self._query, self._caps = snapshot, query, resolved.request.caps
+    def __init__(self, catalog: ItemTable, request: Request, query: Query) -> None:
+        self._catalog, self._retriever = catalog, request.retriever
+        self._query, self._caps = query, request.asked.caps
         self._slots = [
-            _Ranking(mask, positions, deque())
-            for slot, mask in zip(resolved.request.slots, resolved.slot_masks, strict=True)
-            if (positions := [position for position in slot.positions if position <= query.k])
+            _Ranking(mask, places, deque())
+            for slot, mask in zip(request.asked.slots, request.slot_masks, strict=True)
+            if (places := [place for place in slot.positions if place <= query.k])
         ]
-        self._ordinary = _Ranking(resolved.mask, [], deque())
-        self._scores: dict[int, float | None] = {}  # The rows taken so far.
-        self._counts: Counter[tuple[int, int]] = Counter()  # By cap and group.
-        self._full: list[tuple[str, int]] = []  # An attribute, and a row with a value that is used up.
+        self._ordinary = _Ranking(request.mask, [], deque())
+        self._scores: dict[int, float | None] = {}  # The items taken so far.
+        self._counts: Counter[tuple[int, float]] = Counter()  # By cap and group.
+        self._full: list[tuple[str, int]] = []  # An attribute, and an item with a value that is used up.
         self._certified = True
 
     def fill(self) -> Searching[Picks]:
         k = self._query.k
         # A slot's best items may have gone to the slots before it.
-        wanted = np.cumsum([len(slot.positions) for slot in self._slots]).tolist()
+        wanted = np.cumsum([len(slot.places) for slot in self._slots]).tolist()
         yield from self._fetch([*self._slots, self._ordinary], [*wanted, k])
 
-        places: dict[int, int] = {}
+        filled: dict[int, int] = {}
         for slot in self._slots:
-            for done, position in enumerate(slot.positions):
-                if position not in places:
-                    row = yield from self._take(slot, len(slot.positions) - done)
-                    if row is not None:
-                        places[position] = row
-        slotted = set(places.values())
-        for position in range(1, k + 1):
-            if position not in places:
-                row = yield from self._take(self._ordinary, k - len(places))
-                if row is None:
+            for done, place in enumerate(slot.places):
+                if place not in filled:
+                    item = yield from self._take(slot, len(slot.places) - done)
+                    if item is not None:
+                        filled[place] = item
+        slotted = set(filled.values())
+        for place in range(1, k + 1):
+            if place not in filled:
+                item = yield from self._take(self._ordinary, k - len(filled))
+                if item is None:
                     break
-                places[position] = row
-        rows = [places[position] for position in sorted(places)]
-        return Picks(rows, [self._scores[row] for row in rows], slotted, self._certified)
+                filled[place] = item
+        picked = [filled[place] for place in sorted(filled)]
+        return Picks(picked, [self._scores[item] for item in picked], slotted, self._certified)
 
     def _take(self, ranking: _Ranking, wanted: int) -> Searching[int | None]:
-        """The best row of `ranking` that the page still admits. `wanted` more are to be taken from it."""
+        """The best item of `ranking` that the page still admits. `wanted` more are to be taken from it."""
         while ranking.entries or not ranking.ended:
             if not ranking.entries:
                 yield from self._fetch([ranking], [wanted])
                 continue
-            row, score, proven, groups = ranking.entries.popleft()
-            capped = [(cap, group) for cap, group in enumerate(groups) if group >= 0]
-            if row in self._scores or any(self._counts[key] >= self._caps[key[0]].max for key in capped):
+            item, score, proven, groups = ranking.entries.popleft()
+            capped = [(cap, group) for cap, group in enumerate(groups) if group is not None]
+            if item in self._scores or any(self._counts[key] >= self._caps[key[0]].max for key in capped):
                 continue
-            self._scores[row] = score
+            self._scores[item] = score
             self._certified &= proven
             self._counts.update(capped)
             self._full += [
-                (self._caps[cap].attribute, row)
+                (self._caps[cap].attribute, item)
                 for cap, group in capped
                 if self._counts[cap, group] == self._caps[cap].max
             ]
-            return row
+            return item
         return None
 
     def _fetch(self, rankings: list[_Ranking], wanted: list[int]) -> Searching[None]:
         """Search among the items that the page still admits, so that the first one found is taken."""
-        items, masks = self._snapshot.items, self._snapshot.masks
+        catalog, order = self._catalog, self._retriever.order
         full = [
-            masks.get(equals(name, items.values(np.array([row]), [name])[0][name]))
-            for name, row in self._full
+            self._retriever.mask(equals(name, catalog.values(order.rows([item]), [name])[0][name]))
+            for name, item in self._full
         ]
         queries = []
         for ranking, count in zip(rankings, wanted, strict=True):
@@ -140,12 +142,12 @@ class _RuledPage:
 
         results = yield queries
         for ranking, query, result in zip(rankings, queries, results, strict=True):
-            rows = np.array(result.items, np.int64)
-            groups = [items.groups(cap.attribute, rows).tolist() for cap in self._caps]
+            rows = order.rows(result.items)
+            groups = [catalog.groups(cap.attribute, rows) for cap in self._caps]
             ranking.ended = len(rows) < query.k
             ranking.entries.extend(
-                _Entry(row, score, rank < result.proven, tuple(values))
-                for rank, (row, score, *values) in enumerate(
+                _Entry(item, score, rank < result.proven, tuple(values))
+                for rank, (item, score, *values) in enumerate(
                     zip(result.items, result.scores, *groups, strict=True)
                 )
             )

@@ -1,84 +1,83 @@
-"""All that a request reads: a model, an index of the catalog, and the masks of its filters."""
+"""All that a request reads: one catalog, and the retrievers that rank it."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
+from espalier.arrays import Ints
+from espalier.catalog.filters.tree import Filter
 from espalier.catalog.masks import MaskCache
-from espalier.engine.index import Index
-from espalier.errors import Damaged
+from espalier.catalog.schema import shown
+from espalier.catalog.table import ItemTable
+from espalier.engine.index import Index, sorted_for_default
+from espalier.engine.retriever import Retriever, Runtime
+from espalier.errors import NotFound
 from espalier.models.base import Model
-from espalier.search.beam import Kernel
-from espalier.search.cpu import CpuKernel
-from espalier.search.decoder import Decoder
-from espalier.search.gpu.device import TURN
-from espalier.search.gpu.loading import load_kernel
-from espalier.search.proof import beam_search
-from espalier.search.query import Query
+from espalier.search.gpu.device import device_named
 
-MASK_BYTES = 256 << 20
+ON_CPU = Runtime()
 
 
 class Snapshot:
-    """Only the engine's thread may change `items` and `feed_position`, and only between batches."""
+    """Only the engine's thread may change `catalog` and `feed_position`, and only between batches."""
 
     def __init__(
-        self,
-        model: Model,
-        index: Index,
-        *,
-        version: int = 0,
-        feed_position: str = "",
-        device: str = "cpu",
-        mask_bytes: int = MASK_BYTES,
-        eager: bool = False,  # On a GPU, capture no graphs.
+        self, catalog: ItemTable, indexes: Mapping[str, Index], runtime: Runtime = ON_CPU, version: int = 0
     ) -> None:
-        if index.trie.vocab_sizes != tuple(model.vocab_sizes):
-            raise Damaged(
-                f"the index has vocabularies {index.trie.vocab_sizes} and the model {model.vocab_sizes}: "
-                "they come from different SID maps"
-            )
-        self.model, self.index, self.device = model, index, device
-        self.trie, self.items, self.placement = index.trie, index.items, index.placement
-        self.version, self.feed_position = version, feed_position
-        self.masks = MaskCache(self.items, self.trie.size, mask_bytes)
-        self.kernel: Kernel = (
-            CpuKernel(self.trie)
-            if device == "cpu"
-            else load_kernel(self.trie, device, self._sample, mask_bytes, eager)
-        )
+        """`indexes` names the retrievers. The first is the default."""
+        self.catalog, self.runtime, self.version = catalog, runtime, version
+        self.feed_position = ""
+        self.masks = MaskCache(catalog, [index.order for index in indexes.values()], runtime.mask_bytes)
+        self.retrievers = {name: Retriever(index, self.masks, runtime) for name, index in indexes.items()}
+
+    @classmethod
+    def of(cls, model: Model, catalog: ItemTable, runtime: Runtime = ON_CPU) -> Self:
+        """One retriever over a copy of `catalog`."""
+        return cls(*sorted_for_default(catalog, {"default": Index.build(model, catalog)}), runtime)
+
+    @cached_property
+    def default(self) -> Retriever:
+        return next(iter(self.retrievers.values()))
+
+    @property
+    def indexes(self) -> dict[str, Index]:
+        return {name: retriever.index for name, retriever in self.retrievers.items()}
 
     @property
     def turn(self) -> AbstractContextManager[object]:
-        """Held while the model or the kernel runs, so that no other thread captures a CUDA graph."""
-        return nullcontext() if self.device == "cpu" else TURN
+        """Held while a model or a kernel runs, so that no other thread captures a CUDA graph."""
+        return nullcontext() if self.runtime.device == "cpu" else device_named(self.runtime.device).turn
 
     @property
     def nbytes(self) -> int:
-        arrays = (self.placement.sids, self.placement.inputs, self.placement.vectors, self.index.id_rank)
-        return self.trie.nbytes + self.items.nbytes + self.masks.nbytes + sum(a.nbytes for a in arrays)
+        return self.catalog.nbytes + self.masks.nbytes + sum(index.nbytes for index in self.indexes.values())
 
-    def placed(self, row: int) -> bool:
-        """Whether the item has a SID here. A deleted one keeps it, and so still counts as history."""
-        return row < self.trie.size or (row < len(self.placement.sids) and self.placement.sids[row, 0] >= 0)
+    def retriever(self, name: str | None) -> Retriever:
+        if name is not None and name not in self.retrievers:
+            raise NotFound(f"version {self.version} has no retriever named {shown(name)}")
+        return self.default if name is None else self.retrievers[name]
 
-    def state(self, row: int) -> str:
-        if self.items.deleted[row]:
+    def visible_rows(self, ids: Sequence[str], key_filter: Filter | None) -> Ints:
+        """Each ID's row, or -1 if it is unknown or lies outside a key's filter."""
+        rows = self.catalog.rows(ids)
+        if key_filter is not None:
+            known = np.flatnonzero(rows >= 0)
+            rows[known[~self.masks.passes(key_filter, rows[known])]] = -1
+        return rows
+
+    def state(self, row: int, retriever: Retriever) -> str:
+        index = retriever.index
+        if self.catalog.deleted[row]:
             return "deleted"
-        if row < self.trie.size:
+        if row in index.order:
             return "indexed"
-        return "pending" if row >= len(self.placement.sids) or self.placed(row) else "unplaced"
+        return "pending" if row >= len(index.placement.sids) or index.placed(row) else "unplaced"
 
     def warm_up(self) -> None:
-        """Compile every kernel for these arrays, so that no request waits for it."""
-        rows = np.arange(min(2, self.trie.size))
-        self.items.values(self.items.rows(self.items.ids(rows)), list(self.items.schema))
-        available = self.masks.get(None)
-        available.without(available).assign(rows, rows >= 0)
-        queries = [Query(k=2, beam=2, mask=available), Query(k=2, beam=2, owner=1)]
-        beam_search(self.kernel, self._sample(), queries, self.index.id_rank)
-
-    def _sample(self) -> Decoder:
-        """Two histories: a short one and an empty one."""
-        rows = np.arange(min(2, self.trie.size, self.model.window))
-        return self.model.encode(self.placement, [rows, rows[:0]], [False, False])
+        catalog = self.catalog
+        catalog.values(catalog.rows(catalog.ids(np.arange(min(2, len(catalog))))), list(catalog.schema))
+        for retriever in self.retrievers.values():
+            retriever.warm_up()

@@ -10,19 +10,19 @@ from datetime import UTC, datetime
 import numpy as np
 import structlog
 
-from espalier.engine.index import Index
+from espalier.catalog.stored import save_catalog
+from espalier.engine.retriever import Retriever, Runtime
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, StoreUnavailable
 from espalier.inventory import entries
 from espalier.inventory.lease import Fenced, leased
 from espalier.inventory.log import Position
 from espalier.inventory.reindex import reindex
-from espalier.inventory.replica import Reader, Replica
+from espalier.inventory.replica import Replica
 from espalier.inventory.retention import prune
 from espalier.inventory.settings import Observer
 from espalier.inventory.store import Store, pointer_to
 from espalier.inventory.versions import Identity, Version
-from espalier.models.base import Model
 
 MOST_UNPLACED = 0.01  # The share of available items that a new model may leave out, unless it is forced.
 
@@ -33,12 +33,12 @@ logger = structlog.get_logger()
 class Plan:
     """What the next version is made of."""
 
-    reader: Reader  # The catalog, which no other thread may change meanwhile.
+    base: Replica  # Its catalog, which no other thread may change meanwhile, and the SIDs that it has given.
     parent: str  # The version that must still be active when this one is published.
-    models: tuple[str, ...]
+    models: tuple[str, ...]  # The one to serve by default, and then those that rollbacks return to.
     reason: str
-    base: Replica | None = None  # The version that `reader` started from. Its SIDs stay if its model does.
-    check: Callable[[Index], None] = lambda _: None  # May refuse the result.
+    beside: tuple[str, ...] = ()  # Other models to serve.
+    check: Callable[[Snapshot], None] = lambda _: None  # May refuse the result.
 
 
 @contextmanager
@@ -63,27 +63,28 @@ def building(store: Store, observe: Observer) -> Iterator[str]:
 
 def build(store: Store, holder: str, plan: Plan) -> Replica:
     """Index, store and publish a version, and then drop the entries that it makes needless."""
-    model = store.model(plan.models[0])
-    same_model = plan.base is not None and plan.base.version.model == plan.models[0]
-    index = reindex(model, plan.reader.items, plan.base.index if plan.base else None, same_model)
-    plan.check(index)
-    if not same_model:
-        _require_servable(model, index, store.settings.device)
+    base, default = plan.base, plan.models[0]
+    models = {name: store.model(name) for name in (default, *plan.beside)}
+    built = Snapshot(*reindex(base.snapshot, models), Runtime(store.settings.device))
+    plan.check(built)
+    for name in models.keys() - base.snapshot.retrievers.keys():
+        _require_servable(built.retrievers[name])
     version = Version(
         name=store.folder.next_name(plan.parent),
         models=plan.models[: store.settings.build.keep_models],
-        sid_map=model.sid_map,
-        cursor=plan.reader.cursor,
+        sid_map=models[default].sid_map,
+        cursor=base.cursor,
         created=datetime.now(UTC),
         reason=plan.reason,
-        items=len(index.items) - int(np.count_nonzero(index.items.deleted)),
-        indexed=index.trie.size,
+        items=len(built.catalog) - int(np.count_nonzero(built.catalog.deleted)),
+        indexed=built.default.order.size,
+        beside={name: model.sid_map for name, model in models.items() if name != default},
     )
-    _publish(store, holder, plan.parent, version, index)
+    replica = _publish(store, holder, plan.parent, version, built)
     logger.info("published", version=version.number, reason=version.reason, items=version.items)
-    if plan.base:
-        _trim(store, plan.base.version.cursor.position)
-    return Replica(store, version, model, index)
+    if plan.parent:
+        _trim(store, base.version.cursor.position)
+    return replica
 
 
 def switch_model(
@@ -94,17 +95,21 @@ def switch_model(
         active = store.reconcile()
         base = Replica.load_sound(store, active)
         models = choose(base.version)
-        base.reader.catch_up()
-        plan = Plan(base.reader, active, models, reason, base)
+        base.catch_up()
+        plan = Plan(base, active, models, reason, tuple(base.version.beside))
         if not force and models[0] != base.version.model:
             plan = replace(plan, check=_require_most_placed)
         return build(store, holder, plan).version
 
 
-def _publish(store: Store, holder: str, parent: str, version: Version, index: Index) -> None:
+def _publish(store: Store, holder: str, parent: str, version: Version, built: Snapshot) -> Replica:
+    """Returns the version as it was stored, whose memory is shared with the workers on this host."""
     try:
         with store.folder.writing(version) as draft:
-            index.save(draft)
+            save_catalog(built.catalog, draft)
+            for name, index in built.indexes.items():
+                index.write(version.index_folder(draft, name))
+            replica = Replica.mapped(store, version, draft)
         # A version that held entries which a failover lost would hide those that took their place.
         store.log.confirm()
         if version.cursor.is_lost(store.log.read(version.cursor.position, 1)):
@@ -125,6 +130,7 @@ def _publish(store: Store, holder: str, parent: str, version: Version, index: In
         raise Fenced("another builder has published a version")
     store.id = store_id
     store.folder.mark_published(version.name)  # The trim comes after this, so the folder has it for good.
+    return replica
 
 
 def _claim(store: Store) -> str:
@@ -151,17 +157,17 @@ def _prune(store: Store, observe: Observer) -> None:
         observe("retention", "failed", 0)
 
 
-def _require_servable(model: Model, index: Index, device: str) -> None:
+def _require_servable(retriever: Retriever) -> None:
     """Running workers would refuse such a version, but none that started later could serve at all."""
     try:
-        Snapshot(model, index, device=device).warm_up()
+        retriever.warm_up()
     except Exception as error:
         raise Conflict(f"the model failed a trial request: {' '.join(str(error).split())}") from error
 
 
-def _require_most_placed(index: Index) -> None:
-    available = index.items.available & ~index.items.deleted
-    total, unplaced = np.count_nonzero(available), np.count_nonzero(available[index.trie.size :])
+def _require_most_placed(built: Snapshot) -> None:
+    available = built.catalog.available
+    total, unplaced = np.count_nonzero(available), np.count_nonzero(available[built.default.index.unplaced])
     if unplaced > MOST_UNPLACED * total:
         raise Conflict(
             f"the model cannot place {unplaced:,} of {total:,} available items, which is over "

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import structlog
 
+from espalier.arrays import Ints
+from espalier.catalog.table import ItemTable
+from espalier.engine.index import Index
 from espalier.errors import Damaged, EspalierError
 from espalier.inventory.build import Plan, build, building
 from espalier.inventory.entries import Update
@@ -31,7 +34,7 @@ class _Backlog:
 
     changes: int = 0
     first_change: float = math.inf
-    arrivals: set[int] = field(default_factory=set)  # Changed rows that are outside the trie.
+    arrivals: set[int] = field(default_factory=set)  # Changed rows that are outside some trie.
     first_arrival: float = math.inf
     last_arrival: float = math.inf
 
@@ -45,6 +48,7 @@ class Builder:
         self._backlog = _Backlog()
         self._parent = ""  # The active version, which the replica is unless that is damaged or knows less.
         self._models: tuple[str, ...] = ()
+        self._beside: tuple[str, ...] = ()
 
     def run(self, stop: threading.Event) -> None:
         """Build until `stop` is set. Nothing that fails is lost, since the log is trimmed only on success."""
@@ -63,11 +67,11 @@ class Builder:
     def step(self) -> None:
         """Catch up with the log, and build if a version is due."""
         replica = self._replica
-        if replica is None or replica.reader.active > self._parent:
+        if replica is None or (head := self._catch_up(replica, self._backlog)).active > self._parent:
             if not (active := self._store.reconcile()):
                 return  # A worker has yet to seed the store.
             replica = self._adopt(active)
-        head = self._catch_up(replica, self._backlog)
+            head = self._catch_up(replica, self._backlog)
         if head.active != self._parent:
             return
         full = self._store.log.is_full()
@@ -75,7 +79,7 @@ class Builder:
             with building(self._store, self._observe) as holder:
                 if self._catch_up(replica, self._backlog).active != self._parent:
                     raise Fenced("another builder has published a version")
-                plan = Plan(replica.reader, self._parent, self._models, reason, replica)
+                plan = Plan(replica, self._parent, self._models, reason, self._beside)
                 self._replica = replica = build(self._store, holder, plan)
                 self._parent, self._backlog = replica.version.name, _Backlog()
         if full and (reason or head.first <= replica.version.cursor.position):
@@ -97,9 +101,9 @@ class Builder:
         """Go on from the active version, unless it lacks entries that only this builder still has."""
         loaded, backlog = Replica.load_sound(self._store, active), _Backlog()
         self._catch_up(loaded, backlog)
-        if self._replica is None or loaded.reader.cursor.covers(self._replica.reader.cursor):
+        if self._replica is None or loaded.cursor.covers(self._replica.cursor):
             self._replica, self._backlog = loaded, backlog
-        self._parent, self._models = active, loaded.version.models
+        self._parent, self._models, self._beside = active, loaded.version.models, tuple(loaded.version.beside)
         return self._replica
 
     def _catch_up(self, replica: Replica, backlog: _Backlog) -> Head:
@@ -110,12 +114,13 @@ class Builder:
             now = time.monotonic()
             backlog.changes += max(1, len(ids))
             backlog.first_change = min(backlog.first_change, now)
-            rows = replica.index.items.rows(ids)
-            if len(outside := rows[rows >= replica.index.trie.size]):
-                backlog.arrivals.update(outside.tolist())
+            rows = replica.snapshot.catalog.rows(ids)
+            orders = [index.order for index in replica.snapshot.indexes.values()]
+            if outside := [row for order in orders for row in rows[~order.holds(rows)].tolist()]:
+                backlog.arrivals.update(outside)
                 backlog.first_arrival, backlog.last_arrival = min(backlog.first_arrival, now), now
 
-        return replica.reader.catch_up(note).page.head
+        return replica.catch_up(note).page.head
 
     def _due(self, replica: Replica, head: Head, full: bool) -> str | None:
         """Why a version should be built now, if it should."""
@@ -123,12 +128,13 @@ class Builder:
         checkpoint = replica.version.cursor
         if replica.version.name != self._parent or checkpoint.is_cut_off(head):
             return "repair"  # Only this process's memory can still give today's catalog.
-        if checkpoint.gaps != replica.reader.cursor.gaps:
+        if checkpoint.gaps != replica.cursor.gaps:
             return "gap closed"
         if full and head.added - (checkpoint.count or 0) > 1:  # One entry is the version's own activation.
             return "Redis is full"
         if now >= min(backlog.last_arrival + policy.debounce, backlog.first_arrival + policy.max_delay):
-            if _any_placeable(replica, sorted(backlog.arrivals)):
+            rows, snapshot = np.array(sorted(backlog.arrivals), np.int64), replica.snapshot
+            if any(_any_placeable(snapshot.catalog, index, rows) for index in snapshot.indexes.values()):
                 return "new items"
             self._backlog = _Backlog(backlog.changes, backlog.first_change)
         if backlog.changes >= policy.max_changes or now >= backlog.first_change + policy.max_age:
@@ -136,13 +142,11 @@ class Builder:
         return None
 
 
-def _any_placeable(replica: Replica, arrivals: list[int]) -> bool:
+def _any_placeable(items: ItemTable, index: Index, arrivals: Ints) -> bool:
     """Whether a build would do anything for these rows. A new price for an unplaced item is no reason."""
-    items, known = replica.index.items, replica.index.placement
-    rows = np.array(arrivals, np.int64)
-    rows = rows[~items.deleted[rows]]
+    known, rows = index.placement, arrivals[~items.deleted[arrivals] & ~index.order.holds(arrivals)]
     if not len(rows):
         return False
     if rows[-1] >= len(known.sids) or (known.sids[rows, 0] >= 0).any():
         return True
-    return bool(place(replica.model, items, rows).placed.any())
+    return bool(place(index.model, items, rows).placed.any())

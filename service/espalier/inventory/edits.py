@@ -96,8 +96,8 @@ def _take_model(store: Store, observe: Observer, path: Path, name: str, seen: So
 
 def _take_items(store: Store, observe: Observer, path: Path) -> pa.Table:
     replica = Replica.load_sound(store, store.reconcile())
-    replica.reader.catch_up()
-    items = replica.reader.items
+    replica.catch_up()
+    items = replica.snapshot.catalog
     table = read_items(path, store.settings.files, items.schema, silence=None)
     edits, effects = _edits(seen_items(store.folder), table, items, saved_at(path))
     command = f"`espalier feed push {shlex.quote(str(path))} --replace`"
@@ -154,7 +154,7 @@ def _has_taken(items: ItemTable, edits: Push) -> bool:
                 if change.delete
                 else not absent and all(item[name] == record[name] for name in change.fields)
             )
-            if not same and (row < 0 or not is_superseded(items, row, change, edits.as_of)):
+            if not same and (row < 0 or not is_superseded(items, row, change, edits.as_of, "")):
                 return False
     return True
 

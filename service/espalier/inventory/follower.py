@@ -3,8 +3,8 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import structlog
@@ -13,11 +13,10 @@ from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, EspalierError, InvalidFilter, NotReady, StoreUnavailable
 from espalier.inventory.background import in_background, release_once, when_dropped
 from espalier.inventory.build import Plan, build, building
-from espalier.inventory.entries import Update
 from espalier.inventory.lease import Busy, Fenced
 from espalier.inventory.log import PAGE_ENTRIES, Head, Page
 from espalier.inventory.progress import IDLE_SECONDS, Progress
-from espalier.inventory.replica import Reader, Replica
+from espalier.inventory.replica import Replica
 from espalier.inventory.settings import Observer
 from espalier.inventory.store import Store
 from espalier.inventory.versions import Version, number_of
@@ -35,12 +34,6 @@ logger = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Serving:
-    replica: Replica
-    snapshot: Snapshot
-
-
-@dataclass(frozen=True)
 class Refusal:
     name: str
     message: str
@@ -52,28 +45,24 @@ class Follower:
         self.progress = Progress(observe)
         self.refusal: Refusal | None = None
         self._store, self._on_engine, self._observe, self._stop = store, on_engine, observe, stop
-        self._serving: Serving | None = None
+        self._replica: Replica | None = None
         self._head: Head | None = None
         self._changing = threading.Lock()  # Held while the served items change, or are swapped or copied.
         self._news = threading.Event()  # Tells the swapping loop to look at `_head`.
 
     @property
-    def serving(self) -> Serving:
-        if self._serving is None:
+    def replica(self) -> Replica:
+        """The one being served."""
+        if self._replica is None:
             raise NotReady("the worker is still loading its version")
-        return self._serving
-
-    @contextmanager
-    def paused(self) -> Iterator[Reader]:
-        """Hold changes back, so that another thread can read the whole catalog. Requests go on."""
-        with self._changing:
-            yield self.serving.replica.reader
+        return self._replica
 
     def begin(self, active: str) -> bool:
         """Load the first version. False means that a later one has overtaken it meanwhile."""
         replica = Replica.load_sound(self._store, active)
-        replica.reader.catch_up(self.progress.note_rejections)
-        return self._swap_in(Serving(replica, self._warm_snapshot(replica)), active)
+        replica.catch_up(self.progress.note_rejections)
+        self._warm_up(replica.snapshot)
+        return self._swap_in(replica, active)
 
     def follow(self) -> None:
         while not self._stop.is_set():
@@ -108,23 +97,22 @@ class Follower:
 
     def _follow_once(self) -> Page | None:
         """Read the next page, and return it if it was applied."""
-        serving, started = self.serving, time.monotonic()
-        reader = serving.replica.reader
-        update = reader.read()
+        replica, started = self.replica, time.monotonic()
+        update = replica.read()
         head = self._head = update.page.head
-        version = serving.replica.version
+        version = replica.version
         if head.active > version.name or version.cursor.is_cut_off(head):
             self._news.set()
-        new_gaps = set(update.cursor.gaps) - set(reader.cursor.gaps)
+        new_gaps = set(update.cursor.gaps) - set(replica.cursor.gaps)
         if new_gaps and head.active > version.name and not self._is_refused(head.active):
             # That version may hold the missing entries. To go on would claim that they were applied.
             self._stop.wait(RETRY_SECONDS / 10)
             return None
         with self._changing:
-            if serving is not self._serving:
+            if replica is not self._replica:
                 return None
-            if update.cursor != reader.cursor:
-                self._on_engine(lambda: _apply(serving, update))
+            if update.cursor != replica.cursor:
+                self._on_engine(lambda: replica.apply(update))
             self.progress.note_rejections(update)
             self.progress.advance(update.cursor.position, None if update.page.more else started)
         for gap in new_gaps:
@@ -140,16 +128,16 @@ class Follower:
             self.progress.wanted.clear()
 
     def _swap_or_repair(self) -> None:
-        head, version = self._head, self.serving.replica.version
+        head, version = self._head, self.replica.version
         if head is None or head.active < version.name:
             return
         if head.active == version.name:
             if version.cursor.is_cut_off(head):
                 self._repair(version)
         elif not self._is_refused(head.active):
-            dropped = when_dropped(self.serving.replica.index)
+            dropped = when_dropped(self.replica.snapshot.catalog)
             self._try_version(head.active)
-            if self.serving.replica.version is version:
+            if self.replica.version is version:
                 dropped.set()  # It serves on, and the new one is what was dropped.
             release_once(dropped)
 
@@ -157,9 +145,9 @@ class Follower:
         start = time.monotonic()
         try:
             replica = in_background(lambda: Replica.load(self._store, name))
-            self._catch_up_gently(replica.reader)
-            snapshot = in_background(lambda: self._warm_snapshot(replica))
-            if self._swap_in(Serving(replica, snapshot), name):
+            self._catch_up_gently(replica)
+            in_background(lambda: self._warm_up(replica.snapshot))
+            if self._swap_in(replica, name):
                 self._observe("swap", "ok", time.monotonic() - start)
         except (StoreUnavailable, Busy, Fenced):
             raise
@@ -168,61 +156,50 @@ class Follower:
             logger.error(self.refusal.message, exc_info=not isinstance(error, EspalierError))
             self._observe("swap", "refused", time.monotonic() - start)
 
-    def _catch_up_gently(self, reader: Reader) -> None:
+    def _catch_up_gently(self, replica: Replica) -> None:
         """Parsing holds the GIL, so pages are small. They grow, so that even a fast feed is overtaken."""
         for turn in itertools.count():
-            reader.apply(update := reader.read(min(SMALL_PAGE + turn // SMALL_PAGE, PAGE_ENTRIES)))
+            replica.apply(update := replica.read(min(SMALL_PAGE + turn // SMALL_PAGE, PAGE_ENTRIES)))
             self.progress.note_rejections(update)
             if not update.page.more:
                 return
             self._stop.wait(PAUSE_SECONDS)
 
-    def _swap_in(self, new: Serving, active: str) -> bool:
+    def _swap_in(self, new: Replica, active: str) -> bool:
         """Catch `new` up off the engine's thread, which then only sets a reference."""
-        replica, reader, old = new.replica, new.replica.reader, self._serving
-        self._catch_up_gently(reader)
+        old = self._replica
+        self._catch_up_gently(new)
         with self._changing:
             started = time.monotonic()
-            reader.catch_up(self.progress.note_rejections)
-            if reader.active > active and set(reader.cursor.gaps) - set(replica.version.cursor.gaps):
+            new.catch_up(self.progress.note_rejections)
+            if new.active > active and set(new.cursor.gaps) - set(new.version.cursor.gaps):
                 return False  # The log was trimmed for a later version, which is the one to load.
-            if old is None or reader.cursor.covers(old.replica.reader.cursor):
-                new.snapshot.feed_position = str(reader.cursor.position)
-                self._on_engine(lambda: setattr(self, "_serving", new))
+            if old is None or new.cursor.covers(old.cursor):
+                self._on_engine(lambda: setattr(self, "_replica", new))
                 self.refusal = None
-                self.progress.advance(reader.cursor.position, started)
-                logger.info("serving", version=replica.version.number, position=str(reader.cursor.position))
+                self.progress.advance(new.cursor.position, started)
+                logger.info("serving", version=new.version.number, position=str(new.cursor.position))
                 return True
-        if not old.replica.reader.cursor.covers(reader.cursor):
+        if not old.cursor.covers(new.cursor):
             raise Conflict("it lacks changes that this worker has applied; run `feed push --replace`")
-        self._repair(replica.version)
+        self._repair(new.version)
         return False
 
-    def _warm_snapshot(self, replica: Replica) -> Snapshot:
-        settings = self._store.settings
-        snapshot = Snapshot(
-            replica.model,
-            replica.index,
-            version=replica.version.number,
-            device=settings.device,
-            mask_bytes=settings.mask_bytes,
-            eager=settings.eager,
-        )
+    def _warm_up(self, snapshot: Snapshot) -> None:
         snapshot.warm_up()
-        for filter in reversed(self._serving.snapshot.masks.recent(WARM_FILTERS)) if self._serving else ():
+        for filter in reversed(self._replica.snapshot.masks.recent(WARM_FILTERS)) if self._replica else ():
             with suppress(InvalidFilter):  # An attribute has been retyped since.
                 snapshot.masks.prepare(filter)
-        return snapshot
 
     def _repair(self, parent: Version) -> None:
         """Save this worker's catalog as a version, since the log has lost entries that it has applied."""
         with building(self._store, self._observe) as holder:
             if self._store.reconcile() != parent.name:
                 raise Fenced("another builder has published a version")
-            with self.paused() as reader:
-                copy = reader.copy()
+            with self._changing:  # Changes are held back for the copy, while requests go on.
+                copy = self.replica.copy()
             copy.catch_up()
-            build(self._store, holder, Plan(copy, parent.name, parent.models, "repair", self.serving.replica))
+            build(self._store, holder, Plan(copy, parent.name, parent.models, "repair", tuple(parent.beside)))
         self._head = None  # It still names the parent.
 
     def _is_refused(self, name: str) -> bool:
@@ -230,8 +207,3 @@ class Follower:
         return (
             refusal is not None and refusal.name == name and time.monotonic() < refusal.at + REFUSED_SECONDS
         )
-
-
-def _apply(serving: Serving, update: Update) -> None:
-    serving.replica.reader.apply(update)
-    serving.snapshot.feed_position = str(update.cursor.position)

@@ -15,7 +15,7 @@ from espalier.catalog import masks
 from espalier.catalog.apply import is_superseded
 from espalier.catalog.changes import parse_changes, salvage_change
 from espalier.catalog.schema import Schema
-from espalier.catalog.table import ItemTable
+from espalier.catalog.stored import load_catalog
 from espalier.catalog.values import is_text, now_micros
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, InvalidInput, NotFound, NotReady, StoreUnavailable
@@ -84,7 +84,7 @@ class Inventory:
 
     @property
     def snapshot(self) -> Snapshot:
-        return self._follower.serving.snapshot
+        return self._follower.replica.snapshot
 
     @property
     def location(self) -> str:
@@ -110,7 +110,7 @@ class Inventory:
 
     def write(self, records: Sequence[object]) -> str:
         """Log all of these changes as one entry, or refuse them all. Returns the entry's position."""
-        schema = self.snapshot.items.schema
+        schema = self.snapshot.catalog.schema
         try:
             parse_changes(records, schema, now_micros())
         except InvalidInput:
@@ -121,7 +121,7 @@ class Inventory:
 
     def absent(self, records: Sequence[Mapping[str, Any]]) -> list[str]:
         """The IDs among `records` that the catalog lacks. Those that cannot be IDs are passed over."""
-        items = self.snapshot.items
+        items = self.snapshot.catalog
         ids = list(dict.fromkeys(record["id"] for record in records if is_text(record.get("id"))))
         return [
             id for id, row in zip(ids, items.rows(ids).tolist(), strict=True) if row < 0 or items.deleted[row]
@@ -132,11 +132,15 @@ class Inventory:
 
         A change with no `_as_of` is as new as its entry, so it never does.
         """
-        items, logged_at, lost = self.snapshot.items, entries.time_of(Position.parse(position)), {}
+        items, logged_at, lost = self.snapshot.catalog, entries.time_of(Position.parse(position)), {}
         dated = [record for record in records if record.get("_as_of") is not None]
         for record, row in zip(dated, items.rows([record["id"] for record in dated]).tolist(), strict=True):
             change, _ = salvage_change(record, items.schema, logged_at)
-            if row >= 0 and change and is_superseded(items, row, change, change.as_of or 0):
+            if (
+                row >= 0
+                and change
+                and is_superseded(items, row, change, change.as_of or 0, self.snapshot.default.model.sid_map)
+            ):
                 lost[change.id] = True
         return list(lost)
 
@@ -159,10 +163,10 @@ class Inventory:
     def export(self, number: int | None = None) -> bytes:
         """The catalog as Parquet, in order of ID: as it is now, or as it was at a version."""
         if number is None:
-            items = self.snapshot.items
+            items = self.snapshot.catalog
         else:
             with self._store.folder.reading(self._find(number).name) as (_, path):
-                items = ItemTable.load(path)
+                items = load_catalog(path)
         by_id = np.argsort(items.id_rank())
         sink = pa.BufferOutputStream()
         pq.write_table(items.to_arrow(by_id[~items.deleted[by_id]]), sink)
@@ -171,7 +175,7 @@ class Inventory:
     def versions(self) -> list[Listed]:
         """Newest first."""
         history = self._store.folder.history()
-        active = max([self._follower.serving.replica.reader.active, *(version.name for version in history)])
+        active = max([self._follower.replica.active, *(version.name for version in history)])
         return [Listed.of(version, active) for version in reversed(history)]
 
     def publish(self, model: str, force: bool = False) -> Listed:
@@ -228,7 +232,7 @@ class Inventory:
         with suppress(StoreUnavailable, TimeoutError):
             caught_up = self._follower.progress.when_applied(self._store.log.head().last)
             caught_up.result(CATCH_UP_SECONDS)
-        return self.snapshot.items.schema
+        return self.snapshot.catalog.schema
 
     def _find(self, number: int) -> Version:
         for version in self._store.folder.history():
@@ -246,7 +250,7 @@ class Inventory:
                 break
             except (Busy, Fenced):
                 self._pause()
-        while self._follower.serving.replica.version.name < version.name:
+        while self._follower.replica.version.name < version.name:
             if (refusal := self._follower.refusal) and refusal.name >= version.name:
                 raise Conflict(refusal.message)
             if error := self._follower.progress.error:

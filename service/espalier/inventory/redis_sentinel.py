@@ -5,7 +5,9 @@ from typing import Any
 import redis
 from redis.sentinel import MasterNotFoundError, Sentinel
 
-State = dict[str, Any]
+PrimaryState = dict[str, Any]
+
+_REPLACING = {"s_down", "o_down", "failover_in_progress"}
 
 
 class Sentinels(Sentinel):
@@ -31,16 +33,19 @@ class Sentinels(Sentinel):
         raise MasterNotFoundError(f"no Sentinel names a primary for {service_name!r}: {cause}")
 
     def is_replacing(self, address: tuple[str, int]) -> bool:
-        """Whether a replica may have been promoted while another still confirms this primary's writes."""
+        """Whether a replica may be promoted while another still confirms this primary's writes.
+
+        A primary that has just come back may still be held to be down, which is enough to start a failover.
+        """
         if self._replicas < 2:
             return False
         states, _ = self._ask(self._answered)  # One that is silent would hold up every write.
         return any(
-            (state["ip"], state["port"]) != address or "failover_in_progress" in state["flags"]
+            (state["ip"], state["port"]) != address or _REPLACING & set(state["flags"].split(","))
             for state in _newest(list(states.values()))
         )
 
-    def _ask(self, sentinels: list[redis.Redis]) -> tuple[dict[redis.Redis, State], list[str]]:
+    def _ask(self, sentinels: list[redis.Redis]) -> tuple[dict[redis.Redis, PrimaryState], list[str]]:
         states: dict[redis.Redis, Any] = {}
         errors = []
         for sentinel in sentinels:
@@ -51,6 +56,6 @@ class Sentinels(Sentinel):
         return states, errors
 
 
-def _newest(states: list[State]) -> list[State]:
+def _newest(states: list[PrimaryState]) -> list[PrimaryState]:
     epoch = max((int(state["config-epoch"]) for state in states), default=0)
     return [state for state in states if int(state["config-epoch"]) == epoch]

@@ -1,32 +1,39 @@
-"""The next index of a catalog, using what the last one knew: its SIDs, and the order of its IDs."""
+"""The next indexes of a catalog, using what the last ones knew: their SIDs, and the order of the IDs."""
 
-from typing import cast
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow.compute as pc
 
 from espalier.arrays import Ints
-from espalier.catalog.columns import IdColumn
+from espalier.catalog.given_sids import given_sids
 from espalier.catalog.table import ItemTable
 from espalier.catalog.values import now_micros
-from espalier.engine.index import Index, build_index
+from espalier.engine.index import Index, sorted_for_default
+from espalier.engine.snapshot import Snapshot
 from espalier.models.base import Model, Placement
 
 
-def reindex(model: Model, items: ItemTable, last: Index | None, keep_sids: bool) -> Index:
-    """Index `items`, whose first rows are those of `last`, less the tombstones that have expired."""
-    rows = np.arange(len(items))
-    placement = _extended(model, items, last.placement) if last and keep_sids else place(model, items, rows)
-    by_id = _in_id_order(items, np.argsort(last.id_rank) if last else rows[:0])
-    if not (kept := ~items.expired(now_micros())).all():
-        items, placement = items.take(rows[kept]), placement.take(rows[kept])
-        by_id = (kept.cumsum() - 1)[by_id[kept[by_id]]]
-    return build_index(model, items, placement, by_id)
+def reindex(last: Snapshot, models: Mapping[str, Model]) -> tuple[ItemTable, dict[str, Index]]:
+    """A copy of the catalog, less its expired tombstones, and an index for each model.
+
+    A model that `last` serves keeps the SIDs that it gave.
+    """
+    catalog, known = last.catalog, last.indexes
+    by_id = _in_id_order(catalog, next(iter(known.values()), None))
+    indexes = {}
+    for name, model in models.items():
+        if name in known:
+            placement = _extended(model, catalog, known[name].placement)
+        else:
+            placement = place(model, catalog, np.arange(len(catalog)))
+        indexes[name] = Index.build(model, catalog, placement, by_id)
+    return sorted_for_default(catalog, indexes, dropped=catalog.expired(now_micros()))
 
 
 def place(model: Model, items: ItemTable, rows: Ints, taken: Ints | None = None) -> Placement:
     """Place `rows`, by their `_sid` or their content, clear of the SIDs that are `taken`."""
-    given = items.given_sids(rows, model.sid_map, len(model.vocab_sizes))
+    given = given_sids(items, rows, model.sid_map, len(model.vocab_sizes))
     return model.place(items.to_arrow(rows), taken, given)
 
 
@@ -40,10 +47,12 @@ def _extended(model: Model, items: ItemTable, known: Placement) -> Placement:
     return known.extend(place(model, items, unsettled, known.sids[known.placed])).take(rows)
 
 
-def _in_id_order(items: ItemTable, ordered: Ints) -> Ints:
-    """All rows by ID, given the first ones by ID. Sorting every ID again would be half of a build."""
-    ids = cast(IdColumn, items.column("id")).strings
-    others = np.arange(len(ordered), len(items))
+def _in_id_order(items: ItemTable, last: Index | None) -> Ints:
+    """All rows by ID. Sorting again the IDs that `last` has ranked would be half of a build."""
+    ordered = last.order.rows(np.argsort(last.id_rank)) if last else np.zeros(0, np.int64)
+    ids, unranked = items.id_column.strings, np.ones(len(items), np.bool_)
+    unranked[ordered] = False
+    others = np.flatnonzero(unranked)
     others = others[pc.sort_indices(ids(others)).to_numpy()]
     sought, below = ids(others), np.zeros(len(others), np.int64)
     for bit in reversed(range(len(ordered).bit_length())):  # A binary search for all of them at once.

@@ -33,8 +33,8 @@ def prune(folder: VersionFolder, policy: BuildPolicy) -> None:
         return
     active = history[-1]
     kept = retained(history, policy, active.created)
-    in_use = {model for version in kept for model in (version.model, *active.models)}
-    unused = {version.model for version in history} - in_use
+    in_use = {model for version in kept for model in (*version.served, *active.models)}
+    unused = {model for version in history for model in version.served} - in_use
     needless = {name for name in folder.names() if name < active.name} - {version.name for version in kept}
     refusals = []
     for model in sorted(unused):
@@ -42,7 +42,7 @@ def prune(folder: VersionFolder, policy: BuildPolicy) -> None:
             folder.remove_model(model)
         except StoreUnavailable as error:
             refusals.append(error)
-            needless -= {version.name for version in history if version.model == model}  # They name it.
+            needless -= {version.name for version in history if model in version.served}  # They name it.
     for name in sorted(needless):
         try:
             folder.remove(name)

@@ -1,20 +1,22 @@
 """The first version of an empty store."""
 
 from dataclasses import replace
+from datetime import UTC, datetime
 
 from espalier.catalog.files import read_items
 from espalier.catalog.files.matching import check_model_matches
 from espalier.catalog.table import ItemTable
-from espalier.engine.index import Index
+from espalier.engine.snapshot import Snapshot
 from espalier.errors import InvalidInput
 from espalier.inventory import entries
 from espalier.inventory.build import Plan, build, building
 from espalier.inventory.cursor import Cursor
 from espalier.inventory.lease import Fenced
-from espalier.inventory.replica import Reader
+from espalier.inventory.replica import Replica
 from espalier.inventory.seen import Seen, items_digest
 from espalier.inventory.settings import Observer
 from espalier.inventory.store import Store
+from espalier.inventory.versions import Version
 
 
 def seed(store: Store, observe: Observer) -> None:
@@ -41,12 +43,19 @@ def seed(store: Store, observe: Observer) -> None:
         # Entries that came before the seed apply on top of it. Adding one of our own gives
         # the version a count of entries, by which a reader can tell if the log is ever flushed.
         store.log.append(entries.EPOCH)
-        reader = Reader(store, ItemTable.from_arrow(table), Cursor(sid_map=model.sid_map))
-        reader.catch_up()
-        reader.cursor = replace(reader.cursor, gaps=())
-        build(store, holder, Plan(reader, "", (name,), "seed", check=_require_some_placed))
+        base = unindexed(store, name, ItemTable.from_arrow(table))
+        base.catch_up()
+        base.cursor = replace(base.cursor, gaps=())
+        build(store, holder, Plan(base, "", (name,), "seed", check=_require_some_placed))
 
 
-def _require_some_placed(index: Index) -> None:
-    if len(index.items) and not index.trie.size:
+def unindexed(store: Store, model: str, catalog: ItemTable) -> Replica:
+    """What comes before the first version: a catalog at the start of the feed, with no retriever."""
+    cursor = Cursor(sid_map=store.model(model).sid_map)
+    version = Version("", (model,), cursor.sid_map, cursor, datetime.now(UTC), "", len(catalog), 0)
+    return Replica(store, version, Snapshot(catalog, {}), cursor, "")
+
+
+def _require_some_placed(built: Snapshot) -> None:
+    if len(built.catalog) and not built.default.order.size:
         raise InvalidInput("the model can place none of the items: are their IDs those that it was made for?")

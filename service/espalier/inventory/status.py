@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from espalier.engine.index import Index
+from espalier.engine.snapshot import Snapshot
 from espalier.inventory.entries import Rejection
 from espalier.inventory.follower import Follower
 from espalier.inventory.versions import Version, number_of
@@ -31,12 +31,12 @@ class Status:
 
     @classmethod
     def of(cls, follower: Follower, warnings: list[str]) -> Self:
-        replica, progress, refusal = follower.serving.replica, follower.progress, follower.refusal
-        gaps, error = replica.reader.cursor.gaps, progress.error
-        indexed, pending, unplaced = _count_states(replica.index)
+        replica, progress, refusal = follower.replica, follower.progress, follower.refusal
+        gaps, error = replica.cursor.gaps, progress.error
+        indexed, pending, unplaced = _count_states(replica.snapshot)
         return cls(
             version=replica.version.number,
-            active_version=number_of(replica.reader.active),
+            active_version=number_of(replica.active),
             model=replica.version.model,
             feed_position=str(progress.position),
             feed_lag_seconds=progress.lag,
@@ -88,10 +88,9 @@ class Listed:
         )
 
 
-def _count_states(index: Index) -> tuple[int, int, int]:
-    """How many items are indexed, pending and unplaced."""
-    deleted, size, sids = index.items.deleted, index.trie.size, index.placement.sids
-    indexed = size - np.count_nonzero(deleted[:size])
-    outside = len(deleted) - size - np.count_nonzero(deleted[size:])
-    unplaced = np.count_nonzero((sids[size:, 0] < 0) & ~deleted[size : len(sids)])
-    return int(indexed), int(outside - unplaced), int(unplaced)
+def _count_states(snapshot: Snapshot) -> tuple[int, int, int]:
+    """How many items are indexed, pending and unplaced, for the default retriever."""
+    index, present = snapshot.default.index, ~snapshot.catalog.deleted
+    indexed = np.count_nonzero(index.order.permute(present))
+    unplaced = np.count_nonzero(present[index.unplaced])
+    return int(indexed), int(np.count_nonzero(present) - indexed - unplaced), int(unplaced)

@@ -11,7 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -50,10 +50,11 @@ class Version:
     reason: str
     items: int
     indexed: int
+    beside: dict[str, str] = field(default_factory=dict)  # Other models that it serves, with their SID maps.
 
     def __post_init__(self) -> None:
         """Names become paths, which retention removes, and positions go to the log."""
-        if not self.models or not all(map(_MODEL_NAME.fullmatch, self.models)):
+        if not self.models or not all(map(_MODEL_NAME.fullmatch, (*self.models, *self.beside))):
             raise ValueError("it does not name its models")
         if self.created.tzinfo is None or not all(0 <= part < 2**64 for part in self.cursor.position):
             raise ValueError("it has no valid time or feed position")
@@ -65,6 +66,14 @@ class Version:
     @property
     def model(self) -> str:
         return self.models[0]
+
+    @property
+    def served(self) -> dict[str, str]:
+        """The model of each retriever, the default first, with its SID map."""
+        return {self.model: self.sid_map, **self.beside}
+
+    def index_folder(self, folder: Path, model: str) -> Path:
+        return folder if model == self.model else folder / "retrievers" / model
 
 
 @dataclass(frozen=True)

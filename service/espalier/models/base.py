@@ -2,46 +2,49 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
-from espalier.arrays import Bools, Floats, Ints
+from espalier.arrays import Bools, Ints, read_array
+from espalier.errors import Damaged
 from espalier.search.decoder import Decoder
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Placement:
-    """Where one model puts a list of items, and how it reads them in a history."""
+    """Where one model puts a catalog's rows. A model that needs more about them keeps it in a subclass."""
 
-    sids: Ints  # int32 [items, depth]. A short SID is padded with -1, and an unplaced item is all -1.
-    inputs: (
-        Ints  # int32 [items]: i >= 0 is the model's own item i, -1 is nothing, i <= -2 is vectors[-2 - i].
-    )
-    vectors: Floats  # float32 [new items, width]: inputs made from content. The width may be 0.
+    sids: Ints  # int32 [rows, depth]. A short SID is padded with -1, and an unplaced item is all -1.
 
     @property
     def placed(self) -> Bools:
         return np.asarray(self.sids[:, 0] >= 0)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(self, field.name).nbytes for field in fields(self))
+
     def take(self, rows: Ints) -> Self:
-        """The placement of `rows`, holding only the vectors that they use."""
-        inputs = self.inputs[rows]
-        new = inputs <= -2
-        vectors = self.vectors[-2 - inputs[new]]
-        inputs[new] = -2 - np.arange(len(vectors))
-        return type(self)(self.sids[rows], inputs, vectors)
+        return replace(self, sids=self.sids[rows])
 
     def extend(self, other: Self) -> Self:
-        shifted = np.where(other.inputs <= -2, other.inputs - len(self.vectors), other.inputs)
-        return type(self)(
-            np.concatenate([self.sids, other.sids]),
-            np.concatenate([self.inputs, shifted]),
-            np.concatenate([self.vectors, other.vectors]),
-        )
+        return replace(self, sids=np.concatenate([self.sids, other.sids]))
+
+    def write(self, folder: Path) -> None:
+        for field in fields(self):
+            np.save(folder / f"placement.{field.name}.npy", getattr(self, field.name))
+
+
+@dataclass(slots=True)
+class Context:
+    """All that a model is told of one request. What else is known of each event belongs beside `history`."""
+
+    history: Ints  # int64 rows of the placement: oldest first, all placed, at most the model's window.
+    exact: bool = False  # If set, scores have no tolerance.
 
 
 class Model(ABC):
@@ -61,12 +64,16 @@ class Model(ABC):
         `taken` while tie-breaking codes last. Failing that, it is unplaced.
         """
 
-    @abstractmethod
-    def encode(self, placement: Placement, histories: Sequence[Ints], exact: Sequence[bool]) -> Decoder:
-        """Read histories, each int64 rows of `placement`: oldest first, all placed, at most `window`.
+    def read_placement(self, folder: Path) -> Placement:
+        """Map what `Placement.write` wrote, and check all that this model's kernels rely on."""
+        sids = read_array(folder / "placement.sids.npy", 2, np.int32)
+        if sids.shape[1] != len(self.vocab_sizes) or (sids < -1).any() or (sids >= self.vocab_sizes).any():
+            raise Damaged(f"the SIDs in {folder} do not fit the model")
+        return Placement(sids)
 
-        An empty history gets the model's prior. Where `exact` is set, scores have no tolerance.
-        """
+    @abstractmethod
+    def encode(self, placement: Placement, contexts: Sequence[Context]) -> Decoder:
+        """Read a batch of requests. An empty history gets the model's prior."""
 
     @abstractmethod
     def save(self, path: Path) -> None:

@@ -1,7 +1,8 @@
 """What the search asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 
 from torch import Tensor
 
@@ -23,6 +24,9 @@ class Decoder(ABC):
 
     exact_width = 65_536
     """The same for an `exact` search."""
+
+    counts: Mapping[str, int] = MappingProxyType({})
+    """The work that it has done, by the name of the metric that counts it."""
 
     @abstractmethod
     def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterable[Tensor]:

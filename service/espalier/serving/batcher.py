@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, TypeAlias, TypeVar
 
-from espalier.engine.requests import Request
+from espalier.engine.request import Request
 from espalier.errors import Overloaded
 from espalier.serving.calls import Call
 from espalier.serving.limits import Limits
@@ -33,11 +33,12 @@ COSTLY = 16  # In ordinary requests.
 
 def cost_of(request: Request) -> float:
     """A rough forecast of a request's work, in ordinary requests."""
-    if request.exact:
+    asked = request.asked
+    if asked.exact:
         return COSTLY
-    searches = 1 + len(request.slots) + len(request.caps)
-    ids = len(request.history) + len(request.exclude) + len(request.candidates or ())
-    return max(1.0, searches * max(request.k, request.beam or ORDINARY_BEAM) / ORDINARY_BEAM, ids / 1000)
+    searches = 1 + len(asked.slots) + len(asked.caps)
+    ids = len(request.stored_history) + len(asked.history) + len(asked.exclude) + len(asked.candidates or ())
+    return max(1.0, searches * max(asked.k, asked.beam or ORDINARY_BEAM) / ORDINARY_BEAM, ids / 1000)
 
 
 @dataclass(slots=True)

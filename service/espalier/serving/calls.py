@@ -70,15 +70,15 @@ class View(NamedTuple):
     """The part of the catalog that exists for a caller."""
 
     schema: Schema
-    scope: Filter | None
+    key_filter: Filter | None
 
 
 @lru_cache(maxsize=4096)
 def view_of(caller: Caller, schema: Schema) -> View:
     try:
-        scope = None if caller.filter is None else parse(caller.filter, None, schema)
+        key_filter = None if caller.filter is None else parse(caller.filter, None, schema)
     except InvalidInput as error:
         # The cause can name an attribute that is hidden from this caller, so only the log gives it.
         structlog.get_logger().warning("key refused", key=caller.name, cause=str(error))
         raise Forbidden(f"the filter of {caller.name} does not fit the catalog; the log says why") from None
-    return View(schema.only(caller.attributes), scope)
+    return View(schema.only(caller.attributes), key_filter)

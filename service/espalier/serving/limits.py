@@ -1,16 +1,21 @@
 """How much one caller may ask for, and how much work one worker takes on."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from espalier.errors import LimitExceeded
+
+if TYPE_CHECKING:  # The command line reads this file for its flags, and must start quickly.
+    from espalier.catalog.filters.parser import FilterLimits
+    from espalier.engine.messages import RecommendRequest
 
 
 def _limit(default: int, meaning: str) -> Any:
     return field(default=default, metadata={"help": meaning})
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Limits:
     """Each is a flag of `espalier serve` under the same name."""
 
@@ -34,3 +39,23 @@ class Limits:
         """Refuse an `amount` of `what` that is over the limit called `name`."""
         if amount > (limit := getattr(self, name)):
             raise LimitExceeded(f"{what} is {amount:,}, over the limit {name} of {limit:,}")
+
+    def check_request(self, asked: "RecommendRequest") -> None:
+        self.check("max_k", "k", asked.k)
+        self.check("max_history", "the length of history", len(asked.history))
+        if asked.beam:
+            self.check("max_beam", "beam", asked.beam)
+        if asked.candidates:
+            self.check("max_candidates", "the length of candidates", len(asked.candidates))
+        if asked.exclude:
+            self.check("max_exclude", "the length of exclude", len(asked.exclude))
+        if rules := len(asked.boosts) + len(asked.slots) + len(asked.caps):
+            self.check("max_rules", "the number of boosts, slots and caps", rules)
+            for slot in asked.slots:
+                self.check("max_k", "the number of a slot's positions", len(slot.positions))
+
+    @cached_property
+    def filters(self) -> "FilterLimits":
+        from espalier.catalog.filters.parser import FilterLimits
+
+        return FilterLimits(self.max_filter_bytes, self.max_filter_depth, self.max_param_bytes)

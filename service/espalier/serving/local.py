@@ -12,18 +12,19 @@ from espalier.catalog.files import read_items
 from espalier.catalog.files.matching import check_model_matches
 from espalier.catalog.files.options import DEFAULTS, FileOptions
 from espalier.catalog.table import ItemTable
+from espalier.engine.answers import Explanation, Page
 from espalier.engine.explain import explain
-from espalier.engine.index import build_index
+from espalier.engine.messages import ExplainRequest, RecommendRequest
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Explanation, Page, Request
+from espalier.engine.request import Request
+from espalier.engine.resolve import resolve
+from espalier.engine.retriever import Runtime
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import InvalidInput
 from espalier.models.folder import load_model
-from espalier.serving.calls import View
 from espalier.serving.devices import choose_device
 from espalier.serving.limits import Limits
-from espalier.serving.messages import ExplainRequest, RecommendRequest, from_values
-from espalier.serving.resolve import check_limits, resolve
+from espalier.serving.messages import from_values
 
 
 class Recommender:
@@ -47,7 +48,7 @@ class Recommender:
         if not isinstance(items, pa.Table):
             table = read_items(Path(items), files)
             check_model_matches(Path(items), files, table["id"], loaded.ids)
-        self._snapshot = Snapshot(loaded, build_index(loaded, ItemTable.from_arrow(table)), device=device)
+        self._snapshot = Snapshot.of(loaded, ItemTable.from_arrow(table), Runtime(device))
         self._limits = limits or Limits()
         self._lock = threading.Lock()
 
@@ -87,5 +88,5 @@ class Recommender:
         for field in ("user_id", "min_feed_position"):
             if getattr(request, field):
                 raise InvalidInput("only a running service has stored histories and a feed").at(field)
-        check_limits(request, self._limits)
-        return resolve(request, View(self._snapshot.items.schema, None), self._limits)
+        self._limits.check_request(request)
+        return resolve(request, self._snapshot.catalog.schema, None, self._limits.filters)

@@ -1,78 +1,22 @@
 """What callers send and get back. Both transports, the OpenAPI document and the client are made from these.
 
-A page and an explanation leave the engine in their final form, so they are in `engine.requests`.
+The engine takes and gives its own as they are, so those are in `engine.messages` and `engine.answers`.
 """
 
-import sys
 from datetime import datetime
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from espalier.engine.messages import Name, Positive, Strict
 from espalier.errors import InvalidInput
 
 Message = TypeVar("Message")
 
-Positive: TypeAlias = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=1024)]
-Scalar: TypeAlias = str | int | float | bool | None
-
-
-class Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """A caller's message. A field that we passed over could be a constraint that they rely on."""
-
 
 class Nothing(Strict):
     pass
-
-
-class Boost(Strict):
-    """Multiply the probability of the items that pass `filter`."""
-
-    filter: str
-    factor: Annotated[float, Meta(gt=0, le=sys.float_info.max)]
-
-
-class Slot(Strict):
-    """Keep `positions`, counted from 1, for the best items that pass `filter`."""
-
-    filter: str
-    positions: Annotated[list[Positive], Meta(min_length=1)]
-
-
-class Cap(Strict):
-    """Show at most `max` items for each value of `attribute`."""
-
-    attribute: str
-    max: Positive
-
-
-class RecommendRequest(Strict):
-    """A history, oldest first, and the constraints on the page that follows it."""
-
-    history: list[str] = []
-    user_id: Name | None = None
-    k: Positive = 10
-    filter: str | None = None
-    params: dict[str, Scalar | list[Scalar]] = {}
-    candidates: list[str] | None = None
-    exclude: list[str] = []
-    exclude_history: bool = True
-    beam: Positive | None = None
-    exact: bool = False
-    fields: list[str] = []
-    min_feed_position: str | None = None
-    timeout_ms: Positive | None = None
-    boosts: list[Boost] = []
-    slots: list[Slot] = []
-    caps: list[Cap] = []
-
-
-class ExplainRequest(RecommendRequest, kw_only=True):
-    """A request, and the item to ask about."""
-
-    item_id: str
 
 
 def _any_of(*names: str) -> Meta:

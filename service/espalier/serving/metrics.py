@@ -10,15 +10,24 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from espalier.engine.requests import Page
+from espalier.engine.answers import Answers, Page
 from espalier.errors import NotReady
 from espalier.inventory.live import Inventory
-from espalier.models.heads.work import WORK
-from espalier.search.gpu.counts import COUNTS
+from espalier.search.gpu.device import device_named
 from espalier.serving.messages import Latency
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_MODEL_COUNTS = {
+    "head_states": "Hidden states that an imported model's head has scored",
+    "head_rows_opened": "Output rows that it scored in full precision",
+    "head_fallbacks": "States for which its bound gave up",
+}
+_GPU_COUNTS = {
+    "graph_replays": "Search passes replayed from a CUDA graph",
+    "graph_misses": "Search passes on a GPU that had no graph",
+    "failed_kernel_checks": "Versions whose fused GPU kernel failed its check",
+}
 
 
 class Metrics:
@@ -47,7 +56,8 @@ class Metrics:
         self.histories_missed = self._counter(
             "history_unavailable", "Pages made without their stored history"
         )
-        self.batches_rerun = self._counter("batch_reruns", "Batches that failed, and were rerun one by one")
+        self._model_counts = {name: self._counter(name, meaning) for name, meaning in _MODEL_COUNTS.items()}
+        self._reruns = self._counter("batch_reruns", "Batches that failed, and were rerun one by one")
         swaps = self._counter("swaps", "Versions that this worker tried to swap in", "outcome")
         builds = self._counter("builds", "Versions that this process tried to build", "outcome")
         faults = self._counter("feed_faults", "Gaps in the feed, and failures to reach it", "kind")
@@ -83,6 +93,12 @@ class Metrics:
         for stage, spent in seconds.items():
             self._stage(stage).observe(spent)
 
+    def record_work(self, answers: Answers) -> None:
+        if answers.rerun:
+            self._reruns.inc()
+        for name, count in answers.counts.items():
+            self._model_counts[name].inc(count)
+
     def record_page(self, page: Page) -> None:
         if page.exhausted:
             self._short.inc()
@@ -101,8 +117,9 @@ class Metrics:
 class Gauges(Collector):
     """A worker's present state, read when Prometheus asks."""
 
-    def __init__(self, inventory: Inventory, queue_depth: Callable[[], int]) -> None:
+    def __init__(self, inventory: Inventory, device: str, queue_depth: Callable[[], int]) -> None:
         self._inventory = inventory
+        self._gpu_counts = device_named(device).counts
         self._queue_depth = queue_depth
 
     def collect(self) -> Iterable[Metric]:
@@ -110,19 +127,8 @@ class Gauges(Collector):
         yield _gauge("queue_depth", "Requests waiting for the engine", self._queue_depth())
         on_device = sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
         yield _gauge("device_bytes", "Memory allocated on the GPU", on_device)
-        for name, meaning, total in (
-            ("head_states", "Hidden states that an imported model's head has scored", WORK.states),
-            ("head_rows_opened", "Output rows that it scored in full precision", WORK.rows_opened),
-            ("head_fallbacks", "States for which its bound gave up", WORK.fallbacks),
-            ("graph_replays", "Search passes replayed from a CUDA graph", COUNTS.graph_replays),
-            ("graph_misses", "Search passes on a GPU that had no graph", COUNTS.graph_misses),
-            (
-                "failed_kernel_checks",
-                "Versions whose fused GPU kernel failed its check",
-                COUNTS.failed_checks,
-            ),
-        ):
-            yield CounterMetricFamily(f"espalier_{name}", meaning, total)
+        for name, meaning in _GPU_COUNTS.items():
+            yield CounterMetricFamily(f"espalier_{name}", meaning, self._gpu_counts[name])
         try:
             yield from self._of_catalog()
         except NotReady:

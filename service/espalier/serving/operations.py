@@ -12,11 +12,11 @@ from espalier.catalog.changes import parse_changes
 from espalier.catalog.filters.tree import all_of
 from espalier.catalog.schema import shown
 from espalier.catalog.values import now_micros
+from espalier.engine.resolve import read_filter
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import Forbidden, NotFound
 from espalier.serving import messages
 from espalier.serving.calls import Call, View
-from espalier.serving.resolve import read_filter
 from espalier.serving.service import Service
 
 
@@ -26,10 +26,17 @@ async def list_items(service: Service, call: Call, query: messages.ItemQuery) ->
 
     def find() -> messages.ItemList:
         filter = (
-            read_filter("filter", query.filter, {}, view.schema, service.limits) if query.filter else None
+            read_filter("filter", query.filter, {}, view.schema, service.limits.filters)
+            if query.filter
+            else None
         )
         rows, cursor = find_items(
-            snapshot.items, query.q, all_of(view.scope, filter), list(view.schema), query.cursor, query.limit
+            snapshot.catalog,
+            query.q,
+            all_of(view.key_filter, filter),
+            list(view.schema),
+            query.cursor,
+            query.limit,
         )
         return messages.ItemList(_describe(snapshot, view, rows), cursor)
 
@@ -44,20 +51,18 @@ async def get_item(service: Service, call: Call, asked: messages.ById) -> messag
 
 def _visible_rows(snapshot: Snapshot, view: View, ids: Sequence[str]) -> Ints:
     """The rows of `ids`. An item that is deleted or outside the view is refused as an unknown one is."""
-    rows = snapshot.items.rows(ids)
+    rows = snapshot.visible_rows(ids, view.key_filter)
     visible = rows >= 0
-    visible[visible] = ~snapshot.items.deleted[rows[visible]]
-    if view.scope is not None:
-        visible[visible] = snapshot.masks.passes(view.scope, rows[visible])
+    visible[visible] = ~snapshot.catalog.deleted[rows[visible]]
     if not visible.all():
         raise NotFound(f"no item has the ID {shown(ids[int(np.argmin(visible))])}")
     return rows
 
 
 def _describe(snapshot: Snapshot, view: View, rows: Ints) -> list[messages.CatalogItem]:
-    items = snapshot.items
+    items = snapshot.catalog
     return [
-        messages.CatalogItem(id, bool(items.available[row]), snapshot.state(row), fields)
+        messages.CatalogItem(id, bool(items.available[row]), snapshot.state(row, snapshot.default), fields)
         for id, row, fields in zip(
             items.ids(rows), rows.tolist(), items.values(rows, list(view.schema)), strict=True
         )
@@ -72,7 +77,9 @@ async def write_items(service: Service, call: Call, changes: messages.Changes) -
     def write() -> str:
         if call.caller.restricted:
             parsed = parse_changes(changes.items, view.schema, now_micros())
-            if view.scope is not None:  # It may add no item, or it could tell hidden IDs from unknown ones.
+            if (
+                view.key_filter is not None
+            ):  # It may add no item, or it could tell hidden IDs from unknown ones.
                 _visible_rows(snapshot, view, [change.id for change in parsed])
         unknown.extend(service.inventory.absent(changes.items))
         return service.inventory.write(changes.items)

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from espalier.engine import explain as explaining
-from espalier.engine.recommend import filters_of
-from espalier.engine.requests import Explanation, Page, Request
+from espalier.engine.answers import Explanation, Page
+from espalier.engine.messages import ExplainRequest, RecommendRequest
+from espalier.engine.request import Request
+from espalier.engine.resolve import resolve
 from espalier.errors import StoreUnavailable
 from espalier.serving.batcher import COSTLY, cost_of
 from espalier.serving.calls import Call
-from espalier.serving.messages import ExplainRequest, RecommendRequest, from_values
-from espalier.serving.resolve import check_limits, is_long, resolve
+from espalier.serving.messages import from_values
 from espalier.serving.service import Service
 
 # Up to this many items, a filter's first use costs the engine less than a trip to another thread would.
@@ -23,9 +24,6 @@ async def recommend(service: Service, call: Call, asked: RecommendRequest) -> Pa
         request, notices = await _prepare(service, call, asked, deadline.seconds)
         page: Page = await service.batcher.submit(service.run_batch, request, cost_of(request), call)
     page.notices += notices
-    if asked.user_id is not None and request.scope is not None:  # A stored history may name hidden items.
-        named = {*asked.history, *asked.exclude, *(asked.candidates or ())}
-        page.unknown_ids = [id for id in page.unknown_ids if id in named]
     service.metrics.record_page(page)
     return page
 
@@ -54,29 +52,40 @@ async def _prepare(
     service: Service, call: Call, asked: RecommendRequest, seconds: float
 ) -> tuple[Request, list[str]]:
     """Do everything that can wait or be slow before the request takes a place in a batch."""
-    check_limits(asked, service.limits)
+    service.limits.check_request(asked)
     if asked.min_feed_position and not service.inventory.has_applied(asked.min_feed_position):
         with service.waiting_for("the feed"):
             await service.reach(asked.min_feed_position)  # First, since that entry may add an attribute.
-    if is_long(asked):
-        request = await service.in_thread("parsing", resolve, asked, service.view(call), service.limits)
+    if _is_slow_to_parse(asked):
+        request = await service.in_thread(
+            "parsing", resolve, asked, *service.view(call), service.limits.filters
+        )
     else:
-        request = resolve(asked, service.view(call), service.limits)
+        request = resolve(asked, *service.view(call), service.limits.filters)
     notices = []
     if asked.user_id is not None:
         call.caller.require("users")
         try:
             with service.waiting_for("histories"):
-                stored = await service.histories.read(
-                    asked.user_id, seconds / 2
-                )  # Time is left to do without.
-            request.history = [*stored, *asked.history]
+                # Half of the deadline, so that a page can still be made without it.
+                request.stored_history = await service.histories.read(asked.user_id, seconds / 2)
         except StoreUnavailable:
             notices.append("history_unavailable")
             service.metrics.histories_missed.inc()
     snapshot = service.inventory.snapshot
-    if snapshot.trie.size > _SMALL_CATALOG:
-        for filter in filters_of(request):
+    if len(snapshot.catalog) > _SMALL_CATALOG:
+        for filter in request.filters():
             if not snapshot.masks.has(filter):
                 await service.in_thread("filters", snapshot.masks.prepare, filter)
     return request, notices
+
+
+def _is_slow_to_parse(asked: RecommendRequest) -> bool:
+    """Whether its filters could hold up the event loop for more than a few milliseconds."""
+    size = len(asked.filter or "")
+    for rules in (asked.boosts, asked.slots):
+        for rule in rules:
+            size += len(rule.filter)
+    for value in asked.params.values():
+        size += len(value) if isinstance(value, list) else 1
+    return size > 1000

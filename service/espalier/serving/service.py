@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeVar
 
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Request
+from espalier.engine.request import Request
 from espalier.errors import Overloaded, StoreUnavailable
 from espalier.inventory.live import Inventory
 from espalier.inventory.settings import Settings
@@ -33,7 +33,7 @@ class Service:
         self.metrics = Metrics()
         self.batcher = Batcher(limits, self.metrics)
         self.inventory = Inventory(settings, self.batcher.on_engine, self.metrics.record_event)
-        self.metrics.registry.register(Gauges(self.inventory, self.batcher.__len__))
+        self.metrics.registry.register(Gauges(self.inventory, settings.device, self.batcher.__len__))
         self.draining = False
         self._pools = {chore: ThreadPoolExecutor(count, chore) for chore, count in _THREADS.items()}
         self._waiting: dict[str, int] = {}
@@ -55,7 +55,7 @@ class Service:
         return "shutting down" if self.draining else self.inventory.why_unready()
 
     def view(self, call: Call) -> View:
-        return view_of(call.caller, self.inventory.snapshot.items.schema)
+        return view_of(call.caller, self.inventory.snapshot.catalog.schema)
 
     def deadline(self, call: Call, timeout_ms: int | None = None) -> Deadline:
         """The request's own timeout, or else the transport's, or else the default."""
@@ -64,8 +64,7 @@ class Service:
     def run_batch(self, requests: list[Request]) -> tuple[list[Any], dict[str, float]]:
         """On the engine thread. Changes and swaps run there too, so a batch reads one state."""
         answers = recommend(self.inventory.snapshot, requests)
-        if answers.rerun:
-            self.metrics.batches_rerun.inc()
+        self.metrics.record_work(answers)
         return answers.pages, answers.seconds
 
     async def in_thread(self, chore: Chore, function: Callable[..., Result], *arguments: Any) -> Result:

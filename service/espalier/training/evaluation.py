@@ -66,7 +66,7 @@ class Trial:
 def evaluate(ranker: Ranker, trial: Trial) -> dict[str, Any]:
     """The top level has the model's figures with seen items filtered, as they are in a default request."""
     depth = max(metrics.CUTOFFS)
-    baselines = _baselines(ranker.model, trial)
+    baselines = _baselines(ranker.index.model, trial)
     identity = sparse.eye_array(len(trial.eligible), dtype=np.float32, format="csr")
     repeating = Baseline(trial.events, [identity], by_popularity(trial.training, trial.eligible))
     tables = {}
@@ -124,8 +124,8 @@ def _baselines(model: Model, trial: Trial) -> dict[str, Baseline]:
 
 def _warnings(ranker: Ranker) -> list[str]:
     warnings = []
-    if not isinstance(ranker.model, BuiltinModel):
+    if not isinstance(ranker.index.model, BuiltinModel):
         warnings.append("this model keeps no record of its training events, so --unseen could not be checked")
-    if unplaced := int((~ranker.index.placement.placed).sum()):
+    if unplaced := len(ranker.index.unplaced):
         warnings.append(f"the model cannot place {unplaced:,} of the items, so it never ranks them")
     return warnings

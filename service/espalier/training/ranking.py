@@ -1,6 +1,5 @@
 """Rankings for held-out events, from the same engine that serves requests."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,9 +8,11 @@ import pyarrow as pa
 
 from espalier.arrays import Bools, Ints
 from espalier.catalog.table import ItemTable
-from espalier.engine.index import Index, build_index
+from espalier.engine.index import Index
+from espalier.engine.messages import RecommendRequest
 from espalier.engine.recommend import recommend
-from espalier.engine.requests import Request
+from espalier.engine.request import Request
+from espalier.engine.retriever import Runtime
 from espalier.engine.snapshot import Snapshot
 from espalier.models.base import Model
 from espalier.training.events import Events
@@ -27,7 +28,7 @@ class Rankings:
 
 @dataclass(frozen=True)
 class Ranker:
-    model: Model
+    catalog: ItemTable
     index: Index
     events: Events
     device: str
@@ -35,21 +36,16 @@ class Ranker:
     @classmethod
     def of(cls, model: Model, events: Events, eligible: Bools, device: str) -> Self:
         """Rank the `eligible` rows of the events' catalog, whether or not they are in stock today."""
-        listed = pa.table({"id": events.catalog["id"], "available": eligible})
-        return cls(
-            model,
-            build_index(model, ItemTable.from_arrow(listed), model.place(events.catalog)),
-            events,
-            device,
-        )
+        listed = ItemTable.from_arrow(pa.table({"id": events.catalog["id"], "available": eligible}))
+        return cls(listed, Index.build(model, listed, model.place(events.catalog)), events, device)
 
     def with_model(self, model: Model) -> Self:
         """For another model that places items as this one does."""
-        return replace(self, model=model)
+        return replace(self, index=replace(self.index, model=model))
 
     def rank(self, cases: Ints, k: int, *, filter_seen: bool, beam: int | None = None) -> Rankings:
         """The top `k` for the moment before each of the events at `cases`."""
-        snapshot = Snapshot(self.model, self.index, device=self.device)
+        snapshot = Snapshot(self.catalog, {"tested": self.index}, Runtime(self.device))
         ids = self.events.catalog["id"].to_numpy()
         row_of = {id: row for row, id in enumerate(ids)}
         rankings = Rankings(np.full((len(cases), k), -1), np.zeros(len(cases), bool))
@@ -67,6 +63,10 @@ class Ranker:
         self, ids: np.ndarray, history: Ints, k: int, filter_seen: bool, beam: int | None
     ) -> Request:
         """What lies far beyond the model's window only needs excluding, and each item of it only once."""
-        older, recent = history[: -2 * self.model.window], history[-2 * self.model.window :]
-        exclude: Sequence[str] = ids[np.unique(older)].tolist() if filter_seen and len(older) else ()
-        return Request(ids[recent].tolist(), k, exclude=exclude, exclude_history=filter_seen, beam=beam)
+        older, recent = np.split(history, [-2 * self.index.model.window])
+        exclude = ids[np.unique(older)].tolist() if filter_seen else []
+        return Request(
+            RecommendRequest(
+                ids[recent].tolist(), k=k, exclude=exclude, exclude_history=filter_seen, beam=beam
+            )
+        )

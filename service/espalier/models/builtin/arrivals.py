@@ -4,13 +4,13 @@ Each history item has a fixed allowance for new lookalikes, and what they leave 
 item has. So a new item never changes the score of a known one.
 """
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
-from espalier.arrays import Floats, Ints
+from espalier.arrays import Floats, Ints, frozen
 from espalier.errors import Damaged
 from espalier.models.base import Placement
 from espalier.models.builtin.content import LEAST_WEIGHT, MAX_TERMS, Content, Rows
@@ -21,7 +21,7 @@ _NEW_LOOKALIKES = 8  # New items that one history item points to.
 LIST_LENGTH = _NEW_LOOKALIKES + 1  # Those, and the free SID.
 _ALLOWANCE = 0.5  # Their likeness in all, where an identical item has 1.
 
-# What a new item's row of `Placement.vectors` holds, bit for bit: its nearest known items, and its terms.
+# What a row of `BuiltinPlacement.vectors` holds, bit for bit: a new item's nearest known items and its terms.
 _PROFILE = np.dtype(
     [
         ("neighbours", np.int32, LOOKALIKES),
@@ -31,6 +31,45 @@ _PROFILE = np.dtype(
     ]
 )
 PROFILE_WIDTH = _PROFILE.itemsize // 4
+
+
+@dataclass(frozen=True, eq=False)
+class BuiltinPlacement(Placement):
+    """Adds how each row is read in a history."""
+
+    inputs: Ints  # int32 [rows]: i >= 0 is the known item i, -1 is nothing, and i <= -2 is vectors[-2 - i].
+    vectors: Floats  # float32 [new items, PROFILE_WIDTH]
+
+    def take(self, rows: Ints) -> Self:
+        """The placement of `rows`, holding only the vectors that they use."""
+        inputs = self.inputs[rows]
+        new = inputs <= -2
+        vectors = self.vectors[-2 - inputs[new]]
+        inputs[new] = -2 - np.arange(len(vectors))
+        return replace(super().take(rows), inputs=inputs, vectors=vectors)
+
+    def extend(self, other: Self) -> Self:
+        shifted = np.where(other.inputs <= -2, other.inputs - len(self.vectors), other.inputs)
+        inputs, vectors = (
+            np.concatenate([self.inputs, shifted]),
+            np.concatenate([self.vectors, other.vectors]),
+        )
+        return replace(super().extend(other), inputs=inputs, vectors=vectors)
+
+    def check(self, known: int, vocabulary: int) -> None:
+        """A placement is stored apart from its model, and kernels follow its indexes unchecked."""
+        inputs = self.inputs
+        if len(inputs) != len(self.sids) or self.vectors.shape[1] != PROFILE_WIDTH:
+            raise Damaged("the index's placement was not made by this model")
+        profiles = np.ascontiguousarray(self.vectors).view(_PROFILE)[:, 0]
+        neighbours, terms, weights = profiles["neighbours"], profiles["terms"], profiles["weights"]
+        if not (
+            ((inputs >= -1 - len(profiles)) & (inputs < known)).all()
+            and ((neighbours >= 0) & (neighbours < known)).all()
+            and ((terms >= 0) & (terms < vocabulary)).all()
+            and ((weights == 0) | (weights >= LEAST_WEIGHT)).all()
+        ):
+            raise Damaged("the index's placement refers to an item or a term that the model lacks")
 
 
 class Links(NamedTuple):
@@ -66,8 +105,7 @@ def spare_sids(known: KnownItems, anchors: Ints, taken: Ints) -> Ints:
     return sids
 
 
-def link(placement: Placement, known: KnownItems, content: Content, network: Network) -> Links:
-    _check(placement, len(known.sids), len(content.vocabulary))
+def link(placement: BuiltinPlacement, known: KnownItems, content: Content, network: Network) -> Links:
     new = np.flatnonzero(placement.inputs <= -2)
     profiles = placement.vectors[-2 - placement.inputs[new]].view(_PROFILE)[:, 0]
     items = placement.inputs.astype(np.int32)
@@ -92,23 +130,7 @@ def link(placement: Placement, known: KnownItems, content: Content, network: Net
     list_of_source[listed] = 1 + np.arange(len(listed))
     list_of_row = list_of_source[items]
     list_of_row[new] = list_of_source[len(known.sids) :]
-    sids = np.ascontiguousarray(placement.sids, np.int32).view()
-    sids.flags.writeable = False  # As a memory-mapped placement is, so that kernels compile once.
-    return Links(items, sids, list_of_row, list_sids, list_likeness)
-
-
-def _check(placement: Placement, known: int, vocabulary: int) -> None:
-    """A placement is stored apart from its model, and kernels follow its indexes unchecked."""
-    if placement.inputs.max(initial=-1) >= known or placement.vectors.shape[1] != PROFILE_WIDTH:
-        raise Damaged("the index's placement was not made by this model")
-    profiles = np.ascontiguousarray(placement.vectors).view(_PROFILE)[:, 0]
-    neighbours, terms, weights = profiles["neighbours"], profiles["terms"], profiles["weights"]
-    if not (
-        ((neighbours >= 0) & (neighbours < known)).all()
-        and ((terms >= 0) & (terms < vocabulary)).all()
-        and ((weights == 0) | (weights >= LEAST_WEIGHT)).all()
-    ):
-        raise Damaged("a new item in the index refers to an item or a term that the model lacks")
+    return Links(items, frozen(placement.sids), list_of_row, list_sids, list_likeness)
 
 
 def _pairs(profiles: np.ndarray, content: Content, known: int) -> tuple[Ints, Ints, Floats]:

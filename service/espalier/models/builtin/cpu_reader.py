@@ -39,7 +39,8 @@ class ReaderWeights(NamedTuple):
     vectors: Floats
     sids: Ints
     lookalikes: Ints
-    likeness: Floats
+    similarity: Floats
+    sharpness: float
     first_codes: int
 
     @classmethod
@@ -67,7 +68,8 @@ class ReaderWeights(NamedTuple):
             known.vectors,
             known.sids,
             known.lookalikes,
-            network.likeness(torch.from_numpy(known.similarity)).numpy(),
+            known.similarity,
+            float(network.sharpness),
             network.shape.group_codes[0],
         )
 
@@ -106,7 +108,7 @@ def read(weights: ReaderWeights, links: Links, rows: Ints, lengths: Ints) -> Rea
             alike = _odds(projected[kept:], inputs[at], weights.pointer_by_age[1, last - at], 1)
             count = _point(reading, owner, count, links.sids, row, repeat)
             for k in range(weights.lookalikes.shape[1]):
-                mass = alike * weights.likeness[item, k]
+                mass = alike * _likeness(weights.similarity[item, k], weights.sharpness)
                 count = _point(reading, owner, count, weights.sids, weights.lookalikes[item, k], mass)
             list_sids = links.list_sids[new]
             for k in range(len(list_sids)):
@@ -171,6 +173,12 @@ def _odds(queries: Floats, item: Floats, by_age: float, kind: int) -> float:
     width = len(item)
     log_odds = dot(queries[kind * width : (kind + 1) * width], item) + queries[2 * width + kind] + by_age
     return math.exp(min(log_odds, np.float32(MAX_LOG_ODDS)))
+
+
+@inline
+def _likeness(similarity: float, sharpness: float) -> float:
+    """`Network.likeness`. A table of these would be a sixth of the model, and each process's own."""
+    return math.exp(np.float32(sharpness) * (similarity - np.float32(1))) if similarity else np.float32(0)  # type: ignore[return-value]
 
 
 @inline

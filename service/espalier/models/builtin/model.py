@@ -2,25 +2,25 @@
 
 import json
 import shutil
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
-from espalier.arrays import Ints
+from espalier.arrays import Ints, map_tensors, read_array
 from espalier.errors import Damaged
 from espalier.folders import new_folder, write_manifest
-from espalier.models.base import Model, Placement
-from espalier.models.builtin.arrivals import PROFILE_WIDTH, Links, link, profile, spare_sids
+from espalier.models.base import Context, Model, Placement
+from espalier.models.builtin.arrivals import PROFILE_WIDTH, BuiltinPlacement, Links, link, profile, spare_sids
 from espalier.models.builtin.content import Content, Rows, Source
 from espalier.models.builtin.cpu_decoder import CpuDecoder, CpuWeights
 from espalier.models.builtin.items import SPARE_SHARES, KnownItems
@@ -52,12 +52,14 @@ class BuiltinModel(Model):
         group_codes = network.shape.group_codes
         middle = known.sids[:, len(group_codes) : -1].max(0) + 1
         self.vocab_sizes = (*group_codes, *middle.tolist(), known.stride * (1 + len(SPARE_SHARES)))
-        self._links: dict[int, Links] = {}
+        self._links: WeakKeyDictionary[Placement, Links] = WeakKeyDictionary()
 
     def on(self, device: str, *, half: bool) -> Self:
         return type(self)(self.network, self.known, self.content, self.sid_map, self.record, device, half)
 
-    def place(self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None) -> Placement:
+    def place(
+        self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None
+    ) -> BuiltinPlacement:
         inputs = (
             pc.index_in(items["id"].cast(pa.large_string()), self.known.ids).fill_null(-1).to_numpy().copy()
         )
@@ -68,7 +70,7 @@ class BuiltinModel(Model):
             whole = new[((given[new] >= 0) & (given[new] < self.vocab_sizes)).all(1)]
             sids[whole] = given[whole]
         if not len(new) or not len(self.content.vocabulary):
-            return Placement(sids, inputs, np.zeros((0, PROFILE_WIDTH), np.float32))
+            return BuiltinPlacement(sids, inputs, np.zeros((0, PROFILE_WIDTH), np.float32))
 
         profiles, anchors, cosines = profile(self.content, self.content.vectors(items.take(new)))
         inputs[new[anchors >= 0]] = -2 - np.arange((anchors >= 0).sum())
@@ -76,28 +78,36 @@ class BuiltinModel(Model):
         waiting = waiting[sids[new[waiting], 0] < 0]
         occupied = sids if taken is None else np.vstack([sids, taken])
         sids[new[waiting]] = spare_sids(self.known, anchors[waiting], occupied)
-        return Placement(sids, inputs, profiles[anchors >= 0])
+        return BuiltinPlacement(sids, inputs, profiles[anchors >= 0])
 
-    def encode(self, placement: Placement, histories: Sequence[Ints], exact: Sequence[bool]) -> Decoder:
+    def read_placement(self, folder: Path) -> BuiltinPlacement:
+        placement = BuiltinPlacement(
+            super().read_placement(folder).sids,
+            read_array(folder / "placement.inputs.npy", 1, np.int32),
+            read_array(folder / "placement.vectors.npy", 2, np.float32),
+        )
+        placement.check(len(self.known.sids), len(self.content.vocabulary))
+        return placement
+
+    def encode(self, placement: Placement, contexts: Sequence[Context]) -> Decoder:
         if self.device != "cpu" or self.half:
-            return self.tensor_decoder(placement, histories)
-        return CpuDecoder(self._cpu_weights, self.links(placement), self._newest(histories))
+            return self.tensor_decoder(placement, contexts)
+        return CpuDecoder(self._cpu_weights, self.links(placement), self._newest(contexts))
 
-    def tensor_decoder(self, placement: Placement, histories: Sequence[Ints]) -> Decoder:
+    def tensor_decoder(self, placement: Placement, contexts: Sequence[Context]) -> Decoder:
         """As `encode`, in plain torch on any device."""
-        packed = pack_histories(self.links(placement), self._newest(histories), self.window)
+        packed = pack_histories(self.links(placement), self._newest(contexts), self.window)
         return DeferredDecoder(self._reader, packed, normalized=True)
 
     def links(self, placement: Placement) -> Links:
         """Made at a placement's first use, and kept for as long as it lives."""
-        links = self._links.get(id(placement))
-        if links is None:
-            links = self._links[id(placement)] = link(placement, self.known, self.content, self.network)
-            weakref.finalize(placement, self._links.pop, id(placement), None)
+        if (links := self._links.get(placement)) is None:
+            assert isinstance(placement, BuiltinPlacement)
+            links = self._links[placement] = link(placement, self.known, self.content, self.network)
         return links
 
-    def _newest(self, histories: Sequence[Ints]) -> list[Ints]:
-        return [rows[-self.window :] for rows in histories]
+    def _newest(self, contexts: Sequence[Context]) -> list[Ints]:
+        return [context.history[-self.window :] for context in contexts]
 
     @cached_property
     def _reader(self) -> Reader:
@@ -131,7 +141,7 @@ class BuiltinModel(Model):
 def load(path: Path, manifest: Mapping[str, Any], device: str, half: bool) -> BuiltinModel:
     try:
         weights, items, terms = (
-            load_file(path / f"{name}.safetensors") for name in ("network", "items", "content")
+            map_tensors(path / f"{name}.safetensors") for name in ("network", "items", "content")
         )
         network = Network(
             Shape(**manifest["shape"] | {"group_codes": tuple(manifest["shape"]["group_codes"])})

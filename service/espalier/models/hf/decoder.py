@@ -1,5 +1,6 @@
 """The search's view of a checkpoint: prefixes become nodes of a forest, and each node is computed once."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from espalier.arrays import Ints
 from espalier.models.heads.dense import Head, OutputLayer, Partition
-from espalier.models.heads.work import WORK
 from espalier.models.hf.attention import Packing, with_room
 from espalier.models.hf.layout import Layout
 from espalier.models.hf.networks import Batch, Step
@@ -27,6 +27,7 @@ class ForestDecoder(Decoder):
     ) -> None:
         """`levels` holds the output rows of each level's codes."""
         self._batch, self._layout, self._levels, self._head = batch, layout, levels, head
+        self.counts: Counter[str] = Counter()
         self._exact = np.array(exact, np.bool_)
         self._children: dict[tuple[int, int], int] = {}  # (parent, token) -> node
         self._owners = list(range(len(exact)))
@@ -97,9 +98,9 @@ class ForestDecoder(Decoder):
         partition = partition_of(self._states[at])
         self._log_z[at] = partition.low
         self._widths.update(zip(nodes, (partition.high - partition.low).nan_to_num(0).tolist(), strict=True))
-        WORK.states += len(nodes)
-        WORK.rows_opened += int(partition.opened.sum())
-        WORK.fallbacks += int(partition.fell_back.sum())
+        self.counts["head_states"] += len(nodes)
+        self.counts["head_rows_opened"] += int(partition.opened.sum())
+        self.counts["head_fallbacks"] += int(partition.fell_back.sum())
 
     @torch.inference_mode()
     def _run_network(self) -> None:

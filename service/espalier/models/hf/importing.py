@@ -11,7 +11,7 @@ from torch import Tensor
 
 from espalier.arrays import Floats, Ints
 from espalier.errors import InvalidInput
-from espalier.models.base import Placement
+from espalier.models.base import Context, Placement
 from espalier.models.heads.dense import Head
 from espalier.models.heads.fitting import fit_clusters, fit_int8
 from espalier.models.heads.trials import Trial, try_heads
@@ -149,7 +149,7 @@ def _compare(
     """The largest difference from `expected` [histories, items], and the largest declared tolerance."""
     if not np.isfinite(expected).all():
         raise InvalidInput("the checkpoint's own forward pass gives scores that are not finite")
-    decoder = model.encode(placement, histories, [False] * len(histories))
+    decoder = model.encode(placement, list(map(Context, histories)))
     device, sids = model.head.layer.weight.device, placement.sids[items]
     owners = torch.arange(len(histories), device=device).repeat_interleave(len(items))
     codes = torch.from_numpy(sids).to(device, torch.int64).repeat(len(histories), 1)
@@ -205,7 +205,7 @@ def sample_states(model: CheckpointModel, placement: Placement, count: int, seed
             reach, size=length + _ANSWERS_PER_HISTORY
         )
         history, answers = np.split(in_order[near % len(in_order)], [length])
-        decoder = model.encode(placement, [history], [False])
+        decoder = model.encode(placement, [Context(history)])
         found.append(decoder.states(np.zeros_like(answers), placement.sids[answers]))
     states = torch.cat(found)
     return states[generator.permutation(len(states))[:count].tolist()]

@@ -16,7 +16,7 @@ from pyarrow import feather
 
 from espalier.arrays import Ints
 from espalier.folders import new_folder, write_manifest
-from espalier.models.base import Model, Placement
+from espalier.models.base import Context, Model, Placement
 from espalier.models.folder import FORMAT, KIND
 from espalier.models.heads.cluster import ClusterHead
 from espalier.models.heads.dense import Head, OutputLayer
@@ -70,12 +70,12 @@ class CheckpointModel(Model):
         inputs = pc.index_in(items["id"], value_set=self.ids).fill_null(-1).to_numpy().astype(np.int32)
         sids, new = self.sids[inputs], inputs < 0
         sids[new] = -1 if given is None else self.layout.with_ending(given[new])
-        return Placement(sids, inputs, np.zeros((0, 0), np.float32))
+        return Placement(sids.astype(np.int32, copy=False))
 
-    def encode(self, placement: Placement, histories: Sequence[Ints], exact: Sequence[bool]) -> ForestDecoder:
+    def encode(self, placement: Placement, contexts: Sequence[Context]) -> ForestDecoder:
         with torch.inference_mode():
-            batch = self._read([self.layout.prompt(placement.sids[history]) for history in histories])
-        decoder = ForestDecoder(batch, self.layout, self._levels, self.head, exact)
+            batch = self._read([self.layout.prompt(placement.sids[one.history]) for one in contexts])
+        decoder = ForestDecoder(batch, self.layout, self._levels, self.head, [one.exact for one in contexts])
         decoder.proof_width, decoder.exact_width = self._budgets
         return decoder
 

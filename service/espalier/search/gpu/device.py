@@ -3,6 +3,7 @@
 import gc
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -13,9 +14,6 @@ import torch
 from torch import Tensor
 
 Work: TypeAlias = Callable[[], Tensor]
-
-TURN = threading.RLock()
-"""Held by the engine for a batch, and by any other thread for a capture or a replay."""
 
 _STREAMS = 32  # Of one priority. torch hands them out in turn.
 
@@ -33,10 +31,13 @@ class Device:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        # Held by the engine for a batch, and by any other thread for a capture or a replay.
+        self.turn = threading.RLock()
+        self.counts: Counter[str] = Counter()  # Its work, by metric. The totals rise across swaps too.
 
     def current(self) -> AbstractContextManager[object]:
         """Within this, kernels are launched on this device."""
-        return TURN  # The interpreter keeps its state in globals.
+        return self.turn  # The interpreter keeps its state in globals.
 
     def background(self) -> AbstractContextManager[object]:
         """Within this, work does not hold up the engine's. It is all done on leaving."""
@@ -56,22 +57,20 @@ class Device:
         return Recorder()
 
 
-_RECORDERS: WeakValueDictionary[int, Recorder] = WeakValueDictionary()  # By stream.
-
-
 class CudaRecorder(Recorder):
     """A graph holds the address of its capture stream's cuBLAS workspace. Other work on that stream would
     race with replays, and the death of any graph captured there frees the workspace. So a recorder has
     a stream to itself, and its graphs die together.
     """
 
-    def __init__(self, name: str) -> None:
-        streams = (torch.cuda.Stream(name, priority=-1) for _ in range(_STREAMS))
-        with TURN:
-            stream = next((one for one in streams if one.cuda_stream not in _RECORDERS), None)
+    def __init__(self, device: "CudaDevice") -> None:
+        self._turn = device.turn
+        streams = (torch.cuda.Stream(device.name, priority=-1) for _ in range(_STREAMS))
+        with self._turn:
+            stream = next((one for one in streams if one.cuda_stream not in device.recorders), None)
             if stream is None:
-                raise RuntimeError(f"{name} already has graphs of {_STREAMS} models")
-            _RECORDERS[stream.cuda_stream] = self
+                raise RuntimeError(f"{device.name} already has graphs of {_STREAMS} models")
+            device.recorders[stream.cuda_stream] = self
         self._stream, self._pool = stream, torch.cuda.graph_pool_handle()
 
     def capture(self, work: Work) -> Work:
@@ -79,7 +78,7 @@ class CudaRecorder(Recorder):
         graph = torch.cuda.CUDAGraph()
         # Another thread may still load a model or free a tensor, which the default mode would not survive.
         capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
-        with TURN, _no_collection(), capturing:
+        with self._turn, _no_collection(), capturing:
             result = work()
 
         def replay() -> Tensor:
@@ -92,6 +91,7 @@ class CudaRecorder(Recorder):
 class CudaDevice(Device):
     def __init__(self, name: str) -> None:
         super().__init__(name)
+        self.recorders: WeakValueDictionary[int, Recorder] = WeakValueDictionary()  # By stream.
         self._background = torch.cuda.Stream(name)
 
     def current(self) -> AbstractContextManager[object]:
@@ -115,16 +115,19 @@ class CudaDevice(Device):
 
     def free_bytes(self, wanted: int) -> int:
         if torch.cuda.mem_get_info(self.name)[0] < wanted:
-            with TURN:  # It waits for the whole device, which would spoil a capture.
+            with self.turn:  # It waits for the whole device, which would spoil a capture.
                 torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.name)[0]
 
     def recorder(self) -> Recorder:
-        return CudaRecorder(self.name)
+        return CudaRecorder(self)
 
 
 @cache
 def device_named(name: str) -> Device:
+    """The one object for that device, and so its one `turn`, by whichever of its names."""
+    if name == "cuda":
+        return device_named(f"cuda:{torch.cuda.current_device()}")
     return CudaDevice(name) if torch.device(name).type == "cuda" else Device(name)
 
 

@@ -13,7 +13,7 @@ from espalier.arrays import Ints
 from espalier.index.trie import Trie
 from espalier.search.beam import decode
 from espalier.search.gpu.deferred import DeferredDecoder, Reader
-from espalier.search.gpu.device import TURN, Device, Work
+from espalier.search.gpu.device import Device, Work
 from espalier.search.gpu.staging import Staging, inputs_at
 from espalier.search.gpu.step import FusedBeams
 
@@ -49,6 +49,7 @@ class GraphRunner:
         self._staging = Staging(
             device, inputs_at(len(trie.levels), most) + most * self._length + _SPARE_WORDS
         )
+        self._turn = device.turn
         self._recorder = device.recorder()
         self._graphs: dict[Bucket, Work] = {}
 
@@ -70,7 +71,7 @@ class GraphRunner:
         return sum(map(len, pieces)) <= len(self._staging.words)
 
     def run(self, bucket: Bucket, pieces: Sequence[Ints]) -> Tensor:
-        with TURN:  # A version that is being checked shares these graphs with the one that serves.
+        with self._turn:  # A version that is being checked shares these graphs with the one that serves.
             return self._staging.exchange(pieces, self._graphs[bucket])
 
 

@@ -1,5 +1,6 @@
 """The kernel that serves on GPUs. It stages a pass, and replays a graph or launches the steps itself."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -12,7 +13,6 @@ from espalier.arrays import Ints
 from espalier.index.bitmap import Bitmap
 from espalier.search.beam import Found, Kernel, Pass, decode
 from espalier.search.decoder import Decoder
-from espalier.search.gpu.counts import Counts
 from espalier.search.gpu.deferred import DeferredDecoder
 from espalier.search.gpu.device import Device
 from espalier.search.gpu.graphs import BUCKETS, Bucket, GraphRunner, most_queries
@@ -24,7 +24,7 @@ from espalier.search.tensor import TensorKernel
 
 class FusedKernel(Kernel):
     def __init__(
-        self, plain: TensorKernel, device: Device, graphs: GraphRunner | None, counts: Counts
+        self, plain: TensorKernel, device: Device, graphs: GraphRunner | None, counts: Counter[str]
     ) -> None:
         """Reads the copy of the trie that `plain` has made on the device."""
         super().__init__(plain.trie)
@@ -67,10 +67,10 @@ class FusedKernel(Kernel):
         if graphs and isinstance(decoder, DeferredDecoder) and (bucket := graphs.bucket_for(decoder, need)):
             inputs = decoder.inputs[np.resize(constraints.owners[group], bucket.queries)]
             if graphs.fits(pieces := [self._levels, *pack(inputs)]):
-                self._counts.graph_replays += 1
+                self._counts["graph_replays"] += 1
                 return bucket, graphs.run(bucket, pieces)
 
-        self._counts.graph_misses += 1
+        self._counts["graph_misses"] += 1
         pieces = [self._levels, *pack(np.empty((len(group), 0), np.int64))]
         return need, self._staging.exchange(pieces, partial(self._search, decoder, need))
 

@@ -1,6 +1,7 @@
 """Bringing a version onto a device while another serves: room, upload, graphs, and the check."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -10,7 +11,6 @@ from espalier.index.trie import Trie
 from espalier.search.beam import Kernel
 from espalier.search.decoder import Decoder
 from espalier.search.gpu.check import check_model, check_step
-from espalier.search.gpu.counts import COUNTS, Counts
 from espalier.search.gpu.deferred import DeferredDecoder
 from espalier.search.gpu.device import Device, device_named
 from espalier.search.tensor import TensorKernel
@@ -46,15 +46,15 @@ def _checked(plain: TensorKernel, device: Device, decoder: Decoder, eager: bool)
         from espalier.search.gpu.graphs import runner_for
         from espalier.search.gpu.kernel import FusedKernel
 
-        check_step(FusedKernel(plain, device, None, Counts()), plain, decoder.normalized)
+        check_step(FusedKernel(plain, device, None, Counter()), plain, decoder.normalized)
         graphs = None
         if isinstance(decoder, DeferredDecoder) and not eager:
             graphs = runner_for(plain.trie, decoder, device)
-            check_model(FusedKernel(plain, device, graphs, Counts()), plain, decoder)
-        return FusedKernel(plain, device, graphs, COUNTS)
+            check_model(FusedKernel(plain, device, graphs, Counter()), plain, decoder)
+        return FusedKernel(plain, device, graphs, device.counts)
     except torch.OutOfMemoryError:
         raise
     except Exception:
-        COUNTS.failed_checks += 1
+        device.counts["failed_kernel_checks"] += 1
         logger.exception("the fused GPU kernel failed its check, so the torch kernel serves this version")
         return plain

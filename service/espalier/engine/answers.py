@@ -1,45 +1,8 @@
-"""What the engine takes and gives. Limits are checked and filters are parsed before a request gets here."""
+"""What the engine gives, in the form in which callers get it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-
-from espalier.catalog.filters.tree import Filter
-
-
-@dataclass(frozen=True, slots=True)
-class Boost:
-    filter: Filter
-    factor: float
-
-
-@dataclass(frozen=True, slots=True)
-class Slot:
-    filter: Filter
-    positions: Sequence[int]  # From 1.
-
-
-@dataclass(frozen=True, slots=True)
-class Cap:
-    attribute: str
-    max: int
-
-
-@dataclass(slots=True)
-class Request:
-    history: Sequence[str] = ()  # Oldest first.
-    k: int = 10
-    filter: Filter | None = None
-    scope: Filter | None = None  # A key's filter: an item outside it looks like an unknown ID.
-    candidates: Sequence[str] | None = None
-    exclude: Sequence[str] = ()
-    exclude_history: bool = True
-    beam: int | None = None
-    exact: bool = False
-    fields: Sequence[str] = ()
-    boosts: Sequence[Boost] = ()
-    slots: Sequence[Slot] = ()
-    caps: Sequence[Cap] = ()
 
 
 @dataclass(slots=True)
@@ -82,4 +45,5 @@ class Answers:
 
     pages: list[Page | Exception]
     seconds: dict[str, float] = field(default_factory=dict)  # By stage: filter, model, search.
+    counts: Mapping[str, int] = field(default_factory=dict)  # Of the models' work, by metric.
     rerun: bool = False  # The batch failed as a whole, so each request was run alone.

@@ -1,0 +1,31 @@
+"""Requests and snapshots for tests that call the engine itself."""
+
+from espalier.engine.index import Index
+from espalier.engine.messages import Boost, Cap, RecommendRequest, Slot
+from espalier.engine.request import Request
+from espalier.engine.retriever import Runtime
+from espalier.engine.snapshot import Snapshot
+
+
+def ask(
+    history=(), k=10, filter=None, *, key_filter=None, retriever=None, slots=(), boosts=(), caps=(), **fields
+):
+    """Filters are parsed already, and rules are pairs."""
+    asked = RecommendRequest(
+        list(history),
+        k=k,
+        slots=[Slot(rule.key, positions) for rule, positions in slots],
+        boosts=[Boost(rule.key, factor) for rule, factor in boosts],
+        caps=[Cap(*cap) for cap in caps],
+        **fields,
+    )
+    return Request(
+        asked, filter, [rule for rule, _ in slots], [rule for rule, _ in boosts], key_filter, (), retriever
+    )
+
+
+def unsorted(model, catalog, placement=None, **runtime):
+    """A snapshot over the catalog as it is, so that its rows are not the trie's positions."""
+    snapshot = Snapshot(catalog, {"model": Index.build(model, catalog, placement)}, Runtime(**runtime))
+    snapshot.default.kernel  # noqa: B018 (On a GPU, this loads and checks it.)
+    return snapshot
