@@ -11,14 +11,14 @@ import torch
 import transformers
 
 from benchmarks import bare, harness
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.answers import Page
 from espalier.engine.recommend import recommend
 from espalier.engine.retriever import Runtime
 from espalier.engine.snapshot import Snapshot
 from espalier.models.heads.dense import Head
 from espalier.models.heads.trials import TOP
-from espalier.models.hf.library import Network
+from espalier.models.hf.library import Transformer
 from espalier.models.hf.model import CheckpointModel
 
 ROUNDING = 2e-3
@@ -31,7 +31,7 @@ class Generate:
     """The usual way: the library's beam search, told by a dictionary which tokens may come next."""
 
     def __init__(
-        self, network: Network, answers: dict[str, Tokens], prompts: dict[History, list[int]]
+        self, network: Transformer, answers: dict[str, Tokens], prompts: dict[History, list[int]]
     ) -> None:
         """Each item's answer ends in EOS. Prompts come tokenized, so that is left out of its time."""
         self.network, self.answers, self.prompts = network, answers, prompts
@@ -73,7 +73,7 @@ class Generate:
 def snapshot_with(model: CheckpointModel, head: Head, ids: Iterable[str], device: str = "cpu") -> Snapshot:
     model = copy.copy(model)
     model.head = head
-    items = ItemTable.from_arrow(pa.table({"id": list(ids)}))
+    items = Catalog.from_arrow(pa.table({"id": list(ids)}))
     return Snapshot.of(model, items, Runtime(device))
 
 

@@ -24,10 +24,10 @@ from benchmarks.checkpoint_baseline import (
     warm_up,
 )
 from benchmarks.checkpoint_recipes import Recipe, causal_recipe, checkpoint_for, t5_recipe
-from espalier.catalog.files import read_sids
 from espalier.engine.snapshot import Snapshot
+from espalier.files import read_sids
 from espalier.models.heads.dense import Head
-from espalier.models.heads.trials import TOP, Trial, try_heads
+from espalier.models.heads.trials import TOP, HeadTiming, try_heads
 from espalier.models.hf import library
 from espalier.models.hf.importing import HeadOptions, import_checkpoint
 from espalier.models.hf.model import Scoring
@@ -91,7 +91,7 @@ def time_head(head: Head, states: Tensor, rows: int) -> Figures:
     return {f"rows{rows}_{name}_ms": taken for name, taken in times.items()}
 
 
-def describe(trial: Trial) -> Figures:
+def describe(trial: HeadTiming) -> Figures:
     figures = {
         "ms_for_32_states": trial.milliseconds,
         "rows_opened": trial.opened,

@@ -25,17 +25,17 @@ import uvloop
 
 from benchmarks import harness, workloads
 from benchmarks.stock_traffic import Traffic, Window, after
-from espalier.catalog.table import ItemTable
-from espalier.inventory.background import release_freed
-from espalier.inventory.build import Plan, build, building
-from espalier.inventory.builder import Builder
-from espalier.inventory.redis_client import RedisClient
-from espalier.inventory.redis_log import RedisLog
-from espalier.inventory.seed import seed, unindexed
-from espalier.inventory.settings import BuildPolicy, Settings
-from espalier.inventory.store import Store
-from espalier.inventory.versions import MODEL_NAME_LENGTH, number_of
+from espalier.catalog.table import Catalog
+from espalier.feed.redis_client import RedisClient
+from espalier.feed.redis_feed import RedisFeed
 from espalier.models.base import Model
+from espalier.versions.background import release_freed
+from espalier.versions.build import Plan, build, building
+from espalier.versions.builder import Builder
+from espalier.versions.folder import MODEL_NAME_LENGTH, number_of
+from espalier.versions.seed import seed, unindexed
+from espalier.versions.settings import BuildPolicy, StoreSettings
+from espalier.versions.store import Store
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 
@@ -70,7 +70,7 @@ def new_item(model: Model, number: int) -> dict[str, str]:
     return {"id": f"new-{number}", "available": "true", "_sid": str([0] * len(model.vocab_sizes))}
 
 
-class WatchedLog(RedisLog):
+class WatchedFeed(RedisFeed):
     """Hands over just before each finished version goes live, so that no build runs under the load."""
 
     around_publish: Callable[[int, Callable[[], bool]], None]
@@ -100,7 +100,7 @@ def throughput(traffic: Traffic, run: Callable, rounds: int, seconds: float) -> 
 def swaps(
     traffic: Traffic,
     run: Callable,
-    settings: Settings,
+    settings: StoreSettings,
     worker: psutil.Process,
     rate: float,
     count: int,
@@ -121,9 +121,9 @@ def swaps(
         memory.append(worker.memory_info().rss / 2**20)
 
     store = Store(replace(settings, build=ON_DEMAND))
-    store.log.close()
+    store.feed.close()
     client = RedisClient(settings.redis, "--redis", False, settings.namespace)
-    store.log = log = WatchedLog(client, settings.namespace)
+    store.feed = log = WatchedFeed(client, settings.namespace)
     log.around_publish = around_publish
     builder = Builder(store, unobserved)
     for _ in range(count):
@@ -147,7 +147,9 @@ def swaps(
     }
 
 
-def time_to_new_item(traffic: Traffic, run: Callable, settings: Settings, model: Model, rounds: int) -> float:
+def time_to_new_item(
+    traffic: Traffic, run: Callable, settings: StoreSettings, model: Model, rounds: int
+) -> float:
     """With a builder that runs freely, and its default debounce."""
     harness.progress("new items")
     builder, stop = Builder(Store(settings), unobserved), threading.Event()
@@ -177,7 +179,7 @@ def live(size: int, count: int, quick: bool) -> Figures:
     ):
         shop.model.save(model := Path(folder, "model"))
         pq.write_table(shop.items, items := Path(folder, "items.parquet"))
-        settings = Settings(f"{folder}/data", redis.url, model=model, items=items)
+        settings = StoreSettings(f"{folder}/data", redis.url, model=model, items=items)
         server = Server(folder, "--redis", redis.url, preexec_fn=lambda: os.sched_setaffinity(0, CORES[-1:]))
         seed(Store(settings), unobserved)
         with server:
@@ -209,10 +211,10 @@ def build_cost(size: int, rounds: int) -> Figures:
     keys = np.random.default_rng(0).integers(0, 2**63, size)
     times, sorts, peaks = [], [], []
     with tempfile.TemporaryDirectory() as folder:
-        store = Store(Settings(folder, build=ON_DEMAND))
+        store = Store(StoreSettings(folder, build=ON_DEMAND))
         store.model = lambda _: shop.model
         name = "0" * MODEL_NAME_LENGTH
-        plan = Plan(unindexed(store, name, ItemTable.from_arrow(shop.items)), "", (name,), "seed")
+        plan = Plan(unindexed(store, name, Catalog.from_arrow(shop.items)), "", (name,), "seed")
         for number in range(1 + rounds):
             release_freed()
             Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
@@ -222,7 +224,7 @@ def build_cost(size: int, rounds: int) -> Figures:
             times.append(perf_counter() - start)
             peaks.append(resident_mib("VmHWM") - before)
             sorts.append(harness.median_ms({"sort": keys.argsort}, 1)["sort"] / 1e3)
-            store.log.append(new_item(shop.model, number))
+            store.feed.append(new_item(shop.model, number))
             replica.catch_up()
             plan = Plan(replica, replica.version.name, replica.version.models, "new items")
     if replica.version.indexed != size + rounds:

@@ -15,7 +15,7 @@ import redis.asyncio
 
 from benchmarks.harness import progress
 from benchmarks.load import http_request
-from espalier.inventory.log import START, Position
+from espalier.feed.base import START, Position
 
 CHANGES_PER_SECOND = 1000
 PROBES_PER_SECOND = 10  # Of each of the two kinds of read-your-writes.

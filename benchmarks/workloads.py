@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks import harness
-from espalier.catalog.files import read_events
 from espalier.catalog.filters.parser import parse
 from espalier.catalog.filters.tree import Filter
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.messages import RecommendRequest
 from espalier.engine.request import Request
 from espalier.engine.snapshot import Snapshot
+from espalier.files import read_events
 from espalier.models.base import Model
 from espalier.models.folder import load_model
 from espalier.training.synthetic import make_shop, random_model
@@ -31,7 +31,7 @@ class Workload:
     histories: list[list[str]]
 
     def snapshot(self) -> Snapshot:
-        snapshot = Snapshot.of(self.model, ItemTable.from_arrow(self.items))
+        snapshot = Snapshot.of(self.model, Catalog.from_arrow(self.items))
         snapshot.warm_up()
         return snapshot
 

@@ -13,7 +13,7 @@ from benchmarks.gpu.plan import Plan
 from espalier.catalog.apply import apply_changes
 from espalier.catalog.changes import Change
 from espalier.catalog.filters.tree import Compare, Filter, all_of, equals
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.answers import Page
 from espalier.engine.recommend import recommend
 from espalier.engine.request import Request
@@ -73,7 +73,7 @@ def measure(plan: Plan) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
     harness.progress(f"engine: {plan.shop:,} items")
     items = make_shop(plan.shop, users=1).items.select(["id", "available", "price", "on_sale", "category"])
     model = random_model(items["id"], device=plan.device)
-    requests, built = make_requests(items, plan.batch), Snapshot.of(model, ItemTable.from_arrow(items))
+    requests, built = make_requests(items, plan.batch), Snapshot.of(model, Catalog.from_arrow(items))
     started = time.perf_counter()
     served = loaded(built, model, Runtime(plan.device))
     figures = {"load_check_and_capture_s": time.perf_counter() - started}

@@ -18,7 +18,7 @@ from benchmarks.shapes import BATCH
 from espalier.index.build import build_trie
 from espalier.search.beam import Pass, decode
 from espalier.search.gpu.check import check_step
-from espalier.search.gpu.device import Work, device_named
+from espalier.search.gpu.device import Launch, device_named
 from espalier.search.gpu.kernel import FusedKernel
 from espalier.search.gpu.staging import pack_levels, pack_queries
 from espalier.search.gpu.step import FusedBeams, split_answer
@@ -118,7 +118,7 @@ def time_search(catalog: Catalog) -> Figures:
         return beams.scores
 
     recorder = catalog.device.recorder()
-    graphs: dict[str, Work] = {"fused_ms": recorder.capture(fused), "torch_ms": recorder.capture(plain)}
+    graphs: dict[str, Launch] = {"fused_ms": recorder.capture(fused), "torch_ms": recorder.capture(plain)}
     ours = _scores_in(graphs["fused_ms"](), plan.beam)
     _agree("the torch kernel", ours, graphs["torch_ms"]())
     return catalog.median_ms(graphs)

@@ -27,14 +27,14 @@ class Arguments(msgspec.Struct, forbid_unknown_fields=True):
     metrics_port: Annotated[int, msgspec.Meta(ge=0, le=65_535 - METRICS_PORTS)] = 9180
 
 
-class Replica:
+class RayWorker:
     """Ray sends no request until the constructor returns, which is when the worker is ready."""
 
     async def __init__(self, variables: Mapping[str, str], metrics_port: int) -> None:  # type: ignore[misc]
         os.environ.update(variables)
         flags = typer.Typer(add_completion=False)
         flags.command()(assemble)
-        self._service, self._keys, self._network = flags([], standalone_mode=False)
+        self._service, self._keys, self._ports = flags([], standalone_mode=False)
         self._running = AsyncExitStack()
         self._running.push_async_callback(self._service.close)
         await self._service.start()
@@ -47,7 +47,7 @@ class Replica:
         from espalier.api.http import create_app
 
         # Ray's proxy knows nothing of /readyz, so a replica that is past --max-staleness must refuse.
-        return create_app(self._service, self._keys, self._network.cors_origins, only_if_ready=True)
+        return create_app(self._service, self._keys, self._ports.cors_origins, only_if_ready=True)
 
     async def __del__(self) -> None:
         if hasattr(self, "_running"):
@@ -59,7 +59,7 @@ class Replica:
 
         for port in range(first, first + METRICS_PORTS):
             with suppress(InvalidInput):
-                metrics = serving_metrics(self._service, self._network, port)
+                metrics = serving_metrics(self._service, self._ports, port)
                 return await self._running.enter_async_context(metrics)
         raise InvalidInput(f"no port from {first} to {port} is free for metrics")
 
@@ -80,7 +80,7 @@ def build(given: Mapping[str, Any]) -> Any:
     if variables.get("ESPALIER_TLS_CERT"):
         raise InvalidInput("unset ESPALIER_TLS_CERT: it cannot encrypt Ray's proxy, so set up TLS there")
     deployment = serve.deployment(
-        serve.ingress()(Replica),
+        serve.ingress()(RayWorker),
         name="worker",
         num_replicas=arguments.gpus or arguments.replicas,
         ray_actor_options={"num_cpus": 1, "num_gpus": min(1, arguments.gpus)},

@@ -9,7 +9,7 @@ import pytest
 
 from espalier.api.keys import Keys
 from espalier.api.routes import ROUTES
-from espalier.api.server import Network
+from espalier.api.server import Ports
 from espalier.errors import InvalidInput, Unauthenticated
 from espalier.v1 import espalier_pb2
 from tests.support.transports import Grpc, ids, refusal
@@ -222,7 +222,7 @@ def test_with_no_keys_a_page_can_only_query_over_grpc_too(open_server):
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "localhost.example"])
 def test_an_address_beyond_loopback_needs_keys(host):
     with pytest.raises(InvalidInput, match="needs --keys"):
-        Network(host).check(Keys())
+        Ports(host).check(Keys())
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ import pytest
 
 from espalier.api import rpc
 from espalier.api.keys import Keys
-from espalier.inventory.settings import Settings
-from espalier.serving.histories import open_histories
+from espalier.events.stores import open_histories
 from espalier.serving.limits import Limits
 from espalier.serving.service import Service
 from espalier.v1.espalier_pb2 import EraseUserRequest, RecommendRequest
 from espalier.v1.espalier_pb2_grpc import EspalierServiceStub
+from espalier.versions.settings import StoreSettings
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 
@@ -73,7 +73,7 @@ def with_channel(tmp_path):
 
     async def run(use, options):
         histories = open_histories(str(tmp_path), None, "espalier", 200, 60)
-        service = Service(Settings(str(tmp_path)), histories, Limits())
+        service = Service(StoreSettings(str(tmp_path)), histories, Limits())
         server = rpc.Server(service, Keys())
         port = server.grpc.add_insecure_port("127.0.0.1:0")
         await server.grpc.start()

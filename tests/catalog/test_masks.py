@@ -14,7 +14,7 @@ from espalier.catalog.filters.evaluate import evaluate
 from espalier.catalog.filters.parser import parse
 from espalier.catalog.masks import HORIZON, QUICK_PATCH_ROWS
 from espalier.catalog.schema import Schema
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.catalog.values import SECOND
 from espalier.errors import InvalidFilter
 from tests.support.catalog import (
@@ -160,7 +160,7 @@ def test_a_filter_that_no_longer_fits_the_schema_is_refused():
 def test_masks_prepared_while_the_table_changes_miss_nothing():
     size, random = 50_000, np.random.default_rng(0)
     columns = {"id": np.arange(size).astype(str), "price": random.random(size), "brand": ["b0"] * size}
-    items = ItemTable.from_arrow(pa.table(columns | {"tags": [["t"]] * size}))
+    items = Catalog.from_arrow(pa.table(columns | {"tags": [["t"]] * size}))
     masks = Masks(items, size, 1 << 30)
     text = "price < :p AND (brand IN ('b0', :b) OR 'u' IN tags)"
     wanted = [parse(text, {"p": n / 60, "b": f"b{n}"}, SCHEMA) for n in range(60)]

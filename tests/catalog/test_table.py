@@ -15,7 +15,7 @@ from espalier.catalog.filters.parser import parse
 from espalier.catalog.given_sids import given_sids
 from espalier.catalog.schema import Schema
 from espalier.catalog.stored import FILE, load_catalog, save_catalog
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.errors import Damaged, InvalidInput
 from tests.support.catalog import SCHEMA, START, Masks, catalogs, table_of
 
@@ -26,8 +26,8 @@ FULL = {"id": "A", "price": 9.5, "brand": "é", "sale": False, "added": START, "
 @given(catalogs())
 def test_items_survive_arrow_take_and_a_file(tmp_path_factory, records):
     folder, source = tmp_path_factory.getbasetemp(), pa.Table.from_pylist(records, SCHEMA.arrow)
-    assert ItemTable.from_arrow(source.slice(1)).to_arrow() == source.slice(1)
-    items = ItemTable.from_arrow(pa.concat_tables([source.slice(0, 2), source.slice(2)]))
+    assert Catalog.from_arrow(source.slice(1)).to_arrow() == source.slice(1)
+    items = Catalog.from_arrow(pa.concat_tables([source.slice(0, 2), source.slice(2)]))
     save_catalog(items.take(np.arange(len(records))[::-2]), folder)
     assert load_catalog(folder).to_arrow().to_pylist() == records[::-2]
 
@@ -86,7 +86,7 @@ def test_narrower_arrow_types_are_read():
         "brand": pa.array([None, "x"]).dictionary_encode(null_encoding="encode"),
         "added": pa.array([datetime(2025, 3, 1), None], pa.timestamp("ns")),
     }
-    assert ItemTable.from_arrow(pa.table(columns)).to_arrow().to_pylist() == [
+    assert Catalog.from_arrow(pa.table(columns)).to_arrow().to_pylist() == [
         {"id": "A", "available": True, "stock": 3.0, "brand": None, "added": START},
         {"id": "B", "available": True, "stock": None, "brand": "x", "added": None},
     ]
@@ -108,7 +108,7 @@ def test_narrower_arrow_types_are_read():
 )
 def test_unusable_tables_are_refused(columns, message):
     with pytest.raises(InvalidInput, match=message):
-        ItemTable.from_arrow(pa.table(columns))
+        Catalog.from_arrow(pa.table(columns))
 
 
 def test_declare_adds_and_retypes_but_never_removes():

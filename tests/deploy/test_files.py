@@ -14,7 +14,7 @@ from typer.main import get_command
 from espalier.api.problems import TABLE
 from espalier.cli.main import build_app
 from espalier.errors import StoreUnavailable
-from espalier.inventory.redis_client import RedisClient
+from espalier.feed.redis_client import RedisClient
 from loadtest.stack import ROOT, compose_services, free_ports, image, program, wait_until
 
 PROMETHEUS = ROOT / "deploy/monitoring/prometheus"

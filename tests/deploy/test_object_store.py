@@ -12,8 +12,8 @@ import s3fs
 
 from espalier import RecommendRequest
 from espalier.errors import Damaged, StoreUnavailable
-from espalier.inventory.settings import BuildPolicy
-from espalier.inventory.versions import VersionFolder
+from espalier.versions.folder import VersionFolder
+from espalier.versions.settings import BuildPolicy
 from loadtest.stack import free_ports, program, wait_until
 from tests.inventory.workers import Site
 from tests.support.redis import RedisServer

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.models.base import Model, Placement
 from tests.support.engine import unsorted
 from tests.support.tables import TableDecoder
@@ -35,6 +35,6 @@ class TableModel(Model):
 
 def snapshot_of(model, **columns):
     table = pa.table({"id": columns["id"], "available": [True] * len(columns["id"])} | columns)
-    snapshot = unsorted(model, ItemTable.from_arrow(table))
+    snapshot = unsorted(model, Catalog.from_arrow(table))
     snapshot.version, snapshot.feed_position = 7, "p"
     return snapshot

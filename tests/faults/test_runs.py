@@ -9,7 +9,7 @@ from loadtest.stack import ROOT
 
 # Python runs this at the start of every process. A write is then acknowledged before any replica has it.
 UNCONFIRMED_WRITES = """
-from espalier.inventory.redis_client import RedisClient
+from espalier.feed.redis_client import RedisClient
 RedisClient.write = RedisClient.call
 """
 

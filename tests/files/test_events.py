@@ -4,8 +4,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from espalier.catalog.files import FileOptions, read_events
 from espalier.errors import InvalidInput
+from espalier.files import FileOptions, read_events
 
 ORDERS = """Invoice;CustomerID;StockCode;Quantity;UnitPrice;InvoiceDate;ID
 1;007;A;2;1,50;25.03.2024 14:30;1

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from espalier.catalog.files import read_items, write_items
 from espalier.catalog.schema import Schema
 from espalier.errors import InvalidInput
+from espalier.files import read_items, write_items
 
 SCHEMA = Schema({"title": "text", "price": "number", "new": "boolean", "added": "time", "tags": "list"})
 AWKWARD = [*"|,;\t\r\n\"'\\=-[]# \x00\x1c\x85\xa0\ufeff", "e\u0301", "null", "n/a", "007", "1,5", "id", "yes"]

@@ -3,9 +3,9 @@ from dataclasses import fields
 import typer
 from typer.testing import CliRunner
 
-from espalier.catalog.files import FileOptions
 from espalier.cli.file_options import EVENT_FLAGS, ITEM_FLAGS, file_flags
 from espalier.errors import InvalidInput
+from espalier.files import FileOptions
 
 
 def run(arguments, variables=None, environment=False):

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from espalier.catalog.files import FileOptions, read_items
 from espalier.errors import InvalidInput
+from espalier.files import FileOptions, read_items
 
 HEADER = "sku,title,price,added,in_stock,tags\n"
 BODY = '007,"Café mug, large",12.50,2024-03-25,yes,a|b\n7,Teapot,1299,2024-01-02,no,\n'

@@ -6,9 +6,9 @@ from datetime import datetime
 
 import pytest
 
-from espalier.catalog.files import FileOptions, read_changes, read_items
 from espalier.catalog.schema import Schema
 from espalier.errors import InvalidInput
+from espalier.files import FileOptions, read_changes, read_items
 
 
 @pytest.fixture

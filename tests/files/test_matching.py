@@ -1,8 +1,8 @@
 import pyarrow as pa
 import pytest
 
-from espalier.catalog.files import FileOptions
-from espalier.catalog.files.matching import matching_id_column
+from espalier.files import FileOptions
+from espalier.files.matching import matching_id_column
 
 ITEMS = "ID,Item Code,size\n1,4,9\n2,5,9\n3,6,9\n4,7,9\n"
 

@@ -1,7 +1,7 @@
 import pytest
 
-from espalier.catalog.files import read_sids
 from espalier.errors import InvalidInput
+from espalier.files import read_sids
 
 TOKENS = [{0: "<a_0>", 12: "<a_12>"}, {7: "<b_7>"}, {3: "<c_3>"}]
 WRAPPED = "<|sid_begin|>{}<|sid_end|>"

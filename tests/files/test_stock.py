@@ -6,12 +6,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from espalier.catalog.files import FileOptions, read_changes, read_items
 from espalier.catalog.filters.parser import parse
 from espalier.catalog.schema import Schema
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.messages import RecommendRequest
 from espalier.errors import InvalidFilter, InvalidInput
+from espalier.files import FileOptions, read_changes, read_items
 from espalier.serving.messages import from_json
 
 SELLERS = [712345678901234561, 712345678901234562]
@@ -97,7 +97,7 @@ def test_long_whole_numbers_are_text_or_refused(tmp_path, cells):
 
 def test_a_long_whole_number_is_refused_in_a_table_a_filter_and_a_parameter():
     with pytest.raises(InvalidInput, match="more digits"):
-        ItemTable.from_arrow(pa.table({"id": ["A", "B"], "seller": SELLERS}))
+        Catalog.from_arrow(pa.table({"id": ["A", "B"], "seller": SELLERS}))
     params = from_json(b'{"params": {"seller": [%d]}}' % SELLERS[0], RecommendRequest).params
     schema = Schema({"seller": "number"})
     for filter in (f"seller = {SELLERS[0]}", f"seller != -{SELLERS[0]}", "seller IN :seller"):

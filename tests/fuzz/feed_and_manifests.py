@@ -13,8 +13,8 @@ import structlog
 
 from espalier.errors import EspalierError
 from espalier.folders import MANIFEST, write_manifest
-from espalier.inventory.settings import BuildPolicy
-from espalier.inventory.versions import FORMAT, KIND
+from espalier.versions.folder import FORMAT, KIND
+from espalier.versions.settings import BuildPolicy
 from tests.fuzz.caps import fuzz, pick
 from tests.fuzz.stored_files import ODD_VALUES
 from tests.inventory.workers import ALL, Site, hide

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 from espalier.catalog.filters.parser import parse
 from espalier.catalog.stored import load_catalog, save_catalog
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.index import Index
 from espalier.engine.recommend import recommend
 from espalier.engine.snapshot import Snapshot
@@ -100,7 +100,7 @@ def main():
     with tempfile.TemporaryDirectory() as whole:
         shutil.copytree(shop.model_path, Path(whole, "model"))
         Path(whole, "index").mkdir()
-        save_catalog(catalog := ItemTable.from_arrow(items), Path(whole, "index"))
+        save_catalog(catalog := Catalog.from_arrow(items), Path(whole, "index"))
         Index.build(shop.model, catalog).write(Path(whole, "index"))
         serve(Path(whole), items)
         files = sorted(path.relative_to(whole) for path in Path(whole).glob("*/*"))

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.recommend import recommend
 from espalier.training.synthetic import random_model
 from tests.support.engine import unsorted
@@ -25,7 +25,7 @@ def model_on(device, seed=0):
 
 def snapshot_on(device, ids=IDS, seed=0, **options):
     model = model_on(device, seed)
-    items = ItemTable.from_arrow(pa.table({"id": ids, "price": np.arange(len(ids)) % 10.0}))
+    items = Catalog.from_arrow(pa.table({"id": ids, "price": np.arange(len(ids)) % 10.0}))
     return unsorted(model, items, device=device, **options)
 
 

@@ -86,7 +86,7 @@ def test_all_that_a_graph_holds_runs_on_tensors_without_data(bucket, half, monke
         monkeypatch.setattr(step, name, launches)
     staged = torch.empty(1 << 20, dtype=torch.int64, device="meta")
     with mode:
-        answer = read_and_search(index.trie, decoder.reader, staged, bucket, decoder.inputs.shape[1])
+        answer = read_and_search(index.trie, decoder.encoder, staged, bucket, decoder.inputs.shape[1])
     assert launches.count == index.trie.depth + len(index.trie.levels)
     assert len(step.split_answer(answer, *bucket)[2]) == bucket.queries * bucket.width
 

@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from espalier.errors import NotReady, StoreUnavailable
-from espalier.inventory.redis_log import RedisLog
-from espalier.inventory.settings import BuildPolicy
-from espalier.inventory.versions import VersionFolder
+from espalier.feed.redis_feed import RedisFeed
+from espalier.versions.folder import VersionFolder
+from espalier.versions.settings import BuildPolicy
 from tests.inventory.workers import ALL, CATALOG, Site, eventually, hide, new_item
 from tests.support.redis import free_port
 from tests.support.server import Server
@@ -120,12 +120,12 @@ def test_a_builder_that_cannot_write_and_is_then_killed_in_mid_build_loses_nothi
     with builder_process(on_redis) as (process, builds):
         worker.change(new_item("G"))
         worker.reach_version(2)
-        removed = on_redis.store().log.head().removed
+        removed = on_redis.store().feed.head().removed
         with file_size_limit(process, 20_000):
             worker.change(new_item("H", kind="x" * 50_000), hide("A"))
             eventually(lambda: builds("failed") >= 2)
             assert worker.versions()[0].number == 2 and worker.served() == set("BCDEFG")
-            assert on_redis.store().log.head().removed == removed
+            assert on_redis.store().feed.head().removed == removed
             eventually(lambda: not unpublished(on_redis))
         eventually(lambda: worker.served() == set("BCDEFGH"))
 
@@ -133,7 +133,7 @@ def test_a_builder_that_cannot_write_and_is_then_killed_in_mid_build_loses_nothi
             shopkeeper.adds(20)
             kill_in_mid_build(process, on_redis)
             shopkeeper.adds(20)
-    rival = on_redis.store().log
+    rival = on_redis.store().feed
     eventually(lambda: rival.acquire("rival", 600))  # The dead builder's lease runs out.
     rival.release("rival")
     on_redis.builder().step()
@@ -208,7 +208,7 @@ def test_a_version_and_all_that_lists_it_are_synced_before_the_feed_is_trimmed(o
         assert path.stat().st_ino in synced
     worker.change(hide("A"))
     synced.clear()
-    monkeypatch.setattr(RedisLog, "trim", lambda *_: synced.append("trim"))
+    monkeypatch.setattr(RedisFeed, "trim", lambda *_: synced.append("trim"))
     on_redis.builder().step()
     version = on_redis.version_path(2)
     before = synced[: synced.index("trim")]

@@ -7,10 +7,11 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 import pytest
 
 from espalier.errors import StoreUnavailable
-from espalier.inventory import redis_client
-from espalier.inventory.lease import Fenced
-from espalier.inventory.redis_client import RedisClient
-from espalier.inventory.versions import VersionFolder
+from espalier.feed import redis_client
+from espalier.feed.lease import Fenced
+from espalier.feed.redis_client import RedisClient
+from espalier.feed.redis_sentinel import Sentinels
+from espalier.versions.folder import VersionFolder
 from tests.inventory.test_crashes import Shopkeeper
 from tests.inventory.workers import ALL, Site, eventually, hide
 from tests.support.redis import RedisServer, SentinelServer, free_port
@@ -211,3 +212,21 @@ def test_a_planned_failover_loses_nothing_although_a_second_replica_still_confir
                 shopkeeper.adds(20)
             eventually(lambda: idle.call("INFO", "server")["tcp_port"] != old.port)
             assert {id.decode() for id in idle.call("SMEMBERS", "ids")} >= shopkeeper.acknowledged.keys()
+
+
+@pytest.mark.parametrize("flag", ["s_down", "o_down", "failover_in_progress"])
+def test_no_write_counts_from_a_primary_that_the_sentinels_may_be_about_to_replace(flag, monkeypatch):
+    """A primary that is back before they notice has a replica, but perhaps not the one that they pick."""
+    state = {
+        "ip": "127.0.0.1",
+        "port": 1,
+        "config-epoch": 1,
+        "num-slaves": 2,
+        "is_sdown": False,
+        "flags": "master",
+    }
+    sentinels = Sentinels([], "shop", {})
+    monkeypatch.setattr(sentinels, "_ask", lambda _: ({"one": state}, []))
+    assert not sentinels.is_replacing(primary := sentinels.discover_master("shop"))
+    state["flags"] = f"{flag},master"
+    assert sentinels.is_replacing(primary)

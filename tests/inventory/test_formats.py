@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from espalier.inventory.settings import BuildPolicy, Settings
-from espalier.serving.histories import open_histories
-from espalier.serving.messages import Event
+from espalier.events.messages import Event
+from espalier.events.stores import open_histories
+from espalier.versions.settings import BuildPolicy, StoreSettings
 from tests.inventory.workers import Worker
 
 HISTORY = ["item-3", "built-in"]
@@ -23,7 +23,7 @@ def store(tmp_path):
 
 
 def test_a_format_1_store_gives_the_answers_that_it_gave_and_can_be_built_on(store):
-    with closing(Worker(Settings(store, build=BuildPolicy(debounce=600, max_delay=600)))) as worker:
+    with closing(Worker(StoreSettings(store, build=BuildPolicy(debounce=600, max_delay=600)))) as worker:
         worker.start()
         status = worker.status()
         assert (status.version, status.indexed, status.pending, status.feed_gap) == (2, 24, 1, False)
@@ -46,7 +46,7 @@ def test_a_format_1_store_gives_the_answers_that_it_gave_and_can_be_built_on(sto
 
 
 def test_a_format_1_history_is_read_and_knows_its_event_ids(store, monkeypatch):
-    monkeypatch.setattr("espalier.serving.histories.reader.PATIENCE", 60)
+    monkeypatch.setattr("espalier.events.reader.PATIENCE", 60)
 
     async def read():
         histories = open_histories(store, None, "espalier", 200, 1e10)

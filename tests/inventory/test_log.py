@@ -9,9 +9,9 @@ from itertools import takewhile
 import pytest
 
 from espalier.errors import Damaged, InvalidInput
-from espalier.inventory.cursor import Cursor, Gap
-from espalier.inventory.log import PAGE_BYTES, PAGE_ENTRIES, START, Head, Position
-from espalier.inventory.sqlite_log import SqliteLog
+from espalier.feed.base import CHUNK_BYTES, CHUNK_ENTRIES, START, FeedState, Position
+from espalier.feed.cursor import Cursor, Gap
+from espalier.feed.sqlite_feed import SqliteFeed
 from tests.inventory.workers import eventually
 
 ONE, TWO = "0000000001-aaaaaaaa", "0000000002-bbbbbbbb"
@@ -20,7 +20,7 @@ NOTE = {"note": ""}
 
 @pytest.fixture
 def log(site):
-    return site.store().log
+    return site.store().feed
 
 
 def read_all(log, cursor):
@@ -33,7 +33,7 @@ def read_all(log, cursor):
 
 def test_a_new_log_is_empty(log):
     page = log.read(START)
-    assert page.head == Head("", "", START, 0, 0, START, START, START)
+    assert page.head == FeedState("", "", START, 0, 0, START, START, START)
     assert (page.entries, page.more, page.anchored) == ([], False, False)
 
 
@@ -48,7 +48,7 @@ def test_entries_come_back_as_written_and_in_order(log):
     assert found == written
 
 
-@pytest.mark.parametrize(("count", "size"), [(PAGE_ENTRIES + 16, 1), (5, PAGE_BYTES // 2)])
+@pytest.mark.parametrize(("count", "size"), [(CHUNK_ENTRIES + 16, 1), (5, CHUNK_BYTES // 2)])
 def test_pages_are_bounded_and_leave_nothing_out(log, count, size):
     positions = [log.append({"x": "y" * size}) for _ in range(count)]
     pages, cursor = read_all(log, Cursor())
@@ -58,7 +58,7 @@ def test_pages_are_bounded_and_leave_nothing_out(log, count, size):
 
 
 def test_writers_side_by_side_lose_nothing(site, log):
-    logs = [log, site.store().log]
+    logs = [log, site.store().feed]
     with ThreadPoolExecutor(4) as pool:
         positions = list(pool.map(lambda n: logs[n % 2].append({"n": str(n)}), range(40)))
     assert {entry.position: int(entry.fields[b"n"]) for entry in log.read(START).entries} == dict(
@@ -72,7 +72,7 @@ def test_a_wait_ends_with_an_entry_or_with_its_time(site, log):
     assert time.monotonic() - start >= 0.04
     waiter = threading.Thread(target=log.wait, args=(first, 600), daemon=True)
     waiter.start()
-    site.store().log.append(NOTE)
+    site.store().feed.append(NOTE)
     eventually(lambda: not waiter.is_alive())
 
 
@@ -137,7 +137,7 @@ def test_an_epoch_begins_once_and_after_all_that_a_reader_saw(log):
 
 
 def test_namespaces_share_no_key(on_redis):
-    log = on_redis.store().log
+    log = on_redis.store().feed
     log.acquire("a", 600)
     log.publish("a", "", "store", ONE, NOTE)
     feed = on_redis.feed
@@ -146,8 +146,8 @@ def test_namespaces_share_no_key(on_redis):
 
 
 def test_redis_copies_no_entry_for_an_idle_poll_and_none_beyond_a_page(own_redis):
-    log, client = own_redis.store().log, own_redis.client
-    positions = [log.append({"x": "y" * PAGE_BYTES}) for _ in range(4)]
+    log, client = own_redis.store().feed, own_redis.client
+    positions = [log.append({"x": "y" * CHUNK_BYTES}) for _ in range(4)]
 
     def commands(after):
         with client.monitor() as monitor:
@@ -168,10 +168,10 @@ def test_redis_copies_no_entry_for_an_idle_poll_and_none_beyond_a_page(own_redis
 def test_a_file_that_is_no_log_of_ours_is_refused(tmp_path):
     (tmp_path / "text").write_text("not a database " * 100)
     with pytest.raises(Damaged, match="is damaged"):
-        SqliteLog(tmp_path / "text")
+        SqliteFeed(tmp_path / "text")
     sqlite3.connect(tmp_path / "newer").execute("PRAGMA user_version = 99").connection.close()
     with pytest.raises(Damaged, match="log format 99"):
-        SqliteLog(tmp_path / "newer")
+        SqliteFeed(tmp_path / "newer")
 
 
 @pytest.mark.parametrize("text", ["", "$", "1-", "-1", "1-2-3", "1e3", "\u0661-0", "1" * 21])

@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 
 from espalier.errors import StoreUnavailable
-from espalier.inventory.log import START
-from espalier.inventory.settings import BuildPolicy
-from espalier.inventory.sqlite_log import SqliteLog
-from espalier.inventory.versions import VersionFolder
+from espalier.feed.base import START
+from espalier.feed.sqlite_feed import SqliteFeed
+from espalier.versions.folder import VersionFolder
+from espalier.versions.settings import BuildPolicy
 from tests.inventory.workers import hide
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
@@ -82,7 +82,7 @@ def release(site):
     identity = json.loads((data / "store.json").read_text()) | {"namespace": site.settings.namespace}
     (data / "store.json").write_text(json.dumps(identity))
     if site.redis:
-        with closing(SqliteLog(data / "feed.sqlite")) as log:
+        with closing(SqliteFeed(data / "feed.sqlite")) as log:
             page = log.read(START)
         for position, fields in page.entries:
             site.client.xadd(site.feed, fields, str(position))
@@ -101,7 +101,7 @@ def full_disk(monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("espalier.inventory.versions.replace_file", refuse)
+        patch.setattr("espalier.versions.folder.replace_file", refuse)
         yield
 
 
@@ -127,7 +127,7 @@ def test_a_version_that_the_release_publishes_in_mid_migration_is_its_last(site,
     monkeypatch.setattr(VersionFolder, "claim", claim_and_be_overtaken)
     store = site.store()
     store.reconcile()
-    assert store.log.head().active == ITS_VERSION and not release.publishes("0000000100-aaaaaaaa")
+    assert store.feed.head().active == ITS_VERSION and not release.publishes("0000000100-aaaaaaaa")
 
 
 @pytest.mark.parametrize("site", ["redis"], indirect=True)
@@ -136,7 +136,7 @@ def test_a_flush_does_not_let_the_release_back_in(site, release):
     store.reconcile()
     site.client.delete(*site.client.keys(f"*{site.feed}*"))
     assert not release.publishes() and not release.reconciles()
-    assert store.reconcile() == release.parent == store.log.head().active and not release.publishes()
+    assert store.reconcile() == release.parent == store.feed.head().active and not release.publishes()
 
 
 def test_on_a_full_disk_the_store_is_served_and_is_migrated_by_its_first_write(site, release, monkeypatch):

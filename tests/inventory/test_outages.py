@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from espalier.errors import Damaged, InvalidInput, StoreUnavailable
-from espalier.inventory import redis_url
-from espalier.inventory.settings import BuildPolicy
+from espalier.feed import redis_url
+from espalier.versions.settings import BuildPolicy
 from tests.inventory.workers import ALL, Site, eventually, hide, new_item
 from tests.support.redis import RedisServer
 
@@ -47,7 +47,7 @@ def test_a_worker_serves_through_a_killed_redis_and_loses_nothing(own_redis):
 def test_a_stalled_link_raises_the_lag_and_is_caught_up_with(own_redis, monkeypatch):
     worker = own_redis.worker()
     monkeypatch.setattr(redis_url, "TIMEOUT_SECONDS", 0.2)
-    impatient = own_redis.store().log
+    impatient = own_redis.store().feed
     monkeypatch.undo()
     with own_redis.redis.stalled():
         with pytest.raises(StoreUnavailable, match="Timeout"):
@@ -222,7 +222,7 @@ def test_a_worker_that_falls_behind_the_builders_trim_loads_a_newer_version(on_r
     worker, builder = on_redis.worker(), on_redis.builder(BuildPolicy(debounce=0))
     with worker.held_back():
         for id in "GHIJ":
-            on_redis.store().log.append({"id": id, "available": "true", "_sid": str(new_item(id)["_sid"])})
+            on_redis.store().feed.append({"id": id, "available": "true", "_sid": str(new_item(id)["_sid"])})
             last = on_redis.xadd(id="A", price=ord(id))
             builder.step()
     worker.reach(last)

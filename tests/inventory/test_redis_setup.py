@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from espalier.errors import InvalidInput, StoreUnavailable
-from espalier.inventory.redis_client import RedisClient
-from espalier.inventory.redis_url import open_pool
-from espalier.serving.histories import open_histories
-from espalier.serving.messages import Event
+from espalier.events.messages import Event
+from espalier.events.stores import open_histories
+from espalier.feed.redis_client import RedisClient
+from espalier.feed.redis_url import open_pool
 from tests.inventory.workers import ALL, PATIENCE, Site, hide
 from tests.support.redis import RedisServer, SentinelServer, free_port
 
@@ -97,7 +97,7 @@ def test_the_builder_refuses_a_volatile_redis_unless_it_is_allowed(tmp_path):
 
 
 def test_a_redis_that_comes_back_volatile_gets_no_more_writes(own_redis):
-    log = own_redis.store().log
+    log = own_redis.store().feed
     assert log.warnings() == []
     own_redis.client.config_set("appendfsync", "everysec")
     assert "everysec" in log.warnings()[0]
@@ -117,7 +117,7 @@ def test_a_worker_runs_under_the_usual_acl(own_redis):
 
 
 def test_the_documented_acl_is_enough_for_the_feed_and_for_histories(own_redis, tmp_path, monkeypatch):
-    monkeypatch.setattr("espalier.serving.histories.reader.PATIENCE", 60)
+    monkeypatch.setattr("espalier.events.reader.PATIENCE", 60)
     page = (Path(__file__).parents[2] / "docs/redis.md").read_text()
     own_redis.client.execute_command(*re.search(r"ACL SETUSER[^`]+", page)[0].split())
     url = f"redis://espalier:PASSWORD@127.0.0.1:{own_redis.redis.port}/1"
@@ -143,3 +143,20 @@ def test_the_documented_acl_is_enough_for_the_feed_and_for_histories(own_redis, 
         assert worker.served() == ALL - {"A"}
     refused = {entry["object"] for entry in own_redis.client.acl_log(100)}
     assert refused <= {"config|get", "client|setinfo"}
+
+
+def test_a_worker_refuses_a_volatile_redis_for_its_histories(tmp_path):
+    with RedisServer(tmp_path / "redis", appendonly="no") as server:
+        command = [
+            sys.executable,
+            "-m",
+            "espalier",
+            "serve",
+            "--history-redis",
+            server.url,
+            "--data-dir",
+            tmp_path,
+        ]
+        ports = ["--http-port", "0", "--grpc-port", "0"]
+        refused = subprocess.run([*command, *ports], capture_output=True, text=True, timeout=PATIENCE)
+    assert refused.returncode and "--allow-volatile-redis" in refused.stderr

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from espalier.catalog.apply import apply_changes
 from espalier.catalog.changes import Change
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.catalog.values import DAY, now_micros
 from espalier.engine.snapshot import Snapshot
-from espalier.inventory.reindex import reindex
+from espalier.versions.reindex import reindex
 from tests.inventory.workers import CATALOG, model
 
 # How many days ago each ID was deleted, if it was.
@@ -19,7 +19,7 @@ arrivals = st.dictionaries(st.text("AFa\0é😀", min_size=1, max_size=3), st.sa
 @settings(max_examples=40)
 @given(rounds=st.lists(arrivals, min_size=1, max_size=3))
 def test_ids_keep_their_order_and_tombstones_last_30_days(rounds):
-    snapshot, now = Snapshot.of(model(), ItemTable.from_arrow(CATALOG)), now_micros()
+    snapshot, now = Snapshot.of(model(), Catalog.from_arrow(CATALOG)), now_micros()
     tied = tuple(model().known.sids[0].tolist())
     for number, arrived in enumerate(rounds):
         items = snapshot.catalog

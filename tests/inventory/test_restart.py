@@ -5,10 +5,10 @@ import os
 import pytest
 
 from espalier import Recommender
-from espalier.catalog.files import FileOptions, read_items
 from espalier.cli.default_store import default_store
 from espalier.errors import Conflict, InvalidInput
-from espalier.inventory.push import differences, saved_at
+from espalier.feed.push import differences, saved_at
+from espalier.files import FileOptions, read_items
 from tests.inventory.workers import ALL, Site, hide, model
 
 ITEMS = "id,price,stock\nA,1,5\nB,2,5\nC,3,5\nD,4,5\nE,5,5\nF,6,5\n"

@@ -15,7 +15,7 @@ from hypothesis.stateful import (
 )
 
 from espalier.errors import Conflict
-from espalier.inventory.settings import BuildPolicy
+from espalier.versions.settings import BuildPolicy
 from tests.inventory.workers import ALL, CATALOG, Site, model
 
 IDS = "ABCDEFGH"  # The models know A to F. G and H bring a `_sid`, which holds for its model only.

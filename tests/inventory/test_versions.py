@@ -13,17 +13,17 @@ import pyarrow as pa
 import pytest
 
 from espalier.errors import Conflict, Damaged, InvalidInput, NotFound
+from espalier.feed.base import Position
+from espalier.feed.cursor import Cursor
+from espalier.feed.lease import Busy, Fenced
 from espalier.folders import write_manifest
-from espalier.inventory.build import Plan, build, building
-from espalier.inventory.cursor import Cursor
-from espalier.inventory.lease import Busy, Fenced
-from espalier.inventory.log import Position
-from espalier.inventory.replica import Replica
-from espalier.inventory.seed import unindexed
-from espalier.inventory.retention import retained
-from espalier.inventory.settings import BuildPolicy
-from espalier.inventory.versions import Version
 from espalier.models.builtin.model import BuiltinModel
+from espalier.versions.build import Plan, build, building
+from espalier.versions.folder import Version
+from espalier.versions.replica import Replica
+from espalier.versions.retention import retained
+from espalier.versions.seed import unindexed
+from espalier.versions.settings import BuildPolicy
 from tests.inventory.workers import ALL, Site, eventually, model, new_item
 from tests.support.shop import trained_shop
 
@@ -172,13 +172,13 @@ def test_a_damaged_version_is_refused_while_the_old_one_serves(on_redis, cause):
     worker = on_redis.worker()
     worker.change({"id": "A", "available": False})
     store, plan = prepared(on_redis)
-    publish = store.log.publish
+    publish = store.feed.publish
 
     def damage_and_publish(*given):
         DAMAGE[cause](on_redis, on_redis.version_path(2))
         return publish(*given)
 
-    store.log.publish = damage_and_publish
+    store.feed.publish = damage_and_publish
     with building(store, lambda *_: None) as holder:
         build(store, holder, plan)
     assert cause in eventually(lambda: worker.status().refused_version)
@@ -229,12 +229,12 @@ def test_a_worker_does_not_start_on_a_model_that_was_exchanged(site):
 
 def test_a_builder_that_lost_its_lease_or_its_parent_publishes_nothing(site):
     worker, (store, plan) = site.worker(), prepared(site)
-    assert store.log.acquire("rival", 600)
+    assert store.feed.acquire("rival", 600)
     with pytest.raises(Busy), building(store, lambda *_: None):
         pass
     with pytest.raises(Fenced, match="taken the lease"):
         build(store, "sleeper", plan)
-    store.log.release("rival")
+    store.feed.release("rival")
     worker.activate(1)
     with pytest.raises(Fenced, match="has published"):
         build(store, "sleeper", plan)
@@ -311,7 +311,7 @@ def test_old_versions_models_and_entries_are_dropped(site):
     assert [version.number for version in kept] == [7, 6, 3, 2]
     assert len(list((site.folder / "data/versions").iterdir())) == 2 * len(kept)
     assert {path.name for path in (site.folder / "data/models").iterdir()} == set(models)
-    assert site.store().log.head().first == Position.parse(kept[1].feed_position)
+    assert site.store().feed.head().first == Position.parse(kept[1].feed_position)
 
 
 def test_the_version_of_each_hour_is_kept_for_a_day():

@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 
 from espalier.catalog.filters.parser import parse
 from espalier.engine.recommend import recommend
-from espalier.inventory.builder import Builder
-from espalier.inventory.live import Inventory
-from espalier.inventory.settings import BuildPolicy, Settings
-from espalier.inventory.store import Store
-from espalier.inventory.versions import VersionFolder
 from espalier.training.synthetic import random_model
+from espalier.versions.builder import Builder
+from espalier.versions.folder import VersionFolder
+from espalier.versions.inventory import Inventory
+from espalier.versions.settings import BuildPolicy, StoreSettings
+from espalier.versions.store import Store
 from tests.support.engine import ask
 
 ALL = set("ABCDEF")
@@ -108,7 +108,7 @@ class Site(ExitStack):
         namespace = secrets.token_hex(4)
         self.feed = f"{namespace}:feed"
         url = redis and redis.url
-        self.settings = Settings(
+        self.settings = StoreSettings(
             str(folder / "data"), url, namespace, model=self.model_path(), items=self.items_path()
         )
         self.client = redis and self.enter_context(redis.client())
@@ -144,7 +144,7 @@ class Site(ExitStack):
 
     def store(self, **settings):
         store = Store(replace(self.settings, **settings))
-        self.callback(store.log.close)
+        self.callback(store.feed.close)
         return store
 
     def builder(self, policy=EAGER):

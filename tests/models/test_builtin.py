@@ -10,10 +10,10 @@ import pyarrow as pa
 import pytest
 import torch
 
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.recommend import recommend
 from espalier.models.base import Context
-from espalier.models.builtin.content import Content, Source
+from espalier.models.builtin.content import Content, ContentColumns
 from espalier.models.builtin.items import LOOKALIKES, SPARE_SHARES, WITH_SPARES, KnownItems
 from espalier.models.builtin.model import BuiltinModel
 from espalier.models.builtin.network import Network, Shape
@@ -45,7 +45,7 @@ def model_of(layout):
         network = Network(Shape((groups[0] + 1, *groups[1:]), WINDOW)).requires_grad_(False)
         for weight in network.parameters():
             weight += 0.1 * torch.randn_like(weight)
-    content = Content.fit(SHOP[:KNOWN], Source(["title", "category"]))
+    content = Content.fit(SHOP[:KNOWN], ContentColumns(["title", "category"]))
     known = KnownItems(
         SHOP["id"][:KNOWN].combine_chunks().cast(pa.large_string()),
         sids[np.lexsort(sids.T[::-1])],
@@ -129,7 +129,7 @@ def test_decoders_agree_after_any_prefix_and_sum_to_one(layout):
 @layouts
 def test_the_engine_serves_the_brute_force_page(layout):
     model = model_of(layout)
-    table = ItemTable.from_arrow(SHOP.select(["id", "title", "category"]))
+    table = Catalog.from_arrow(SHOP.select(["id", "title", "category"]))
     snapshot, placement = unsorted(model, table), model.place(SHOP)
     ids = SHOP["id"].to_pylist()
     requests = [ask([ids[row] for row in history], exclude_history=False) for history in HISTORIES]

@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.recommend import recommend
 from espalier.errors import InvalidInput
-from espalier.models.builtin.content import Content, Source, embedding_width
+from espalier.models.builtin.content import Content, ContentColumns, embedding_width
 from espalier.training.features import as_matrix
 from tests.support.engine import ask, unsorted
 from tests.support.shop import trained_shop
@@ -21,7 +21,7 @@ def copies(row, count):
 
 def page(new, history, **fields):
     shop = trained_shop()
-    items = ItemTable.from_arrow(pa.concat_tables([shop.items, new]).drop_columns("available"))
+    items = Catalog.from_arrow(pa.concat_tables([shop.items, new]).drop_columns("available"))
     snapshot = unsorted(shop.model, items)
     return recommend(snapshot, [ask(history, **fields)]).pages[0].items
 
@@ -59,7 +59,7 @@ def test_a_given_sid_holds_only_for_a_new_item_and_within_the_vocabulary():
 
 
 def test_lookalikes_are_the_nearest_by_cosine():
-    content = Content.fit(trained_shop().items, Source(["title", "category", "regions"]))
+    content = Content.fit(trained_shop().items, ContentColumns(["title", "category", "regions"]))
     vectors = as_matrix(content.known, len(content.vocabulary)).toarray()
     expected = vectors @ vectors.T
     np.fill_diagonal(expected, 0)
@@ -77,7 +77,7 @@ def test_lookalikes_are_the_nearest_by_cosine():
     ],
 )
 def test_markup_case_and_normal_forms_do_not_change_an_item(spelling, plain):
-    content = Content.fit(pa.table({"title": ["black tea", plain, None, ""]}), Source(["title"]))
+    content = Content.fit(pa.table({"title": ["black tea", plain, None, ""]}), ContentColumns(["title"]))
     items, cosines = content.nearest(content.vectors(pa.table({"title": [spelling]})), 1)
     assert (items[0, 0], cosines[0, 0]) == (1, pytest.approx(1))
 
@@ -85,7 +85,7 @@ def test_markup_case_and_normal_forms_do_not_change_an_item(spelling, plain):
 def test_embeddings_find_their_neighbours_however_they_are_written():
     vectors = np.random.default_rng(0).standard_normal((50, 12)).round(3)
     known = pa.table({"id": list(map(str, range(50))), "v": [str(row.tolist()) for row in vectors]})
-    content = Content.fit(known, Source((), "v", embedding_width(known, "v")))
+    content = Content.fit(known, ContentColumns((), "v", embedding_width(known, "v")))
     moved = pa.table({"v": [list(map(str, 2 * row + 0.1)) for row in vectors]})
     assert content.nearest(content.vectors(moved), 1)[0][:, 0].tolist() == list(range(50))
 

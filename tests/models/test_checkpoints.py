@@ -7,10 +7,10 @@ import pyarrow as pa
 import pytest
 import torch
 
-from espalier.catalog.files import read_sids
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.explain import explain
 from espalier.engine.recommend import recommend
+from espalier.files import read_sids
 from espalier.models.base import Context
 from espalier.models.folder import load_model
 from espalier.models.hf import decoder, library
@@ -48,7 +48,7 @@ def made(tmp_path_factory):
 
 def serve(model, ids, given=None, device="cpu"):
     table = pa.table({"id": list(ids), "available": [True] * len(ids)})
-    return unsorted(model, ItemTable.from_arrow(table), model.place(table, given=given), device=device)
+    return unsorted(model, Catalog.from_arrow(table), model.place(table, given=given), device=device)
 
 
 def pages(snapshot, histories=HISTORIES, **options):

@@ -9,14 +9,14 @@ import httpx
 import pytest
 
 from espalier.api.keys import Keys
-from espalier.api.server import Network, create_http_server
+from espalier.api.server import Ports, create_http_server
 from espalier.catalog.masks import MaskCache
-from espalier.inventory.settings import Settings
+from espalier.events.stores import open_histories
 from espalier.serving import queries
 from espalier.serving.calls import ANYONE, Call
-from espalier.serving.histories import open_histories
 from espalier.serving.limits import Limits
 from espalier.serving.service import Service
+from espalier.versions.settings import StoreSettings
 from tests.support.shop import trained_shop
 
 
@@ -24,7 +24,7 @@ from tests.support.shop import trained_shop
 def in_service(tmp_path):
     async def run(test):
         shop = trained_shop()
-        settings = Settings(str(tmp_path), model=shop.model_path, items=shop.items_path)
+        settings = StoreSettings(str(tmp_path), model=shop.model_path, items=shop.items_path)
         service = Service(
             settings, open_histories(str(tmp_path), None, "espalier", 10, 60), Limits(max_queue=2)
         )
@@ -32,7 +32,7 @@ def in_service(tmp_path):
             stack.push_async_callback(service.close)
             await service.start()
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            server = create_http_server(service, Keys(), Network(cors_origins=["*"]))
+            server = create_http_server(service, Keys(), Ports(cors_origins=["*"]))
             stack.push_async_callback(asyncio.wait, [asyncio.create_task(server.serve([listener]))])
             stack.callback(setattr, server, "should_exit", True)
             url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/recommend"

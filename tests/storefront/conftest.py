@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from espalier.serving.histories import open_histories
+from espalier.events.stores import open_histories
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 from tests.support.shop import trained_shop
@@ -41,7 +41,7 @@ def run():
 @pytest.fixture
 def connect(run, tmp_path, monkeypatch):
     """Opens a worker's view of this test's store. A busy machine must not pass for a stalled store."""
-    monkeypatch.setattr("espalier.serving.histories.reader.PATIENCE", 30)
+    monkeypatch.setattr("espalier.events.reader.PATIENCE", 30)
     opened, own = [], uuid.uuid4().hex
 
     def connect(redis=None, items=200, seconds=86_400, namespace=own):

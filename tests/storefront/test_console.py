@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from espalier import RecommendRequest
-from espalier.serving.messages import Event
+from espalier.events.messages import Event
 
 PATIENCE_MS = 90_000
 SCRIPT = "<script>document.title = 'ran'</script>"

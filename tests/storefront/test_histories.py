@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from espalier.errors import Damaged, InvalidInput, StoreUnavailable
-from espalier.serving.histories import erasures, open_histories, records
-from espalier.serving.messages import Event
+from espalier.events import erasures, open_histories, records
+from espalier.events.messages import Event
 from tests.support.redis import RedisServer
 
 DAY = 86_400
@@ -36,7 +36,7 @@ def clock(monkeypatch):
 
     def shift(seconds):
         now = lambda: int((time.time() + seconds) * 1e6)  # noqa: E731
-        monkeypatch.setattr("espalier.serving.histories.histories.now_micros", now)
+        monkeypatch.setattr("espalier.events.histories.now_micros", now)
 
     return shift
 
@@ -323,10 +323,10 @@ def test_a_retry_is_not_acknowledged_until_a_replica_has_the_event(connect, run,
 
 
 def test_a_stalled_redis_is_waited_for_once_and_then_not_at_all(connect, shared_redis, run, monkeypatch):
-    monkeypatch.setattr("espalier.inventory.redis_url.TIMEOUT_SECONDS", 0.4)
+    monkeypatch.setattr("espalier.feed.redis_url.TIMEOUT_SECONDS", 0.4)
     histories = connect(shared_redis)
     run(histories.append(untimed("A")))
-    monkeypatch.setattr("espalier.serving.histories.reader.PATIENCE", 0.1)
+    monkeypatch.setattr("espalier.events.reader.PATIENCE", 0.1)
     with shared_redis.stalled():
         with pytest.raises(StoreUnavailable):
             run(histories.read("u"))

@@ -10,7 +10,7 @@ import pytest
 from espalier import RecommendRequest
 from espalier.engine.messages import ExplainRequest
 from espalier.errors import Forbidden, InvalidFilter
-from espalier.serving.messages import Event
+from espalier.events.messages import Event
 
 HISTORY = ["item-3", "item-40"]
 

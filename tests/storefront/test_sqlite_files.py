@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 
 from espalier.errors import Damaged, StoreUnavailable
-from espalier.inventory.log import START
-from espalier.inventory.sqlite_file import SqliteFile, format_of
-from espalier.inventory.sqlite_log import SqliteLog
-from espalier.inventory.store import LOG_FILE
-from espalier.serving.histories import HISTORY_FILE
-from espalier.serving.messages import Event
+from espalier.events.messages import Event
+from espalier.events.stores import HISTORY_FILE
+from espalier.feed.base import START
+from espalier.feed.sqlite_feed import SqliteFeed
+from espalier.feed.sqlite_file import SqliteFile, format_of
+from espalier.versions.store import FEED_FILE
 from tests.support.server import Server
 from tests.support.transports import Http, ids, refusal
 
@@ -72,7 +72,7 @@ def test_no_id_outlives_the_upgrade_of_a_format_1_file(connect, run, tmp_path):
 
 
 def test_an_erasure_is_not_acknowledged_while_a_reader_keeps_a_copy(connect, run, tmp_path, monkeypatch):
-    monkeypatch.setattr("espalier.inventory.sqlite_file.BUSY_SECONDS", 0.05)
+    monkeypatch.setattr("espalier.feed.sqlite_file.BUSY_SECONDS", 0.05)
     histories = connect()
     run(histories.append([Event("u", "erased-item")]))
     with closing(sqlite3.connect(tmp_path / HISTORY_FILE, isolation_level=None)) as backup:
@@ -147,9 +147,9 @@ def test_histories_open_empty_on_a_disk_that_was_full_from_the_start(connect, ru
 
 
 def test_a_format_1_feed_is_read_on_a_full_disk_and_upgraded_by_its_first_write(tmp_path):
-    path = Path(shutil.copy(FORMAT_1 / LOG_FILE, tmp_path))
+    path = Path(shutil.copy(FORMAT_1 / FEED_FILE, tmp_path))
     with full_disk():
-        log = SqliteLog(path)
+        log = SqliteFeed(path)
         before = log.read(START)
         with pytest.raises(StoreUnavailable):
             log.append({"id": "refused"})

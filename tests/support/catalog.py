@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from espalier.catalog.masks import MaskCache
 from espalier.catalog.schema import Schema
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.index.order import Order
 
 START = datetime(2025, 3, 1, tzinfo=UTC)
@@ -44,7 +44,7 @@ def micros(time):
 
 
 def table_of(records, schema=SCHEMA):
-    return ItemTable.from_arrow(pa.Table.from_pylist(records, schema.arrow))
+    return Catalog.from_arrow(pa.Table.from_pylist(records, schema.arrow))
 
 
 @st.composite

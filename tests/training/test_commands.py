@@ -13,9 +13,9 @@ import pyarrow.csv
 import pytest
 from typer.testing import CliRunner
 
-from espalier.catalog.files import write_items
 from espalier.cli.main import build_app
 from espalier.errors import InvalidInput
+from espalier.files import write_items
 from espalier.models.folder import load_model
 from espalier.training.synthetic import make_shop
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.recommend import recommend
 from espalier.training import metrics
 from espalier.training.baselines import Baseline, by_popularity
-from espalier.training.events import Events
+from espalier.training.events import EventLog
 from espalier.training.features import co_occurrence
 from espalier.training.ranking import Ranker
 from espalier.training.synthetic import make_shop
@@ -35,7 +35,7 @@ def test_intervals_cover_the_truth_when_a_users_events_are_alike():
 
 @pytest.mark.parametrize("filter_seen", [True, False])
 def test_a_baseline_ranks_as_a_dense_product_would(filter_seen):
-    events = Events.of(make_shop(items=200, users=40).events)
+    events = EventLog.of(make_shop(items=200, users=40).events)
     affinity, popular = co_occurrence(events), by_popularity(events, np.arange(len(events.catalog)) % 3 > 0)
     cases = np.arange(0, len(events), 7)
     for case, ranked in zip(
@@ -54,13 +54,13 @@ def test_a_baseline_ranks_as_a_dense_product_would(filter_seen):
 def test_rankings_are_the_pages_served_for_whole_histories(filter_seen):
     shop = trained_shop()
     one_user = shop.events[:150].set_column(0, "user", [["u"] * 150])
-    events, ids = Events.of(one_user, shop.items), shop.items["id"].to_numpy()
+    events, ids = EventLog.of(one_user, shop.items), shop.items["id"].to_numpy()
     cases = np.array([1, 10, 149])
     ranked = Ranker.of(shop.model, events, np.ones(len(ids), bool), "cpu").rank(
         cases, 20, filter_seen=filter_seen
     )
 
-    snapshot = unsorted(shop.model, ItemTable.from_arrow(shop.items.drop_columns("available")))
+    snapshot = unsorted(shop.model, Catalog.from_arrow(shop.items.drop_columns("available")))
     requests = [ask(one_user["item"][:case].to_pylist(), 20, exclude_history=filter_seen) for case in cases]
     pages = recommend(snapshot, requests).pages
     assert ids[ranked.items].tolist() == [[item.id for item in page.items] for page in pages]

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 import pytest
 import torch
 
-from espalier.catalog.files import SidMap
+from espalier.files import SidMap
 from espalier.training import fit, learner
 from espalier.training.evaluation import Trial, evaluate
-from espalier.training.events import Events, Split, newest_items
+from espalier.training.events import EventLog, Split, newest_items
 from espalier.training.fit import train
 from espalier.training.ranking import Ranker
 from espalier.training.settings import Settings
@@ -32,7 +32,7 @@ def sids_by_id(model):
 
 
 def figures(model, events, items=None, cold=0.0):
-    trial = Trial.of(Events.of(events, items), Split.LAST, cold, 1000)
+    trial = Trial.of(EventLog.of(events, items), Split.LAST, cold, 1000)
     return evaluate(Ranker.of(model, trial.events, trial.eligible, "cpu"), trial)
 
 
@@ -78,7 +78,7 @@ def test_defaults_suit_a_shop_of_fifty_items():
 @pytest.mark.parametrize(("users", "items"), [("u", "a"), ("uuu", "aaa"), ("uvw", "abc"), ("uuvv", "abba")])
 def test_the_smallest_logs_train(users, items):
     log = pa.table({"user": list(users), "item": list(items)})
-    model, events = train(log), Events.of(log)
+    model, events = train(log), EventLog.of(log)
     ranker = Ranker.of(model, events, np.ones(len(events.catalog), bool), "cpu")
     prior = ranker.rank(np.array([0]), len(events.catalog), filter_seen=True)
     assert sorted(prior.items[0]) == list(range(len(events.catalog)))
@@ -94,7 +94,7 @@ def test_what_follows_an_item_comes_first_though_the_item_is_most_like_itself():
 
 def test_an_empty_history_gets_popular_items():
     shop = trained_shop()
-    events = Events.of(shop.events, shop.items)
+    events = EventLog.of(shop.events, shop.items)
     ranker = Ranker.of(shop.model, events, np.ones(len(events.catalog), bool), "cpu")
     counts = np.bincount(events.items)
     assert counts[ranker.rank(np.array([0]), 10, filter_seen=True).items].mean() > 2 * counts.mean()

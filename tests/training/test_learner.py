@@ -9,8 +9,8 @@ import torch
 
 from espalier.models.builtin.items import LOOKALIKES
 from espalier.models.builtin.network import Network, Shape
-from espalier.training.events import Events
-from espalier.training.followers import Followers, Pull, merge, own_counts
+from espalier.training.covisits import Covisits, CovisitWeight, merge, own_counts
+from espalier.training.events import EventLog
 from espalier.training.learner import batches
 from espalier.training.loss import Negatives, Windows, _SampledSoftmax, loss
 
@@ -19,7 +19,7 @@ WINDOW = 8
 
 def test_every_event_of_a_long_history_trains_once_an_epoch_in_windows_that_move():
     users = np.arange(6).repeat([1, 2, WINDOW + 1, WINDOW + 2, 50, 300])
-    events = Events.of(pa.table({"user": users.astype(str), "item": np.arange(len(users)).astype(str)}))
+    events = EventLog.of(pa.table({"user": users.astype(str), "item": np.arange(len(users)).astype(str)}))
     rng, predicted = np.random.default_rng(0), Counter()
     for _ in range(5):
         windows = [row[row >= 0].tolist() for batch in batches(events, WINDOW, 32, rng) for row in batch]
@@ -57,8 +57,10 @@ def test_padding_adds_nothing_to_the_loss():
         items = torch.tensor(windows)
         tables = (table[items] for table in (vectors, codes, lookalikes, similarity))
         negatives = Negatives(everything, vectors, codes[:, 0], torch.zeros(12))
-        followers = Followers(lookalikes[items] // 2, 3 * similarity[items], similarity[items, :1])
-        return loss(network, Pull(), Windows(items, *tables, followers), negatives) * (items >= 0).sum()
+        followers = Covisits(lookalikes[items] // 2, 3 * similarity[items], similarity[items, :1])
+        return (
+            loss(network, CovisitWeight(), Windows(items, *tables, followers), negatives) * (items >= 0).sum()
+        )
 
     torch.testing.assert_close(total([3, 4, 3, 9], [7, 0, -1, -1]), total([3, 4, 3, 9]) + total([7, 0]))
 
@@ -71,7 +73,7 @@ def test_a_followers_count_less_an_events_own_part_is_its_count_without_that_eve
     def counts(history):
         users = ["other"] * len(others) + ["one"] * len(history)
         log = pa.table({"user": users, "item": list(map(str, others + history))})
-        followers = Followers.of(Events.of(log, items), "cpu")
+        followers = Covisits.of(EventLog.of(log, items), "cpu")
         return torch.zeros(40, 40).scatter_add(1, followers.items.long(), followers.counts)
 
     for *before, last in (rng.permutation(40)[:6].tolist() for _ in range(20)):

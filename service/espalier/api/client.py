@@ -11,6 +11,7 @@ from espalier.api.problems import error_of
 from espalier.engine.answers import Explanation, Page
 from espalier.engine.messages import ExplainRequest, RecommendRequest
 from espalier.errors import DeadlineExceeded, EspalierError, InvalidInput, NotReady
+from espalier.events.messages import Event
 from espalier.serving import messages as m
 
 Answer = TypeVar("Answer")
@@ -90,7 +91,7 @@ class Client:
     def close_gap(self, since: str) -> str:
         return self._post("/v1/feed/replaced", m.Replaced(since), m.Written).feed_position
 
-    def add_events(self, events: Iterable[m.Event]) -> None:
+    def add_events(self, events: Iterable[Event]) -> None:
         self._post("/v1/events", m.Events(list(events)), m.Accepted)
 
     def erase_user(self, id: str) -> None:

@@ -10,12 +10,12 @@ import msgspec
 from msgspec import Meta
 
 from espalier.api.origins import caller_without_keys
+from espalier.engine.messages import Name, Strict
 from espalier.errors import InvalidInput, Unauthenticated
 from espalier.serving.calls import Caller, Scope
-from espalier.engine.messages import Name, Strict
 
 
-class Key(Strict):
+class KeyEntry(Strict):
     name: Name
     key: Annotated[str, Meta(pattern=r"^[!-~]+\Z")]  # Printable ASCII: what a header can carry.
     scopes: list[Scope]
@@ -26,7 +26,7 @@ class Key(Strict):
 class Keys:
     """With no keys at all, any program on this machine may do anything."""
 
-    def __init__(self, keys: Sequence[Key] = ()) -> None:
+    def __init__(self, keys: Sequence[KeyEntry] = ()) -> None:
         # Look-ups go by digest, so that the time that one takes says nothing about any key.
         self._callers = {
             _digest(key.key.encode()): Caller(
@@ -41,7 +41,7 @@ class Keys:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            keys = msgspec.json.decode(path.read_text("utf-8-sig"), type=list[Key])
+            keys = msgspec.json.decode(path.read_text("utf-8-sig"), type=list[KeyEntry])
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise InvalidInput(f"{path} is not a JSON list of keys in UTF-8: {error}") from None
         if not keys:

@@ -37,7 +37,7 @@ UVICORN: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Network:
+class Ports:
     host: str = "127.0.0.1"
     http_port: int = 8080  # 0 lets the system choose.
     grpc_port: int = 50051
@@ -71,30 +71,26 @@ class _Uvicorn(uvicorn.Server):
         yield  # uvicorn would raise the signal again as it left, before gRPC had drained.
 
 
-def serve(
-    service: Service, keys: Keys, network: Network, on_ready: Callable[[str], None] | None = None
-) -> None:
+def serve(service: Service, keys: Keys, ports: Ports, on_ready: Callable[[str], None] | None = None) -> None:
     """Serve both transports until SIGTERM or SIGINT, then drain them. `on_ready` gets the HTTP address."""
     _allow_connections()
-    uvloop.run(_serve(service, keys, network, on_ready))
+    uvloop.run(_serve(service, keys, ports, on_ready))
 
 
-async def _serve(
-    service: Service, keys: Keys, network: Network, on_ready: Callable[[str], None] | None
-) -> None:
+async def _serve(service: Service, keys: Keys, ports: Ports, on_ready: Callable[[str], None] | None) -> None:
     log, stop = structlog.get_logger(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(service.close)
-        listener = stack.enter_context(_listen(network, network.http_port, "HTTP"))
+        listener = stack.enter_context(_listen(ports, ports.http_port, "HTTP"))
         grpc_server = rpc.Server(service, keys)
-        grpc_address = network.address(_bind_grpc(grpc_server.grpc, network))
-        url = f"{'https' if network.tls_cert else 'http'}://{network.address(listener.getsockname()[1])}"
-        http_server = create_http_server(service, keys, network)
+        grpc_address = ports.address(_bind_grpc(grpc_server.grpc, ports))
+        url = f"{'https' if ports.tls_cert else 'http'}://{ports.address(listener.getsockname()[1])}"
+        http_server = create_http_server(service, keys, ports)
         where: dict[str, str | int] = {"http": url, "grpc": grpc_address}
-        if (port := network.metrics_port) is not None:
-            where["metrics_port"] = await stack.enter_async_context(serving_metrics(service, network, port))
+        if (port := ports.metrics_port) is not None:
+            where["metrics_port"] = await stack.enter_async_context(serving_metrics(service, ports, port))
 
         async def start() -> None:
             await service.start()
@@ -117,33 +113,33 @@ async def _serve(
         service.draining = True
         if starting.cancel() or not starting.exception():
             log.info("draining")
-            await asyncio.gather(asyncio.sleep(network.linger), grpc_server.turn_away())
+            await asyncio.gather(asyncio.sleep(ports.linger), grpc_server.turn_away())
         log.info("closing")
         http_server.should_exit = True
-        await asyncio.gather(serving, grpc_server.grpc.stop(network.drain))
+        await asyncio.gather(serving, grpc_server.grpc.stop(ports.drain))
         with contextlib.suppress(asyncio.CancelledError):
             await starting  # Raises whatever kept the service from starting.
     log.info("stopped")
 
 
-def create_http_server(service: Service, keys: Keys, network: Network) -> uvicorn.Server:
+def create_http_server(service: Service, keys: Keys, ports: Ports) -> uvicorn.Server:
     settings: dict[str, Any] = UVICORN | {"http": http_protocol(service)}
     config = uvicorn.Config(
-        http.create_app(service, keys, network.cors_origins),
-        ssl_certfile=network.tls_cert,
-        ssl_keyfile=network.tls_key,
-        timeout_graceful_shutdown=max(1, round(network.drain)),
+        http.create_app(service, keys, ports.cors_origins),
+        ssl_certfile=ports.tls_cert,
+        ssl_keyfile=ports.tls_key,
+        timeout_graceful_shutdown=max(1, round(ports.drain)),
         **settings,
     )
     return _Uvicorn(config)
 
 
 @contextlib.asynccontextmanager
-async def serving_metrics(service: Service, network: Network, port: int) -> AsyncIterator[int]:
+async def serving_metrics(service: Service, ports: Ports, port: int) -> AsyncIterator[int]:
     """Yields the port. It answers on the API's own event loop, so a probe there sees that loop stall."""
-    app = monitoring.create_app(service, is_loopback(network.host))
+    app = monitoring.create_app(service, is_loopback(ports.host))
     server = _Uvicorn(uvicorn.Config(app, timeout_graceful_shutdown=1, **UVICORN))
-    with _listen(network, port, "metrics") as listener:
+    with _listen(ports, port, "metrics") as listener:
         serving = asyncio.create_task(server.serve([listener]))
         try:
             yield listener.getsockname()[1]
@@ -159,20 +155,20 @@ def _allow_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
 
 
-def _listen(network: Network, port: int, what: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in network.host else socket.AF_INET
+def _listen(ports: Ports, port: int, what: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in ports.host else socket.AF_INET
     try:
-        return socket.create_server((network.host, port), family=family, backlog=2048)
+        return socket.create_server((ports.host, port), family=family, backlog=2048)
     except OSError as error:
         cause = str(error.strerror).split(" (while")[0]
-        raise InvalidInput(f"cannot serve {what} on {network.address(port)}: {cause}") from None
+        raise InvalidInput(f"cannot serve {what} on {ports.address(port)}: {cause}") from None
 
 
-def _bind_grpc(server: grpc.aio.Server, network: Network) -> int:
-    address = network.address(network.grpc_port)
+def _bind_grpc(server: grpc.aio.Server, ports: Ports) -> int:
+    address = ports.address(ports.grpc_port)
     try:
-        if network.tls_cert and network.tls_key:
-            pair = network.tls_key.read_bytes(), network.tls_cert.read_bytes()
+        if ports.tls_cert and ports.tls_key:
+            pair = ports.tls_key.read_bytes(), ports.tls_cert.read_bytes()
             return int(server.add_secure_port(address, grpc.ssl_server_credentials([pair])))
         return int(server.add_insecure_port(address))
     except RuntimeError:

@@ -1,1 +1,1 @@
-"""The item table, changes to it, filters over it, and users' files."""
+"""Items, their schema, changes to them and filters over them. It knows no model."""

@@ -13,7 +13,7 @@ from espalier.catalog.changes import Change
 from espalier.catalog.given_sids import give, given_at
 from espalier.catalog.schema import Kind
 from espalier.catalog.stock import DISCONTINUED_NAMES, is_discontinued
-from espalier.catalog.table import DELETE, RENEWED, SIDS, ItemTable
+from espalier.catalog.table import DELETE, RENEWED, SIDS, Catalog
 
 
 @dataclass(slots=True)
@@ -22,105 +22,107 @@ class Applied:
     dropped: int = 0  # Changes that lost to a newer one, wholly or in part.
 
 
-def apply_changes(items: ItemTable, changes: Sequence[Change], logged_at: int, sid_map: str) -> Applied:
+def apply_changes(catalog: Catalog, changes: Sequence[Change], logged_at: int, sid_map: str) -> Applied:
     """Apply `changes` in order. `logged_at` and `sid_map` stand in where a change names none of its own."""
     applied, written = Applied(), set[str]()
     added: dict[str, int] = {}
     try:
-        for change, row in zip(changes, items.rows([change.id for change in changes]).tolist(), strict=True):
+        for change, row in zip(
+            changes, catalog.rows([change.id for change in changes]).tolist(), strict=True
+        ):
             time = logged_at if change.as_of is None else change.as_of
             if row < 0:
                 row = added.get(change.id, -1)
             if new := row < 0:
-                row = added[change.id] = items.append(change.id)
-            lost = not new and is_superseded(items, row, change, time, sid_map)
+                row = added[change.id] = catalog.append(change.id)
+            lost = not new and is_superseded(catalog, row, change, time, sid_map)
             applied.dropped += lost
-            if lost and (change.delete or time < items.clock(row, DELETE)):
+            if lost and (change.delete or time < catalog.clock(row, DELETE)):
                 continue
             if change.delete:
-                fields = _delete(items, row, time)
-            elif items.deleted[row] and not _adds_item(items, row, change):
-                fields = _note_stock(items, row, change, time)
+                fields = _delete(catalog, row, time)
+            elif catalog.deleted[row] and not _adds_item(catalog, row, change):
+                fields = _note_stock(catalog, row, change, time)
             else:
-                fields = _update(items, row, change, time, sid_map)
+                fields = _update(catalog, row, change, time, sid_map)
             if fields or new:
                 written.update(fields)
                 applied.rows.append(row)
     finally:
-        items.journal.record(applied.rows, written)
+        catalog.journal.record(applied.rows, written)
     return applied
 
 
-def is_superseded(items: ItemTable, row: int, change: Change, time: int, sid_map: str) -> bool:
+def is_superseded(catalog: Catalog, row: int, change: Change, time: int, sid_map: str) -> bool:
     """Whether the table holds something newer than `time` that keeps `change`, or a part of it, out."""
     if change.delete:
-        if items.deleted[row]:
+        if catalog.deleted[row]:
             return False
-        rivals = [SIDS, *(name for name in items.schema if name != items.schema.stock)]
-    elif change.sid and given_at(items, row, change.sid_map or sid_map) > time:
+        rivals = [SIDS, *(name for name in catalog.schema if name != catalog.schema.stock)]
+    elif change.sid and given_at(catalog, row, change.sid_map or sid_map) > time:
         return True
     else:
         rivals = list(change.fields)
-    return any(items.clock(row, name) > time for name in (DELETE, *rivals))
+    return any(catalog.clock(row, name) > time for name in (DELETE, *rivals))
 
 
-def _adds_item(items: ItemTable, row: int, change: Change) -> bool:
+def _adds_item(catalog: Catalog, row: int, change: Change) -> bool:
     """Stock alone adds an ID that was never an item if it is in stock, and never undoes a deletion."""
-    if change.describes_item(items.schema) or change.delete is False:
+    if change.describes_item(catalog.schema) or change.delete is False:
         return True
-    return not items.clock(row, DELETE) and change.fields.get("available") is True
+    return not catalog.clock(row, DELETE) and change.fields.get("available") is True
 
 
-def _note_stock(items: ItemTable, row: int, change: Change, time: int) -> list[str]:
+def _note_stock(catalog: Catalog, row: int, change: Change, time: int) -> list[str]:
     """The item stays absent. A sell-out is dated, so that an older change cannot add it as in stock.
 
     A restock renews the deletion, which so lasts for as long as a stock system goes on naming the item.
     """
     if (available := change.fields.get("available")) is not None:
         name = RENEWED if available else "available"
-        items.date(row, name, max(time, items.clock(row, name)))
+        catalog.date(row, name, max(time, catalog.clock(row, name)))
     return []
 
 
-def _update(items: ItemTable, row: int, change: Change, time: int, sid_map: str) -> list[str]:
+def _update(catalog: Catalog, row: int, change: Change, time: int, sid_map: str) -> list[str]:
     written = []
-    if items.deleted[row]:
-        if change.describes_item(items.schema):
-            written = _forget(items, row)
-        items.write(row, DELETE, False, None)
+    if catalog.deleted[row]:
+        if change.describes_item(catalog.schema):
+            written = _forget(catalog, row)
+        catalog.write(row, DELETE, False, None)
         written.append(DELETE)
-    if change.sid and time >= given_at(items, row, change.sid_map or sid_map):
-        give(items, row, change.sid_map or sid_map, change.sid, time)
+    if change.sid and time >= given_at(catalog, row, change.sid_map or sid_map):
+        give(catalog, row, change.sid_map or sid_map, change.sid, time)
         written.append(SIDS)
     for name, value in change.fields.items():
-        if time >= items.clock(row, name):
-            items.write(row, name, value, time)
+        if time >= catalog.clock(row, name):
+            catalog.write(row, name, value, time)
             written.append(name)
-    if items.available[row] and _discontinued(items, row):
-        items.write(row, "available", False, None)
+    if catalog.available[row] and _discontinued(catalog, row):
+        catalog.write(row, "available", False, None)
         written.append("available")
     return written
 
 
-def _discontinued(items: ItemTable, row: int) -> bool:
+def _discontinued(catalog: Catalog, row: int) -> bool:
     return any(
-        is_discontinued(name, items.values(np.array([row]), [name])[0][name])
+        is_discontinued(name, catalog.values(np.array([row]), [name])[0][name])
         for name in DISCONTINUED_NAMES
-        if items.schema.get(name, Kind.TIME).can_give_stock
+        if catalog.schema.get(name, Kind.TIME).can_give_stock
     )
 
 
-def _delete(items: ItemTable, row: int, time: int) -> list[str]:
+def _delete(catalog: Catalog, row: int, time: int) -> list[str]:
     # The attributes stay until the ID is used again: a key's filter and a new model still read them,
     # because a deleted item counts as history.
-    items.write(row, DELETE, True, max(time, items.clock(row, DELETE)))
-    items.write(row, "available", False, None)
+    catalog.write(row, DELETE, True, max(time, catalog.clock(row, DELETE)))
+    catalog.write(row, "available", False, None)
     return ["available"]
 
 
-def _forget(items: ItemTable, row: int) -> list[str]:
+def _forget(catalog: Catalog, row: int) -> list[str]:
     """Clear what a deleted item held, since its ID may now name another."""
-    cleared = [SIDS, *items.schema]
+    cleared = [SIDS, *catalog.schema]
     for name in cleared:
-        items.write(row, name, None, None)
+        catalog.write(row, name, None, None)
     return cleared

@@ -13,7 +13,7 @@ from espalier.catalog.filters.evaluate import Predicate
 from espalier.catalog.filters.tree import Filter
 from espalier.catalog.schema import Kind
 from espalier.catalog.strings import END
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.catalog.values import is_text, now_micros
 from espalier.errors import InvalidInput, LimitExceeded
 
@@ -22,7 +22,7 @@ CHUNK_ROWS = 1 << 17
 
 
 def find_items(
-    items: ItemTable,
+    catalog: Catalog,
     query: str = "",
     filter: Filter | None = None,
     attributes: Iterable[str] | None = None,
@@ -40,14 +40,14 @@ def find_items(
     if not is_text(query) or limit < 1:
         raise InvalidInput("q must be text, and limit at least 1")
     words, after = list(dict.fromkeys(query.split())), _read_cursor(cursor)
-    columns = map(items.column, ["id", *items.schema.only(attributes)])
+    columns = map(catalog.column, ["id", *catalog.schema.only(attributes)])
     searched = [column for column in columns if isinstance(column, TextColumn)]
-    ids, test, now, size = items.id_column, Predicate(filter, items).test, now_micros(), len(items)
+    ids, test, now, size = catalog.id_column, Predicate(filter, catalog).test, now_micros(), len(catalog)
 
     best = np.zeros(0, np.int32)  # The first limit + 1 matches so far. The extra one shows that more follow.
     for start in range(0, size, CHUNK_ROWS):
         chunk = slice(start, min(start + CHUNK_ROWS, size))
-        rows = ids.at(chunk)[test(chunk, now) & ~items.deleted[chunk]]
+        rows = ids.at(chunk)[test(chunk, now) & ~catalog.deleted[chunk]]
         if after:
             rows = rows[ids.pool.compare(rows, after) > 0]
         if len(best) > limit:  # Only an earlier ID can still get on the page, which spares most of the text.

@@ -15,7 +15,7 @@ from espalier.arrays import Bools, Ints
 from espalier.catalog.columns import Rows
 from espalier.catalog.filters.evaluate import Predicate
 from espalier.catalog.filters.tree import And, Compare, Contains, Filter
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.catalog.values import SECOND, now_micros
 from espalier.index.bitmap import Bitmap
 from espalier.index.order import Order
@@ -26,15 +26,15 @@ QUICK_PATCH_ROWS = 1 << 14  # A mask that is further behind is better rebuilt of
 
 
 class _Mask:
-    def __init__(self, filter: Filter | None, items: ItemTable, orders: Sequence[Order], now: int) -> None:
-        self.revision = items.journal.revision  # Before the scan, so that changes during it are patched.
+    def __init__(self, filter: Filter | None, catalog: Catalog, orders: Sequence[Order], now: int) -> None:
+        self.revision = catalog.journal.revision  # Before the scan, so that changes during it are patched.
         self.filter = filter
-        self.predicate = Predicate(filter, items)
+        self.predicate = Predicate(filter, catalog)
         self.fields = self.predicate.attributes | {"available"}
         self.now, self.horizon = now, now + HORIZON
         self.upcoming: list[Ints] = []  # int64 [2, n]: a time up to the horizon, and a row to retest then.
         scanned = slice(0, max(order.span for order in orders))
-        eligible = self._eligible(items, scanned)
+        eligible = self._eligible(catalog, scanned)
         self.bitmaps = {order: Bitmap(order.permute(eligible)) for order in orders}
         self._watch(scanned)
         self.charged = 0  # The bytes that the cache has counted for it.
@@ -45,40 +45,40 @@ class _Mask:
         arrays = [*(bitmap.words for bitmap in self.bitmaps.values()), *self.upcoming]
         return sum(array.nbytes for array in arrays) + overhead
 
-    def is_patchable(self, items: ItemTable, now: int, margin: int = 0) -> bool:
+    def is_patchable(self, catalog: Catalog, now: int, margin: int = 0) -> bool:
         in_time = not self.predicate.clocks or self.now <= now <= self.horizon - margin
-        return in_time and self.predicate.schema is items.schema
+        return in_time and self.predicate.schema is catalog.schema
 
-    def follow(self, items: ItemTable) -> bool:
+    def follow(self, catalog: Catalog) -> bool:
         """Retest the rows that changed. False if the journal no longer has them."""
-        journal = items.journal
+        journal = catalog.journal
         if journal.touched(self.fields, self.revision):
             if (rows := journal.rows(self.revision)) is None:
                 return False
-            self._retest(items, rows)
+            self._retest(catalog, rows)
             self._watch(rows)
         self.revision = journal.revision
         return True
 
-    def advance(self, items: ItemTable, now: int) -> None:
+    def advance(self, catalog: Catalog, now: int) -> None:
         """Retest the rows whose time now() has reached."""
         self.now = now
         if self.upcoming:
             upcoming = np.concatenate(self.upcoming, axis=1)
             times, rows = upcoming
             if len(due := rows[times <= now]):
-                self._retest(items, due)
+                self._retest(catalog, due)
             later = times >= now  # A row that equals the bound changes again just after.
             self.upcoming = [upcoming[:, later]] if later.any() else []
 
-    def _retest(self, items: ItemTable, rows: Ints) -> None:
-        eligible = self._eligible(items, rows)
+    def _retest(self, catalog: Catalog, rows: Ints) -> None:
+        eligible = self._eligible(catalog, rows)
         for order, bitmap in self.bitmaps.items():
             bitmap.assign(order.position_array(rows), eligible)
 
-    def _eligible(self, items: ItemTable, rows: Rows) -> Bools:
+    def _eligible(self, catalog: Catalog, rows: Rows) -> Bools:
         eligible = self.predicate.test(rows, self.now)
-        eligible &= items.available[rows]
+        eligible &= catalog.available[rows]
         return eligible
 
     def _watch(self, rows: Rows) -> None:
@@ -99,35 +99,35 @@ class MaskCache:
 
     def __init__(
         self,
-        items: ItemTable,
+        catalog: Catalog,
         orders: Sequence[Order],
         budget_bytes: int,
         clock: Callable[[], int] = now_micros,
     ) -> None:
-        self._catalog = items
+        self._catalog = catalog
         self._orders = orders
         self.budget_bytes = budget_bytes
         self.nbytes = 0
         self._clock = clock
         self._masks: OrderedDict[str, _Mask] = OrderedDict()
         self._lock = threading.Lock()
-        self._predicate = lru_cache(64)(lambda filter: Predicate(filter, items))
+        self._predicate = lru_cache(64)(lambda filter: Predicate(filter, catalog))
 
     def get(self, filter: Filter | None, order: Order) -> Bitmap:
         """The available items that pass, now. A later `get` may patch the same bitmap in place."""
-        key, items = _key(filter), self._catalog
+        key, catalog = _key(filter), self._catalog
         with self._lock:
             if (mask := self._masks.get(key)) is not None:
                 self._masks.move_to_end(key)
         now = self._now() if mask is None or mask.predicate.clocks else mask.now
         if (
             mask is None
-            or not mask.is_patchable(items, now)
-            or (mask.revision != items.journal.revision and not mask.follow(items))
+            or not mask.is_patchable(catalog, now)
+            or (mask.revision != catalog.journal.revision and not mask.follow(catalog))
         ):
             return self._build(filter).bitmaps[order]
         if now != mask.now:
-            mask.advance(items, now)
+            mask.advance(catalog, now)
             self._keep(key, mask)
         return mask.bitmaps[order]
 
@@ -182,8 +182,8 @@ def _key(filter: Filter | None) -> str:
 
 def warm_up() -> None:
     """Compile every kernel that changes and filters use, so that no request waits for one."""
-    items = ItemTable.from_arrow(pa.table({"id": ["a", "b", "c"], "tags": [["x"]] * 3}))
-    order = Order(np.arange(len(items)))
-    masks = MaskCache(items, [order], budget_bytes=0)
+    catalog = Catalog.from_arrow(pa.table({"id": ["a", "b", "c"], "tags": [["x"]] * 3}))
+    order = Order(np.arange(len(catalog)))
+    masks = MaskCache(catalog, [order], budget_bytes=0)
     masks.get(Filter.of(And((Compare("id", ">", "a"), Contains("tags", "x")))), order)
-    masks.get(None, order).assign(items.rows(["a"]), np.zeros(1, np.bool_))
+    masks.get(None, order).assign(catalog.rows(["a"]), np.zeros(1, np.bool_))

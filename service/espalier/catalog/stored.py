@@ -18,7 +18,7 @@ from espalier.catalog.given_sids import SPELLING
 from espalier.catalog.schema import Kind, Schema
 from espalier.catalog.stock import QUANTITY_NAMES, quantity_behind
 from espalier.catalog.strings import StringPool
-from espalier.catalog.table import DELETE, SIDS, ItemTable
+from espalier.catalog.table import DELETE, SIDS, Catalog
 from espalier.errors import Damaged
 
 FILE, FORMAT = "items.arrow", 2
@@ -29,13 +29,16 @@ _POOL_ARRAYS = ("data", "offsets", "slots", "state")
 _ROOM_SHARE, _LEAST_ROOM = 32, 256
 
 
-def save_catalog(items: ItemTable, folder: Path) -> None:
+def save_catalog(catalog: Catalog, folder: Path) -> None:
     """Write an Arrow file of one row, in which each column's one cell is a whole array."""
-    size = len(items)
-    arrays: dict[str, NDArray[Any]] = {"cells:available": items.available, f"cells:{DELETE}": items.deleted}
-    arrays |= {f"cells:{name}": column.cells[:size] for name, column in items.columns.items()}
-    arrays |= {f"clock:{field}": clock[:size] for field, clock in items.clocks.items()}
-    for name, column in {"id": items.id_column, **items.columns}.items():
+    size = len(catalog)
+    arrays: dict[str, NDArray[Any]] = {
+        "cells:available": catalog.available,
+        f"cells:{DELETE}": catalog.deleted,
+    }
+    arrays |= {f"cells:{name}": column.cells[:size] for name, column in catalog.columns.items()}
+    arrays |= {f"clock:{field}": clock[:size] for field, clock in catalog.clocks.items()}
+    for name, column in {"id": catalog.id_column, **catalog.columns}.items():
         if isinstance(column, TextColumn):
             arrays |= {f"{part}:{name}": array for part, array in column.pool.arrays().items()}
     cells = {}
@@ -43,13 +46,13 @@ def save_catalog(items: ItemTable, folder: Path) -> None:
         room = 0 if name.startswith(("slots:", "state:")) else len(array) // _ROOM_SHARE + _LEAST_ROOM
         values = np.pad(array.view(np.uint8) if array.dtype == np.bool_ else array, (0, room))
         cells[name] = pa.LargeListArray.from_arrays([0, len(values)], values)
-    schema = {"attributes": items.schema.to_json(), "stock": items.schema.stock}
+    schema = {"attributes": catalog.schema.to_json(), "stock": catalog.schema.stock}
     table = pa.table(cells, metadata={"format": str(FORMAT), "schema": json.dumps(schema)})
     with pa.OSFile(str(folder / FILE), "wb") as file, pa.ipc.new_file(file, table.schema) as writer:
         writer.write_table(table)
 
 
-def load_catalog(folder: Path) -> ItemTable:
+def load_catalog(folder: Path) -> Catalog:
     """The folder's manifest has the checksum. This checks all that kernels rely on."""
     try:
         with (folder / FILE).open("rb") as file:
@@ -58,18 +61,20 @@ def load_catalog(folder: Path) -> ItemTable:
         table.validate(full=True)
         if (found := int((table.schema.metadata or {}).get(b"format", 0))) not in (1, FORMAT):
             raise ValueError(f"its format is {found}, and this release reads up to {FORMAT}")
-        items = _from_format_1(table) if found == 1 else _from_arrays(table, mapped)
-        if SIDS in items.columns:
-            spelled = pc.list_flatten(items.columns[SIDS].to_arrow(items.columns[SIDS].cells[: len(items)]))
+        catalog = _from_format_1(table) if found == 1 else _from_arrays(table, mapped)
+        if SIDS in catalog.columns:
+            spelled = pc.list_flatten(
+                catalog.columns[SIDS].to_arrow(catalog.columns[SIDS].cells[: len(catalog)])
+            )
             if not pc.all(pc.match_substring_regex(spelled, SPELLING), min_count=0).as_py():
                 raise ValueError("a SID is not a list of codes")
-        return items
+        return catalog
     except (OSError, ValueError, LookupError, TypeError, AttributeError, pa.ArrowException) as error:
         cause = " ".join(str(error).split())
         raise Damaged(f"{folder / FILE} is not a sound catalog: {cause}") from None
 
 
-def _from_arrays(table: pa.Table, mapped: NDArray[np.uint8]) -> ItemTable:
+def _from_arrays(table: pa.Table, mapped: NDArray[np.uint8]) -> Catalog:
     def array(name: str) -> NDArray[Any]:
         # Arrow's own view is read-only, so the same bytes are taken from the mapping.
         view = table[name].chunk(0).values.to_numpy()
@@ -100,13 +105,13 @@ def _from_arrays(table: pa.Table, mapped: NDArray[np.uint8]) -> ItemTable:
     if any(clock.dtype != np.int64 or len(clock) < len(ids) for clock in clocks.values()):
         raise ValueError("a clock has the wrong type or length")
     columns = {name: column(name, kind) for name, kind in kinds.items()}
-    return ItemTable(ids, available.view(np.bool_), deleted.view(np.bool_), columns, clocks, schema.stock)
+    return Catalog(ids, available.view(np.bool_), deleted.view(np.bool_), columns, clocks, schema.stock)
 
 
-def _from_format_1(table: pa.Table) -> ItemTable:
+def _from_format_1(table: pa.Table) -> Catalog:
     """A plain table of items, with hidden columns for deletions, clocks, and one given SID each."""
     hidden = [name for name in table.column_names if name.startswith((_CLOCK, DELETE, SIDS))]
-    plain = ItemTable.from_arrow(table.drop_columns(hidden))
+    plain = Catalog.from_arrow(table.drop_columns(hidden))
     deleted = table[DELETE].cast(pa.bool_()).fill_null(False).to_numpy()
     clocks = {
         name.removeprefix(_CLOCK): table[name].cast(pa.int64()).fill_null(0).to_numpy()
@@ -127,4 +132,4 @@ def _from_format_1(table: pa.Table) -> ItemTable:
     for field in clocks.keys() & {"available", *quantities}:
         unchanged &= clocks[field] == 0
     stock = quantity_behind(plain.to_arrow(np.flatnonzero(unchanged), quantities), quantities)
-    return ItemTable(plain.id_column.pool, plain.available & ~deleted, deleted, plain.columns, clocks, stock)
+    return Catalog(plain.id_column.pool, plain.available & ~deleted, deleted, plain.columns, clocks, stock)

@@ -14,38 +14,38 @@ from espalier.catalog.schema import shown
 from espalier.errors import InvalidInput
 from espalier.jit import brief_kernel, inline, kernel
 
-Scalar = TypeVar("Scalar", bound=np.generic)
+T = TypeVar("T", bound=np.generic)
 
 END = 0xFF  # Ends each element of a packed list. UTF-8 never uses this byte.
 
 
-def with_room(array: NDArray[Scalar], size: int) -> NDArray[Scalar]:
+def with_room(array: NDArray[T], size: int) -> NDArray[T]:
     """A copy with room for `size` elements and more. Spare pages cost no memory until written."""
     grown = np.zeros(size + size // 4 + 64, array.dtype)
     grown[: len(array)] = array
     return grown
 
 
-def writable(array: NDArray[Scalar]) -> NDArray[Scalar]:
+def writable(array: NDArray[T]) -> NDArray[T]:
     """The array itself if it can be written, as a mapped one can, and otherwise a copy."""
     return np.require(array, requirements=["C", "W"])
 
 
-class Keys(NamedTuple):
+class Packed(NamedTuple):
     """Strings packed for a look-up: key i is data[offsets[i] : offsets[i + 1]]."""
 
     data: bytes
     offsets: Ints
 
 
-def pack(texts: Sequence[str]) -> Keys:
+def pack(texts: Sequence[str]) -> Packed:
     joined = "".join(texts)
     if joined.isascii():
         data, lengths = joined.encode(), map(len, texts)
     else:
         encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
         data, lengths = b"".join(encoded), map(len, encoded)
-    return Keys(data, np.fromiter(accumulate(lengths, initial=0), np.int64, len(texts) + 1))
+    return Packed(data, np.fromiter(accumulate(lengths, initial=0), np.int64, len(texts) + 1))
 
 
 def buffers_of(strings: pa.Array) -> tuple[Ints, Ints]:
@@ -115,7 +115,7 @@ class StringPool:
     def nbytes(self) -> int:
         return int(self._offsets[self._count]) + 8 * self._count + self._slots.nbytes
 
-    def find(self, keys: Keys) -> Ints:
+    def find(self, keys: Packed) -> Ints:
         """The int64 code of each key, or -1."""
         codes = np.empty(len(keys.offsets) - 1, np.int64)
         _find(self._count, self._data, self._offsets, self._slots, self._seed, keys.data, keys.offsets, codes)
@@ -123,7 +123,7 @@ class StringPool:
 
     def intern(self, string: bytes) -> int:
         """The code of `string`, which is added if it is new."""
-        code = int(self.find(Keys(string, np.array((0, len(string)), np.int64)))[0])
+        code = int(self.find(Packed(string, np.array((0, len(string)), np.int64)))[0])
         if code >= 0:
             return code
         code = self._count

@@ -23,7 +23,7 @@ SIDS = "_sid"  # A hidden column, which exists once a change has given a SID.
 _CHUNK_ROWS = 1 << 18  # Keeps each Arrow chunk's text within 32-bit offsets.
 
 
-class ItemTable:
+class Catalog:
     """New IDs append rows, and no row moves or vanishes.
 
     One thread writes, through `apply_changes` and `declare`. Others may read meanwhile, and see each cell

@@ -5,9 +5,9 @@ import threading
 from contextlib import closing, suppress
 from typing import Annotated
 
-from espalier.cli.serve import STORE, Level, flag
+from espalier.cli.serve import STORE, LogLevel, flag
 from espalier.errors import StoreUnavailable
-from espalier.inventory.settings import BuildPolicy, Observer, Settings
+from espalier.versions.settings import BuildPolicy, Observer, StoreSettings
 
 WHEN, KEEP, METRICS = "When to build", "What to keep", "Metrics"
 
@@ -47,7 +47,7 @@ def command(
         int | None, flag("metrics-port", "Serve Prometheus metrics here.", METRICS, min=0, max=65535)
     ] = None,
     host: Annotated[str, flag("host", "The address for metrics.", METRICS)] = "127.0.0.1",
-    log_level: Annotated[Level, flag("log-level", "The least that is logged.", "Options")] = Level.INFO,
+    log_level: Annotated[LogLevel, flag("log-level", "The least that is logged.", "Options")] = LogLevel.INFO,
 ) -> None:
     """Build versions from the feed. Any number of builders can run."""
     stop = threading.Event()
@@ -57,17 +57,17 @@ def command(
     import structlog
 
     from espalier.api import logs
-    from espalier.inventory.builder import Builder
-    from espalier.inventory.store import Store
+    from espalier.versions.builder import Builder
+    from espalier.versions.store import Store
 
     logs.configure(log_level)
     policy = BuildPolicy(
         debounce, max_delay, checkpoint_changes, checkpoint_age, lease, keep_versions, keep_hours=keep_hours
     )
     store = Store(
-        Settings(data_dir, redis, namespace, allow_volatile_redis=allow_volatile_redis, build=policy)
+        StoreSettings(data_dir, redis, namespace, allow_volatile_redis=allow_volatile_redis, build=policy)
     )
-    with closing(store.log):
+    with closing(store.feed):
         with suppress(StoreUnavailable):  # That passes, and the loop waits for it. A wrong store does not.
             store.reconcile()
         observe, port = _metrics(host, metrics_port)

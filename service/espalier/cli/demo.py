@@ -44,27 +44,27 @@ def _serve(shop: Path, store: str, http_port: int, grpc_port: int) -> None:
 
     from espalier.api import logs
     from espalier.api.keys import Keys
-    from espalier.api.server import Network, serve
+    from espalier.api.server import Ports, serve
+    from espalier.events.stores import open_histories
     from espalier.folders import read_manifest
-    from espalier.inventory.settings import Settings
-    from espalier.serving.histories import open_histories
     from espalier.serving.limits import Limits
     from espalier.serving.service import Service
+    from espalier.versions.settings import StoreSettings
 
     history = read_manifest(shop, _KIND, 1, verify=False)["history"]
     typer.echo("Starting the service. The first start compiles its kernels.", err=True)
     logs.configure("warning")
     torch.set_num_threads(1)
-    settings = Settings(store, model=shop / "model", items=shop / "items.csv")
+    settings = StoreSettings(store, model=shop / "model", items=shop / "items.csv")
     service = Service(settings, open_histories(store, None, "espalier", 200, 90 * 86_400), Limits())
-    network = Network(http_port=http_port, grpc_port=grpc_port)
-    serve(service, Keys(), network, lambda url: typer.echo(_welcome(url, shop, history)))
+    ports = Ports(http_port=http_port, grpc_port=grpc_port)
+    serve(service, Keys(), ports, lambda url: typer.echo(_welcome(url, shop, history)))
 
 
 def _make_shop(path: Path, size: int, epochs: int) -> None:
     import pyarrow.csv
 
-    from espalier.catalog.files import write_items
+    from espalier.files import write_items
     from espalier.folders import new_folder, write_manifest
     from espalier.training.fit import train
     from espalier.training.settings import Settings

@@ -9,11 +9,11 @@ import typer
 
 from espalier.cli.file_options import EVENT_FLAGS, ITEM_FLAGS, file_flags
 from espalier.cli.interrupts import Interrupts
-from espalier.cli.train import Device, EventsFile, ItemsFile, check_known, progress_bars, read_log
+from espalier.cli.train import DeviceFlag, EventsFile, ItemsFile, check_known, progress_bars, read_log
 from espalier.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from espalier.catalog.files import FileOptions
+    from espalier.files import FileOptions
 
 
 @file_flags(ITEM_FLAGS, EVENT_FLAGS)
@@ -40,7 +40,7 @@ def command(
     half: Annotated[
         bool, typer.Option("--half", help="Use half precision, and compare its rankings with full precision.")
     ] = False,
-    device: Device = "auto",
+    device: DeviceFlag = "auto",
     files: "FileOptions",
 ) -> None:
     """Rank held-out events beside simple baselines. A model that may know them is trained anew first."""
@@ -48,7 +48,7 @@ def command(
     from espalier.models.folder import load_model
     from espalier.serving.devices import choose_device
     from espalier.training.evaluation import Trial, compare_rankings, evaluate, sweep_beams
-    from espalier.training.events import Events, Split
+    from espalier.training.events import EventLog, Split
     from espalier.training.fit import train
     from espalier.training.ranking import Ranker
     from espalier.training.report import TESTED, page
@@ -69,7 +69,7 @@ def command(
         )
     log, catalog = read_log(events, items, files)
     check_known(log, model.ids, folder)
-    trial = Trial.of(Events.of(log, catalog), tested, cold, sample)
+    trial = Trial.of(EventLog.of(log, catalog), tested, cold, sample)
 
     with Interrupts(), progress_bars() as progress:
         if isinstance(model, BuiltinModel) and not trial.is_new_to(model):

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from espalier.cli.file_options import EVENT_FLAGS, file_flags
-from espalier.cli.service_options import DEFAULT_URL, Key, Url
+from espalier.cli.service_options import DEFAULT_URL, KeyFlag, UrlFlag
 from espalier.errors import EspalierError, InvalidInput
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from espalier.api.client import Client
-    from espalier.catalog.files import FileOptions
-    from espalier.serving.messages import Event
+    from espalier.events.messages import Event
+    from espalier.files import FileOptions
 
 app = typer.Typer(help="Load and erase stored histories.", no_args_is_help=True)
 
@@ -32,8 +32,8 @@ _SAMPLE = 1000  # Events.
 def push(
     file: Annotated[Path, typer.Argument(help="An event file, as `espalier train` takes.")],
     *,
-    url: Url = DEFAULT_URL,
-    key: Key = None,
+    url: UrlFlag = DEFAULT_URL,
+    key: KeyFlag = None,
     batch_size: Annotated[int, typer.Option(help="Events in one call.", min=1)] = 2000,
     allow_unknown_items: Annotated[
         bool, typer.Option("--allow-unknown-items", help="Push even if the catalog lacks most of the items.")
@@ -44,7 +44,7 @@ def push(
     import pyarrow.compute as pc
 
     from espalier.api.client import Client
-    from espalier.catalog.files import read_events
+    from espalier.files import read_events
 
     with Client(url, key) as client:
         client.add_events([])  # A wrong address or key shows before a long file is read.
@@ -68,7 +68,7 @@ def push(
 
 @app.command()
 def erase(
-    user: Annotated[str, typer.Argument(help="A user ID.")], url: Url = DEFAULT_URL, key: Key = None
+    user: Annotated[str, typer.Argument(help="A user ID.")], url: UrlFlag = DEFAULT_URL, key: KeyFlag = None
 ) -> None:
     """Erase a user's stored history. Their earlier events are dropped if they are sent again."""
     from espalier.api.client import Client
@@ -86,7 +86,7 @@ def _check(table: "pa.Table", file: Path) -> None:
 
     from espalier.catalog.schema import shown
     from espalier.catalog.values import now_micros
-    from espalier.serving.histories.records import check_time
+    from espalier.events.records import check_time
 
     for name in ("user", "item"):
         if len(long := table[name].filter(pc.greater(pc.utf8_length(table[name]), _LONGEST_ID))):
@@ -130,7 +130,7 @@ def _events(table: "pa.Table", saved: datetime) -> Iterator["Event"]:
     events in the same order can be told to be a repeat, and they take the time when the file was `saved`,
     since they are no newer than that.
     """
-    from espalier.serving.messages import Event
+    from espalier.events.messages import Event
 
     timed = "time" in table.column_names
     source = "" if timed else _digest(table)

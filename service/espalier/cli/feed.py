@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from espalier.cli.file_options import ITEM_FLAGS, file_flags
-from espalier.cli.service_options import DEFAULT_URL, Key, Url
+from espalier.cli.service_options import DEFAULT_URL, KeyFlag, UrlFlag
 from espalier.errors import Conflict, EspalierError, Forbidden, InvalidInput
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from espalier.api.client import Client
-    from espalier.catalog.files import FileOptions
     from espalier.catalog.schema import Schema
-    from espalier.inventory.push import Effects, Push
+    from espalier.feed.push import Effects, Push
+    from espalier.files import FileOptions
     from espalier.serving.messages import Changed
 
 app = typer.Typer(help="Change a running service's catalog, or write it out.", no_args_is_help=True)
@@ -49,15 +49,15 @@ def push(
     ] = 0.1,
     force: Annotated[bool, typer.Option("--force", help="Go past --max-removed.")] = False,
     batch_size: Annotated[int, typer.Option(help="Changes in one call.", min=1)] = 500,
-    url: Url = DEFAULT_URL,
-    key: Key = None,
+    url: UrlFlag = DEFAULT_URL,
+    key: KeyFlag = None,
     files: "FileOptions",
 ) -> None:
     """Send a file's changes. The whole file is checked before any is sent."""
     from espalier.api.client import Client
-    from espalier.catalog.files import read_items
     from espalier.catalog.schema import Schema
-    from espalier.inventory.push import differences, saved_at, schema_after
+    from espalier.feed.push import differences, saved_at, schema_after
+    from espalier.files import read_items
 
     time, mending = _time(as_of), None
     with Client(url, key) as client:
@@ -113,12 +113,12 @@ def export(
         typer.Option(help="A .csv, .tsv, .jsonl or .parquet file. By default, JSON Lines go to stdout."),
     ] = None,
     version: Annotated[int | None, typer.Option(help="The catalog as it was at this version.", min=1)] = None,
-    url: Url = DEFAULT_URL,
-    key: Key = None,
+    url: UrlFlag = DEFAULT_URL,
+    key: KeyFlag = None,
 ) -> None:
     """Write the catalog out, in a form that `feed push --replace` takes back."""
     from espalier.api.client import Client
-    from espalier.catalog.files import write_items
+    from espalier.files import write_items
 
     with Client(url, key) as client:
         write_items(_catalog(client, version), out)
@@ -152,11 +152,11 @@ def _time(text: str | None) -> int | None:
 def _read_changes(
     file: Path, files: "FileOptions", known: "Schema", keep_availability: bool, as_of: int | None
 ) -> "Push":
-    from espalier.catalog.files import read_changes
-    from espalier.catalog.files.sheet import letters
     from espalier.catalog.schema import Schema, shown, suggestion
-    from espalier.inventory.entries import with_attributes
-    from espalier.inventory.push import Push
+    from espalier.feed.entries import with_attributes
+    from espalier.feed.push import Push
+    from espalier.files import read_changes
+    from espalier.files.sheet import letters
 
     table, named = read_changes(file, files, known)
     own = _schema(table)
@@ -245,7 +245,7 @@ def _fields(changes: "Push") -> str:
 
 
 def _some(ids: list[str]) -> str:
-    from espalier.catalog.files.sheet import listed
     from espalier.catalog.schema import shown
+    from espalier.files.sheet import listed
 
     return f"{len(ids):,} {'ID' if len(ids) == 1 else 'IDs'} ({listed(map(shown, ids[:6]), 5)})"

@@ -55,7 +55,7 @@ def file_flags(*groups: Flags, environment: bool = False) -> Callable[[Command],
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_flags(**arguments: Any) -> Any:
-            from espalier.catalog.files import FileOptions
+            from espalier.files import FileOptions
 
             given = {name: value for name in flags if (value := arguments.pop(name, None)) is not None}
             given["types"] = _parse_types(given.get("types", []))

@@ -9,7 +9,7 @@ from espalier.cli.file_options import ITEM_FLAGS, file_flags
 from espalier.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from espalier.catalog.files import FileOptions
+    from espalier.files import FileOptions
     from espalier.models.hf.importing import Imported
 
 _PROMPT, _SCORES, _HEAD = "Prompt", "Scores", "Output head"
@@ -54,7 +54,7 @@ def command(
     files: "FileOptions",
 ) -> None:
     """Wrap a Hugging Face checkpoint (T5, GPT-2, Llama, Mistral, Qwen2 or Qwen3) as a model."""
-    from espalier.catalog.files import read_sids
+    from espalier.files import read_sids
     from espalier.folders import check_replaceable
     from espalier.models.folder import KIND
     from espalier.models.hf import library

@@ -13,8 +13,8 @@ from espalier.cli.interrupts import Interrupts
 from espalier.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from espalier.catalog.files import FileOptions
     from espalier.engine.answers import Page
+    from espalier.files import FileOptions
     from espalier.serving.local import Recommender
 
 _LINES_AT_ONCE = 256

@@ -16,12 +16,12 @@ from espalier.serving.limits import Limits
 
 if TYPE_CHECKING:
     from espalier.api.keys import Keys
-    from espalier.api.server import Network
-    from espalier.catalog.files import FileOptions
+    from espalier.api.server import Ports
+    from espalier.files import FileOptions
     from espalier.serving.service import Service
 
 
-class Level(StrEnum):
+class LogLevel(StrEnum):
     DEBUG = "debug"
     INFO = "info"
     WARNING = "warning"
@@ -107,30 +107,30 @@ def assemble(
     history_redis: Annotated[str | None, flag("history-redis", "Another server than --redis.", USERS)] = None,
     history_items: Annotated[int, flag("history-items", "Events kept for a user.", USERS, min=1)] = 200,
     history_days: Annotated[float, flag("history-days", "How long they are kept.", USERS, min=1e-6)] = 90,
-    log_level: Annotated[Level, flag("log-level", "`debug` logs every call.", "Options")] = Level.INFO,
+    log_level: Annotated[LogLevel, flag("log-level", "`debug` logs every call.", "Options")] = LogLevel.INFO,
     limits: Limits,
     files: "FileOptions",
-) -> "tuple[Service, Keys, Network]":
+) -> "tuple[Service, Keys, Ports]":
     """Serve recommendations over HTTP and gRPC."""
     import torch
 
     from espalier.api import logs
     from espalier.api.keys import Keys
-    from espalier.api.server import Network
-    from espalier.inventory.settings import Settings
+    from espalier.api.server import Ports
+    from espalier.events.stores import open_histories
     from espalier.serving.devices import choose_device
-    from espalier.serving.histories import open_histories
     from espalier.serving.service import Service
+    from espalier.versions.settings import StoreSettings
 
     logs.configure(log_level)
     known = Keys.read(keys) if keys else Keys()
-    network = Network(
+    ports = Ports(
         host, http_port, grpc_port, cors_origin or (), tls_cert, tls_key, linger, drain, metrics_port
     )
-    network.check(known)
+    ports.check(known)
     torch.set_num_threads(threads)
     data_dir = data_dir or default_store(model, items)
-    settings = Settings(
+    settings = StoreSettings(
         data_dir=data_dir,
         redis=redis,
         namespace=namespace,
@@ -152,7 +152,7 @@ def assemble(
         history_days * 86_400,
         allow_volatile_redis,
     )
-    return Service(settings, histories, limits), known, network
+    return Service(settings, histories, limits), known, ports
 
 
 @functools.wraps(assemble)  # A Ray replica assembles the same worker, and brings its own sockets.

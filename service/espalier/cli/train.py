@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from rich.progress import Progress
 
-    from espalier.catalog.files import FileOptions, SidMap
+    from espalier.files import FileOptions, SidMap
     from espalier.models.builtin.model import BuiltinModel
 
 EventsFile = Annotated[Path, typer.Option(help="Who took which item, and when.")]
 ItemsFile = Annotated[Path | None, typer.Option(help="The catalog. Its text is what places new items.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+DeviceFlag = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
 
 @file_flags(ITEM_FLAGS, EVENT_FLAGS)
@@ -54,11 +54,11 @@ def command(
         str | None, typer.Option(metavar="NAME", help="A column of your own vectors, such as [0.1, 0.2].")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
-    device: Device = "auto",
+    device: DeviceFlag = "auto",
     files: "FileOptions",
 ) -> None:
     """Train a model on an event log. A model that is in --out stays until the run has finished."""
-    from espalier.catalog.files.sheet import snake_case
+    from espalier.files.sheet import snake_case
     from espalier.folders import MANIFEST, check_replaceable
     from espalier.models.folder import KIND
     from espalier.serving.devices import choose_device
@@ -113,8 +113,8 @@ def read_log(
     events: Path, items: Path | None, files: "FileOptions", *, partial: bool = False
 ) -> "tuple[pa.Table, pa.Table | None]":
     """The events, and the item table that goes with them. A `partial` one may list new items alone."""
-    from espalier.catalog.files import read_events, read_items
-    from espalier.catalog.files.matching import check_items_match
+    from espalier.files import read_events, read_items
+    from espalier.files.matching import check_items_match
 
     log = read_events(events, files)
     if items is None:
@@ -128,8 +128,8 @@ def check_known(log: "pa.Table", ids: "pa.Array | Sequence[str]", source: Path) 
     """Refuse events that name their items otherwise than a model or a SID file does."""
     import pyarrow as pa
 
-    from espalier.catalog.files.matching import HARDLY_ANY, share_listed
     from espalier.catalog.schema import shown
+    from espalier.files.matching import HARDLY_ANY, share_listed
 
     known = pa.array(ids)
     if (share := share_listed(log["item"], known)) < HARDLY_ANY:
@@ -149,7 +149,7 @@ def progress_bars() -> "Progress":
 
 
 def _origin(sids: Path | None, previous: Path | None, files: "FileOptions") -> "SidMap | BuiltinModel | None":
-    from espalier.catalog.files import read_sids
+    from espalier.files import read_sids
     from espalier.folders import read_manifest
     from espalier.models.builtin.model import load
     from espalier.models.folder import FORMAT, KIND

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from espalier.cli.service_options import DEFAULT_URL, Key, Url
+from espalier.cli.service_options import DEFAULT_URL, KeyFlag, UrlFlag
 from espalier.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ Force = Annotated[bool, typer.Option("--force", help="Go on even if over 1% of i
 @app.command("list")
 def list_versions(
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    url: Url = DEFAULT_URL,
-    key: Key = None,
+    url: UrlFlag = DEFAULT_URL,
+    key: KeyFlag = None,
 ) -> None:
     """The versions that the store keeps, newest first. A star marks the active one."""
     with _client(url, key) as client:
@@ -43,8 +43,8 @@ def list_versions(
 def activate(
     number: Annotated[int, typer.Argument(help="A version from `versions list`.", min=1)],
     force: Force = False,
-    url: Url = DEFAULT_URL,
-    key: Key = None,
+    url: UrlFlag = DEFAULT_URL,
+    key: KeyFlag = None,
 ) -> None:
     """Serve that version's model, over today's catalog."""
     with _client(url, key) as client:
@@ -52,7 +52,7 @@ def activate(
 
 
 @app.command()
-def rollback(force: Force = False, url: Url = DEFAULT_URL, key: Key = None) -> None:
+def rollback(force: Force = False, url: UrlFlag = DEFAULT_URL, key: KeyFlag = None) -> None:
     """Serve the previous model, over today's catalog."""
     with _client(url, key) as client:
         _report(client.rollback(force))
@@ -68,11 +68,11 @@ def publish(
         ),
     ] = None,
     force: Force = False,
-    url: Url = DEFAULT_URL,
-    key: Key = None,
+    url: UrlFlag = DEFAULT_URL,
+    key: KeyFlag = None,
 ) -> None:
     """Copy a model into the store, and serve it over today's catalog."""
-    from espalier.inventory.versions import VersionFolder
+    from espalier.versions.folder import VersionFolder
 
     with _client(url, key) as client:
         theirs = client.versions().data_dir

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from espalier.arrays import Bools, Ints, frozen, read_array
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.errors import Damaged
 from espalier.index.build import build_trie
 from espalier.index.order import Order
@@ -36,15 +36,15 @@ class Index:
 
     @classmethod
     def build(
-        cls, model: Model, items: ItemTable, placement: Placement | None = None, by_id: Ints | None = None
+        cls, model: Model, catalog: Catalog, placement: Placement | None = None, by_id: Ints | None = None
     ) -> Self:
         """`placement` is by default the model's. `by_id` lists the rows in order of ID, if that is known."""
         if placement is None:
-            placement = model.place(items.to_arrow())
+            placement = model.place(catalog.to_arrow())
         # Starting from ID order puts items that share a SID in the order in which ties are settled.
         if by_id is None:
-            by_id = np.argsort(items.id_rank())
-        ranks = np.flatnonzero((placement.placed & ~items.deleted)[by_id])
+            by_id = np.argsort(catalog.id_rank())
+        ranks = np.flatnonzero((placement.placed & ~catalog.deleted)[by_id])
         trie, order = build_trie(np.take(placement.sids, by_id[ranks], axis=0), model.vocab_sizes)
         return cls(model, trie, Order(by_id[ranks[order]]), placement, frozen(ranks[order].astype(np.int32)))
 
@@ -84,20 +84,20 @@ class Index:
 
 
 def sorted_for_default(
-    items: ItemTable, indexes: Mapping[str, Index], dropped: Bools | None = None
-) -> tuple[ItemTable, dict[str, Index]]:
+    catalog: Catalog, indexes: Mapping[str, Index], dropped: Bools | None = None
+) -> tuple[Catalog, dict[str, Index]]:
     """A copy of the catalog whose rows start in the first index's trie order, and the indexes for that copy.
 
     Any order of rows gives the same pages. In this one, the retriever that answers most requests has no
     scattered reads to make at a filter's first use. The rows that are `dropped` must be in no trie.
     """
     first = next(iter(indexes.values())).order.rows()
-    rest = np.ones(len(items), np.bool_) if dropped is None else ~dropped
+    rest = np.ones(len(catalog), np.bool_) if dropped is None else ~dropped
     rest[first] = False
     rows = np.concatenate([first, np.flatnonzero(rest)])
-    moved_to = np.empty(len(items), np.int64)
+    moved_to = np.empty(len(catalog), np.int64)
     moved_to[rows] = np.arange(len(rows))
-    return items.take(rows), {
+    return catalog.take(rows), {
         name: replace(index, order=Order(moved_to[index.order.rows()]), placement=index.placement.take(rows))
         for name, index in indexes.items()
     }

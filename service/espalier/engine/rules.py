@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from espalier.catalog.filters.tree import equals
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.request import Request
 from espalier.index.bitmap import Bitmap
 from espalier.search.query import Query, Result
@@ -31,7 +31,7 @@ class Picks(NamedTuple):
     certified: bool
 
 
-def pick(catalog: ItemTable, request: Request, owner: int) -> Searching[Picks]:
+def pick(catalog: Catalog, request: Request, owner: int) -> Searching[Picks]:
     asked, order = request.asked, request.retriever.order
     query = Query(
         asked.k,
@@ -49,7 +49,7 @@ def pick(catalog: ItemTable, request: Request, owner: int) -> Searching[Picks]:
     return Picks(result.items, result.scores, set(), result.certified)
 
 
-class _Entry(NamedTuple):
+class _Ranked(NamedTuple):
     item: int
     score: float | None
     proven: bool
@@ -62,12 +62,12 @@ class _Ranking:
 
     mask: Bitmap
     places: list[int]  # The places on the page that it fills, from 1. Empty for the ordinary items.
-    entries: deque[_Entry]
+    entries: deque[_Ranked]
     ended: bool = False  # Nothing is left beyond `entries`.
 
 
 class _RuledPage:
-    def __init__(self, catalog: ItemTable, request: Request, query: Query) -> None:
+    def __init__(self, catalog: Catalog, request: Request, query: Query) -> None:
         self._catalog, self._retriever = catalog, request.retriever
         self._query, self._caps = query, request.asked.caps
         self._slots = [
@@ -146,7 +146,7 @@ class _RuledPage:
             groups = [catalog.groups(cap.attribute, rows) for cap in self._caps]
             ranking.ended = len(rows) < query.k
             ranking.entries.extend(
-                _Entry(item, score, rank < result.proven, tuple(values))
+                _Ranked(item, score, rank < result.proven, tuple(values))
                 for rank, (item, score, *values) in enumerate(
                     zip(result.items, result.scores, *groups, strict=True)
                 )

@@ -11,7 +11,7 @@ from espalier.arrays import Ints
 from espalier.catalog.filters.tree import Filter
 from espalier.catalog.masks import MaskCache
 from espalier.catalog.schema import shown
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.index import Index, sorted_for_default
 from espalier.engine.retriever import Retriever, Runtime
 from espalier.errors import NotFound
@@ -25,7 +25,7 @@ class Snapshot:
     """Only the engine's thread may change `catalog` and `feed_position`, and only between batches."""
 
     def __init__(
-        self, catalog: ItemTable, indexes: Mapping[str, Index], runtime: Runtime = ON_CPU, version: int = 0
+        self, catalog: Catalog, indexes: Mapping[str, Index], runtime: Runtime = ON_CPU, version: int = 0
     ) -> None:
         """`indexes` names the retrievers. The first is the default."""
         self.catalog, self.runtime, self.version = catalog, runtime, version
@@ -34,7 +34,7 @@ class Snapshot:
         self.retrievers = {name: Retriever(index, self.masks, runtime) for name, index in indexes.items()}
 
     @classmethod
-    def of(cls, model: Model, catalog: ItemTable, runtime: Runtime = ON_CPU) -> Self:
+    def of(cls, model: Model, catalog: Catalog, runtime: Runtime = ON_CPU) -> Self:
         """One retriever over a copy of `catalog`."""
         return cls(*sorted_for_default(catalog, {"default": Index.build(model, catalog)}), runtime)
 

@@ -32,7 +32,7 @@ class CpuKernel(Kernel):
         return Found(rows.offsets, rows.nodes, rows.scores, rows.bounds, beams.pruned)
 
 
-class _Rows(NamedTuple):
+class _Live(NamedTuple):
     """Each query's beams in turn, best bound first."""
 
     offsets: Ints  # int64 [queries + 1]
@@ -68,7 +68,7 @@ class _CpuBeams:
     def follow(self, level: int, logits: Tensor) -> None:
         _follow(self.rows, _array(logits), self._normalized, level)
 
-    def _move_to(self, rows: _Rows) -> None:
+    def _move_to(self, rows: _Live) -> None:
         self.rows = rows
         self.owners, self.codes = torch.from_numpy(rows.owners), torch.from_numpy(rows.codes)
 
@@ -79,7 +79,7 @@ def _array(logits: Tensor) -> Floats:
 
 @kernel
 def _branch(
-    beams: _Rows,
+    beams: _Live,
     logits: Floats,
     normalized: bool,
     depth: int,
@@ -88,7 +88,7 @@ def _branch(
     constraints: Constraints,
     reach: Pass,
     pruned: Floats,
-) -> _Rows:
+) -> _Live:
     queries = len(reach.widths)
     # Room for each query's beam and one more child, which is then the best that was pruned.
     rooms = np.zeros(queries, np.int64)
@@ -135,7 +135,7 @@ def _branch(
                     out.codes[row, depth + 1 + later] = tails[node, later]
             size = pop(heap, size)
         out.offsets[query + 1] = end
-    return _Rows(
+    return _Live(
         out.offsets, out.owners[:end], out.nodes[:end], out.scores[:end], out.bounds[:end], out.codes[:end]
     )
 
@@ -144,7 +144,7 @@ def _branch(
 def _select(
     heap: Ints,
     children: Ints,
-    beams: _Rows,
+    beams: _Live,
     logits: Floats,
     normalized: bool,
     normalizers: Floats,
@@ -196,7 +196,7 @@ def _select(
 
 
 @kernel
-def _follow(beams: _Rows, logits: Floats, normalized: bool, depth: int) -> None:
+def _follow(beams: _Live, logits: Floats, normalized: bool, depth: int) -> None:
     for row in range(len(logits)):
         normalizer: Any = np.float32(0) if normalized else log_sum_exp(logits, row)
         code = beams.codes[row, depth]
@@ -205,7 +205,7 @@ def _follow(beams: _Rows, logits: Floats, normalized: bool, depth: int) -> None:
 
 
 @brief_kernel
-def _roots(constraints: Constraints, widths: Ints, depth: int) -> _Rows:
+def _roots(constraints: Constraints, widths: Ints, depth: int) -> _Live:
     roots = _new_rows(len(widths), int(np.count_nonzero(widths)), depth)
     for query in range(len(widths)):
         row = roots.offsets[query]
@@ -219,8 +219,8 @@ def _roots(constraints: Constraints, widths: Ints, depth: int) -> _Rows:
 
 
 @kernel
-def _new_rows(queries: int, rows: int, depth: int) -> _Rows:
-    return _Rows(
+def _new_rows(queries: int, rows: int, depth: int) -> _Live:
+    return _Live(
         np.zeros(queries + 1, np.int64),
         np.empty(rows, np.int64),
         np.empty(rows, np.int64),

@@ -22,10 +22,10 @@ from espalier.serving.calls import Call
 from espalier.serving.limits import Limits
 from espalier.serving.metrics import Metrics
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 # Answers requests on the engine thread: a result or an error for each, and seconds by stage.
-Work: TypeAlias = Callable[[list[Request]], tuple[list[Any], dict[str, float]]]
+Answerer: TypeAlias = Callable[[list[Request]], tuple[list[Any], dict[str, float]]]
 
 ORDINARY_BEAM = 32
 COSTLY = 16  # In ordinary requests.
@@ -43,7 +43,7 @@ def cost_of(request: Request) -> float:
 
 @dataclass(slots=True)
 class _Job:
-    work: Work
+    work: Answerer
     request: Request
     cost: float
     call: Call
@@ -69,7 +69,7 @@ class Batcher:
         """For ordinary requests."""
         return self._limits.max_queue - len(self._ordinary)
 
-    def submit(self, work: Work, request: Request, cost: float, call: Call) -> asyncio.Future[Any]:
+    def submit(self, work: Answerer, request: Request, cost: float, call: Call) -> asyncio.Future[Any]:
         """Queue a request. Those under COSTLY share batches, so they must share `work` too.
 
         Cancelling the future withdraws the request, unless the engine has already taken it.
@@ -87,7 +87,7 @@ class Batcher:
             loop.call_soon(self._dispatch)  # Not at once: requests that came together stay together.
         return future
 
-    def on_engine(self, function: Callable[[], Result]) -> Result:
+    def on_engine(self, function: Callable[[], T]) -> T:
         """From another thread, run `function` between two batches and wait for it."""
         return self._engine.submit(function).result()
 

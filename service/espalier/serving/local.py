@@ -8,10 +8,7 @@ from pathlib import Path
 import msgspec
 import pyarrow as pa
 
-from espalier.catalog.files import read_items
-from espalier.catalog.files.matching import check_model_matches
-from espalier.catalog.files.options import DEFAULTS, FileOptions
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.answers import Explanation, Page
 from espalier.engine.explain import explain
 from espalier.engine.messages import ExplainRequest, RecommendRequest
@@ -21,6 +18,9 @@ from espalier.engine.resolve import resolve
 from espalier.engine.retriever import Runtime
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import InvalidInput
+from espalier.files import read_items
+from espalier.files.matching import check_model_matches
+from espalier.files.options import DEFAULTS, FileOptions
 from espalier.models.folder import load_model
 from espalier.serving.devices import choose_device
 from espalier.serving.limits import Limits
@@ -48,7 +48,7 @@ class Recommender:
         if not isinstance(items, pa.Table):
             table = read_items(Path(items), files)
             check_model_matches(Path(items), files, table["id"], loaded.ids)
-        self._snapshot = Snapshot.of(loaded, ItemTable.from_arrow(table), Runtime(device))
+        self._snapshot = Snapshot.of(loaded, Catalog.from_arrow(table), Runtime(device))
         self._limits = limits or Limits()
         self._lock = threading.Lock()
 

@@ -3,7 +3,6 @@
 The engine takes and gives its own as they are, so those are in `engine.messages` and `engine.answers`.
 """
 
-from datetime import datetime
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -11,6 +10,7 @@ from msgspec import Meta, Struct
 
 from espalier.engine.messages import Name, Positive, Strict
 from espalier.errors import InvalidInput
+from espalier.events.messages import Event
 
 Message = TypeVar("Message")
 
@@ -119,13 +119,6 @@ class Replaced(Strict):
     """The whole catalog has been written again since this feed position."""
 
     since: str
-
-
-class Event(Strict):
-    user_id: Name
-    item_id: Name
-    time: datetime | None = None
-    event_id: Name | None = None
 
 
 class Events(Strict):

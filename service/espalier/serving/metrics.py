@@ -12,9 +12,9 @@ from prometheus_client.registry import Collector
 
 from espalier.engine.answers import Answers, Page
 from espalier.errors import NotReady
-from espalier.inventory.live import Inventory
 from espalier.search.gpu.device import device_named
 from espalier.serving.messages import Latency
+from espalier.versions.inventory import Inventory
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)

@@ -60,11 +60,11 @@ def _visible_rows(snapshot: Snapshot, view: View, ids: Sequence[str]) -> Ints:
 
 
 def _describe(snapshot: Snapshot, view: View, rows: Ints) -> list[messages.CatalogItem]:
-    items = snapshot.catalog
+    catalog = snapshot.catalog
     return [
-        messages.CatalogItem(id, bool(items.available[row]), snapshot.state(row, snapshot.default), fields)
+        messages.CatalogItem(id, bool(catalog.available[row]), snapshot.state(row, snapshot.default), fields)
         for id, row, fields in zip(
-            items.ids(rows), rows.tolist(), items.values(rows, list(view.schema)), strict=True
+            catalog.ids(rows), rows.tolist(), catalog.values(rows, list(view.schema)), strict=True
         )
     ]
 

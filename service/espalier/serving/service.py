@@ -9,15 +9,15 @@ from typing import Any, Literal, TypeVar
 from espalier.engine.recommend import recommend
 from espalier.engine.request import Request
 from espalier.errors import Overloaded, StoreUnavailable
-from espalier.inventory.live import Inventory
-from espalier.inventory.settings import Settings
+from espalier.events.histories import Histories
 from espalier.serving.batcher import Batcher
 from espalier.serving.calls import Call, Deadline, View, view_of
-from espalier.serving.histories import Histories
 from espalier.serving.limits import Limits
 from espalier.serving.metrics import Gauges, Metrics
+from espalier.versions.inventory import Inventory
+from espalier.versions.settings import StoreSettings
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 Chore = Literal["parsing", "filters", "browsing", "writes", "versions"]
 
 # Each kind of slow work has its own threads and its own queue, so that a build delays no stock change.
@@ -27,7 +27,7 @@ _THREADS: dict[Chore, int] = {"parsing": 1, "filters": 2, "browsing": 1, "writes
 class Service:
     """One event loop makes all calls to it. Until `start` returns, calls raise NotReady."""
 
-    def __init__(self, settings: Settings, histories: Histories, limits: Limits) -> None:
+    def __init__(self, settings: StoreSettings, histories: Histories, limits: Limits) -> None:
         self.limits = limits
         self.histories = histories
         self.metrics = Metrics()
@@ -67,7 +67,7 @@ class Service:
         self.metrics.record_work(answers)
         return answers.pages, answers.seconds
 
-    async def in_thread(self, chore: Chore, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def in_thread(self, chore: Chore, function: Callable[..., T], *arguments: Any) -> T:
         with self.waiting_for(chore):
             return await asyncio.get_running_loop().run_in_executor(self._pools[chore], function, *arguments)
 

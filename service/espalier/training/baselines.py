@@ -10,8 +10,8 @@ import pyarrow as pa
 from scipy import sparse
 
 from espalier.arrays import Bools, Ints
-from espalier.models.builtin.content import Content, Source
-from espalier.training.events import Events, sample
+from espalier.models.builtin.content import Content, ContentColumns
+from espalier.training.events import EventLog, sample
 from espalier.training.features import as_matrix
 from espalier.training.metrics import ndcg
 
@@ -25,7 +25,7 @@ _CHUNK = 500
 class Baseline:
     """An item's score is its affinity with the history, newest first. Popularity settles ties."""
 
-    events: Events
+    events: EventLog
     affinity: Sequence[sparse.csr_array]  # Factors of [history item, item], which may be too large to hold.
     popular: Ints  # The eligible items, most popular first.
 
@@ -74,14 +74,14 @@ class Baseline:
         return sparse.csr_array(cells, (len(recent), len(self.events.catalog)))
 
 
-def by_popularity(training: Events, eligible: Bools) -> Ints:
+def by_popularity(training: EventLog, eligible: Bools) -> Ints:
     """Equally popular items come in a random order, since a file's own order may give the answers away."""
     rows = np.random.default_rng(0).permutation(np.flatnonzero(eligible))
     counts = np.bincount(training.items, minlength=len(eligible))
     return rows[np.argsort(-counts[rows], kind="stable")]
 
 
-def text_affinity(catalog: pa.Table, source: Source) -> list[sparse.csr_array]:
+def text_affinity(catalog: pa.Table, source: ContentColumns) -> list[sparse.csr_array]:
     """The cosines between items' TF-IDF vectors, as two factors."""
     content = Content.fit(catalog, source)
     vectors = as_matrix(content.known, len(content.vocabulary))

@@ -14,7 +14,7 @@ from espalier.models.base import Model
 from espalier.models.builtin.model import BuiltinModel
 from espalier.training import metrics, overlap
 from espalier.training.baselines import Baseline, by_popularity, text_affinity
-from espalier.training.events import Events, Split, divide, newest_items, sample
+from espalier.training.events import EventLog, Split, divide, newest_items, sample
 from espalier.training.features import co_occurrence
 from espalier.training.ranking import Ranker
 
@@ -26,16 +26,16 @@ _SWEEP_EVENTS = 3000
 class Trial:
     """What is tested, and what a baseline may learn from."""
 
-    events: Events
+    events: EventLog
     split: Split
     cold: float
-    training: Events
+    training: EventLog
     validation: Ints
     test: Ints
     eligible: Bools  # [catalog]
 
     @classmethod
-    def of(cls, events: Events, split: Split, cold: float, most: int) -> Self:
+    def of(cls, events: EventLog, split: Split, cold: float, most: int) -> Self:
         """With `cold`, only that share of the items is ranked, the newest, and only for their events."""
         division = divide(events, split)
         eligible = newest_items(events.catalog, cold) if cold else np.ones(len(events.catalog), bool)

@@ -22,7 +22,7 @@ class Split(StrEnum):
 
 
 @dataclass(frozen=True)
-class Events:
+class EventLog:
     """Every event, by user and then by time. An event is named by its position here."""
 
     catalog: pa.Table  # The item table, and then a blank row for each item that only the events name.
@@ -95,7 +95,7 @@ class Division:
     test: Ints
 
 
-def divide(events: Events, split: Split | None) -> Division:
+def divide(events: EventLog, split: Split | None) -> Division:
     """With no split there is no test, and validation takes the last event of a few users."""
     position = np.arange(len(events))
     before = position - events.firsts

@@ -7,21 +7,21 @@ from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
 from espalier.arrays import Floats
-from espalier.models.builtin.content import Content, Rows
-from espalier.training.events import Events
+from espalier.models.builtin.content import Content, SparseRows
+from espalier.training.events import EventLog
 
 REACH = 3  # Items co-occur when they are at most this many events apart.
 _COMPANY_WIDTH = 64
 _MAX_FITTED_ROWS = 50_000
 
 
-def as_matrix(rows: Rows, columns: int) -> sparse.csr_array:
+def as_matrix(rows: SparseRows, columns: int) -> sparse.csr_array:
     return sparse.csr_array(
         (rows.weights, rows.columns, rows.starts), (len(rows.starts) - 1, columns), copy=True
     )
 
 
-def successions(events: Events) -> sparse.csr_array:
+def successions(events: EventLog) -> sparse.csr_array:
     """[item, another]: how often the other came soon after it in a history, each time over the gap."""
     size = len(events.catalog)
     counts = sparse.csr_array((size, size), dtype=np.float32)
@@ -33,7 +33,7 @@ def successions(events: Events) -> sparse.csr_array:
     return counts
 
 
-def co_occurrence(events: Events) -> sparse.csr_array:
+def co_occurrence(events: EventLog) -> sparse.csr_array:
     """Symmetric [items, items]: how often two items are close in a history, over the root of their totals."""
     counts = successions(events)
     counts += counts.T
@@ -48,7 +48,7 @@ def describe_content(content: Content, catalog: pa.Table, seed: int) -> Floats:
     return _unit(np.hstack([terms, _reduce(content.source.embeddings(catalog), width, seed)]))
 
 
-def describe_for_sids(described: Floats, events: Events, seed: int) -> Floats:
+def describe_for_sids(described: Floats, events: EventLog, seed: int) -> Floats:
     """What items are grouped by: their company, their content, and their company's content."""
     company = co_occurrence(events)
     return np.hstack([_reduce(company, _COMPANY_WIDTH, seed), described, _unit(company @ described)])

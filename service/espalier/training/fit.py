@@ -12,13 +12,13 @@ import torch
 from rich.progress import Progress
 
 from espalier.arrays import Ints
-from espalier.catalog.files import SidMap
 from espalier.errors import InvalidInput
+from espalier.files import SidMap
 from espalier.models.builtin.items import KnownItems
 from espalier.models.builtin.model import BuiltinModel
 from espalier.models.builtin.network import Network
 from espalier.training import metrics, overlap
-from espalier.training.events import Events, divide, newest_items, sample
+from espalier.training.events import EventLog, divide, newest_items, sample
 from espalier.training.inheritance import carried_over, inherit_items
 from espalier.training.learner import Learner, batches
 from espalier.training.ranking import Ranker
@@ -55,7 +55,7 @@ def train(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
         task = progress.add_task("Making SIDs", total=None)
-        everything = Events.of(events, items)
+        everything = EventLog.of(events, items)
         training, cases = _hold_out(everything, settings)
         start = begin(training, settings, origin, content_of or earlier)
         # What the earlier model has learned would flatter it, and every epoch that remembers it.
@@ -90,7 +90,7 @@ def _figure(model: BuiltinModel) -> float:
     return float(model.record.get("validation", {}).get("ndcg@10", 0))
 
 
-def _hold_out(everything: Events, settings: Settings) -> tuple[Events, Ints]:
+def _hold_out(everything: EventLog, settings: Settings) -> tuple[EventLog, Ints]:
     """The events to train on, and the positions in `everything` of those that validate."""
     division = divide(everything, settings.split)
     warm = np.ones(len(everything.catalog), bool)
@@ -103,7 +103,7 @@ def _hold_out(everything: Events, settings: Settings) -> tuple[Events, Ints]:
 
 
 class _Validation:
-    def __init__(self, model: BuiltinModel, events: Events, cases: Ints) -> None:
+    def __init__(self, model: BuiltinModel, events: EventLog, cases: Ints) -> None:
         # Items that are held out as cold get no content here, so that nothing about them shapes the model.
         self._ranker = Ranker.of(model, events.without_content(), np.ones(len(events.catalog), bool), "cpu")
         self._cases, self._wanted = cases, events.items[cases]

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from espalier.arrays import Ints
 from espalier.errors import InvalidInput
-from espalier.models.builtin.content import Content, Rows, Source
+from espalier.models.builtin.content import Content, ContentColumns, SparseRows
 from espalier.models.builtin.items import KnownItems
 from espalier.models.builtin.model import BuiltinModel
 
@@ -28,7 +28,9 @@ def inherit_items(items: pa.Table | None, earlier: BuiltinModel) -> pa.Table:
     return pa.concat_tables([items, unlisted], promote_options="default")
 
 
-def inherit_content(catalog: pa.Table, ids: pa.Array, source: Source, earlier: BuiltinModel) -> Content:
+def inherit_content(
+    catalog: pa.Table, ids: pa.Array, source: ContentColumns, earlier: BuiltinModel
+) -> Content:
     """An item keeps the content that it had if the catalog gives it none, or lacks a content column."""
     had, rows = earlier.content, rows_in(ids, earlier.ids)
     fresh = Content.fit(catalog, source)
@@ -47,10 +49,10 @@ def inherit_content(catalog: pa.Table, ids: pa.Array, source: Source, earlier: B
     widened = replace(
         fresh,
         vocabulary=pa.concat_arrays([had.vocabulary, fresh.vocabulary.filter(added)]),
-        rarity=np.append(had.rarity, fresh.rarity[added]),
+        idf=np.append(had.idf, fresh.idf[added]),
     )
     old, new = had.known, widened.vectors(catalog)
-    both = Rows(
+    both = SparseRows(
         np.append(old.starts, old.starts[-1] + new.starts[1:]),
         np.append(old.columns, new.columns),
         np.append(old.weights, new.weights),
@@ -58,7 +60,7 @@ def inherit_content(catalog: pa.Table, ids: pa.Array, source: Source, earlier: B
     return replace(widened, known=both).take(np.where(kept, rows, len(earlier.ids) + np.arange(len(ids))))
 
 
-def columns_of(source: Source) -> list[str]:
+def columns_of(source: ContentColumns) -> list[str]:
     return [*source.text_columns, *([source.embedding_column] if source.embedding_column else [])]
 
 

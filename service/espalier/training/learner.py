@@ -13,8 +13,8 @@ from torch.nn import functional
 from espalier.arrays import Ints
 from espalier.models.builtin.items import KnownItems
 from espalier.models.builtin.network import Network
-from espalier.training.events import Events
-from espalier.training.followers import Followers, Pull, merge
+from espalier.training.covisits import Covisits, CovisitWeight, merge
+from espalier.training.events import EventLog
 from espalier.training.loss import Negatives, Windows, loss
 from espalier.training.start import Start
 
@@ -29,7 +29,7 @@ _LEAST_SHARPNESS = 1.0  # An export divides by it.
 _CHUNK = 10_000
 
 
-def batches(events: Events, window: int, size: int, rng: np.random.Generator) -> Iterator[Ints]:
+def batches(events: EventLog, window: int, size: int, rng: np.random.Generator) -> Iterator[Ints]:
     """One epoch, as items [windows, length] padded with -1, with about `size` events in each batch.
 
     All of a long history trains, cut at new places in each epoch. Windows of like length go together.
@@ -65,7 +65,7 @@ class Learner:
             torch.as_tensor(array, device=device)
             for array in (start.features, known.lookalikes, known.similarity, codes, chance / chance.sum())
         )
-        self._followers, self._pull = Followers.of(start.events, device), Pull().to(device)
+        self._covisits, self._covisit_weight = Covisits.of(start.events, device), CovisitWeight().to(device)
         self._cumulative_chance = self._chance.cumsum(0)
         self._first_code = torch.tensor(network.first_code[:-1], device=device)
 
@@ -75,7 +75,7 @@ class Learner:
         self._by_code = nn.Parameter(self._own.new_zeros(network.first_code[-1], self._own.shape[1]))
         self._own_squares = self._own.new_zeros(len(self._own))
         self._steps, self._owed_decay = 0, 0.0
-        self._optimizer = _optimizer(network, self._pull, [self._projection, self._by_code])
+        self._optimizer = _optimizer(network, self._covisit_weight, [self._projection, self._by_code])
 
     def step(self, batch: Ints) -> float:
         """Learn from one batch, and return its loss per event."""
@@ -91,12 +91,12 @@ class Learner:
         codes, lookalikes, similarity = (
             functional.embedding(filled, table) for table in (self._codes, self._lookalikes, self._similarity)
         )
-        followers = Followers(*(functional.embedding(filled, table) for table in self._followers))
+        covisits = Covisits(*(functional.embedding(filled, table) for table in self._covisits))
         windows = Windows(
-            items, vectors[0].unflatten(0, items.shape), codes, lookalikes, similarity, followers
+            items, vectors[0].unflatten(0, items.shape), codes, lookalikes, similarity, covisits
         )
         negatives = Negatives(drawn, vectors[1], self._codes[drawn, 0], log_weights)
-        value = loss(self._network, self._pull, windows, negatives)
+        value = loss(self._network, self._covisit_weight, windows, negatives)
 
         for group in self._optimizer.param_groups:
             group["lr"] = pace * group["peak"]
@@ -116,10 +116,12 @@ class Learner:
         for first in range(0, len(self._own), _CHUNK):
             rows = slice(first, first + _CHUNK)
             both = self._vectors(rows, self._own[rows])
-            followers, counts, log_totals = (table[rows] for table in self._followers)
+            covisits, counts, log_totals = (table[rows] for table in self._covisits)
             pointed = merge(
-                torch.hstack([self._lookalikes[rows], followers]),
-                torch.hstack([network.likeness(self._similarity[rows]), self._pull(counts, log_totals)]),
+                torch.hstack([self._lookalikes[rows], covisits]),
+                torch.hstack(
+                    [network.likeness(self._similarity[rows]), self._covisit_weight(counts, log_totals)]
+                ),
                 network.sharpness,
             )
             for name, values in zip(names, (both[:, :-1], both[:, -1], *pointed), strict=True):
@@ -159,10 +161,12 @@ class Learner:
             self._owed_decay = 0.0
 
 
-def _optimizer(network: Network, pull: Pull, item_matrices: list[nn.Parameter]) -> torch.optim.Optimizer:
+def _optimizer(
+    network: Network, covisit_weight: CovisitWeight, item_matrices: list[nn.Parameter]
+) -> torch.optim.Optimizer:
     """Matrices decay. The few numbers that are log-odds have far to go, and move faster."""
     matrices = [*item_matrices, *(part.weight for part in network.modules() if isinstance(part, nn.Linear))]
-    log_odds = [network.attention_by_age, network.pointer_by_age, network.sharpness, pull.terms]
+    log_odds = [network.attention_by_age, network.pointer_by_age, network.sharpness, covisit_weight.terms]
     grouped = {id(parameter) for parameter in (*matrices, *log_odds)}
     groups = [
         {"params": matrices, "peak": _RATE, "weight_decay": _WEIGHT_DECAY},

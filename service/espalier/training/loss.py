@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from espalier.models.builtin.network import Network
-from espalier.training.followers import Followers, Pull, own_counts
+from espalier.training.covisits import Covisits, CovisitWeight, own_counts
 
-# How far the first code's target is the generator's own opinion, rather than the one true code.
-_TAUGHT = 0.7
+# The share of the first code's target that is the generator's own distribution, and not the one true code.
+_DISTILLATION_WEIGHT = 0.7
 
 
 class Windows(NamedTuple):
@@ -21,7 +21,7 @@ class Windows(NamedTuple):
     codes: Tensor  # [..., group levels]
     lookalikes: Tensor
     similarity: Tensor
-    followers: Followers
+    covisits: Covisits
 
 
 class Negatives(NamedTuple):
@@ -33,7 +33,7 @@ class Negatives(NamedTuple):
     log_weights: Tensor  # How many items each stands for.
 
 
-def loss(network: Network, pull: Pull, windows: Windows, negatives: Negatives) -> Tensor:
+def loss(network: Network, covisit_weight: CovisitWeight, windows: Windows, negatives: Negatives) -> Tensor:
     """Per event: the mixture's loss with a softmax over all items as its generator, plus the code head's.
 
     That softmax, cut down to one group, is what later scores the group's members.
@@ -48,16 +48,16 @@ def loss(network: Network, pull: Pull, windows: Windows, negatives: Negatives) -
         states, negatives.vectors, targets, negatives
     )
     generated = functional.logsigmoid(right - log_total)
-    on_target, in_all = (mass[real] for mass in _pointer_masses(network, pull, windows, odds))
+    on_target, in_all = (mass[real] for mass in _pointer_masses(network, covisit_weight, windows, odds))
     mixed = torch.logaddexp(generated, (on_target + 1e-30).log())
 
     # True codes count as far as the generator is what explains the event. Alone, they are soon memorised.
     with torch.no_grad():
         credit, sure = (generated - mixed).exp()[:, None], generated.exp()[:, None]
         aim = _by_first_code(shares, negatives.first_codes, network.shape.group_codes[0]) * (
-            _TAUGHT * (1 - sure)
+            _DISTILLATION_WEIGHT * (1 - sure)
         )
-        aim.scatter_add_(1, codes[:, :1], _TAUGHT * sure + (1 - _TAUGHT) * credit)
+        aim.scatter_add_(1, codes[:, :1], _DISTILLATION_WEIGHT * sure + (1 - _DISTILLATION_WEIGHT) * credit)
     coded = -(aim * network.code_logits(states, codes, 0).log_softmax(1)).sum(1)
     for level in range(1, codes.shape[1]):
         logits = network.code_logits(states, codes, level)
@@ -65,18 +65,22 @@ def loss(network: Network, pull: Pull, windows: Windows, negatives: Negatives) -
     return (in_all.log1p() - mixed + coded).mean()
 
 
-def _pointer_masses(network: Network, pull: Pull, windows: Windows, odds: Tensor) -> tuple[Tensor, Tensor]:
+def _pointer_masses(
+    network: Network, covisit_weight: CovisitWeight, windows: Windows, odds: Tensor
+) -> tuple[Tensor, Tensor]:
     """[windows, length] each: the mass of the pointers to each position's own item, and of them all."""
     items, similarity = windows.items.int(), windows.similarity[:, :-1]
-    followers, counts, log_totals = (table[:, :-1] for table in windows.followers)
+    covisits, counts, log_totals = (table[:, :-1] for table in windows.covisits)
 
     def listed(lists: Tensor, values: Tensor) -> Tensor:
         """[windows, position, earlier position]: the value of this item in the earlier one's list, or 0."""
         return torch.einsum("wpek,wek->wpe", (lists[:, None] == items[:, :, None, None]).float(), values)
 
-    others = listed(followers, counts) - own_counts(items.shape[1], items.device)
-    likeness = network.likeness(listed(windows.lookalikes[:, :-1], similarity)) + pull(others, log_totals.mT)
-    all_likeness = (network.likeness(similarity) + pull(counts, log_totals)).sum(2)
+    others = listed(covisits, counts) - own_counts(items.shape[1], items.device)
+    likeness = network.likeness(listed(windows.lookalikes[:, :-1], similarity)) + covisit_weight(
+        others, log_totals.mT
+    )
+    all_likeness = (network.likeness(similarity) + covisit_weight(counts, log_totals)).sum(2)
     repeat, alike = odds.exp().unbind(1)
     on_target = repeat * (items[:, None, :-1] == items[:, :, None]) + alike * likeness
     return on_target.sum(2), (repeat + alike * all_likeness[:, None]).sum(2)

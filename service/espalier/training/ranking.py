@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from espalier.arrays import Bools, Ints
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.engine.index import Index
 from espalier.engine.messages import RecommendRequest
 from espalier.engine.recommend import recommend
@@ -15,7 +15,7 @@ from espalier.engine.request import Request
 from espalier.engine.retriever import Runtime
 from espalier.engine.snapshot import Snapshot
 from espalier.models.base import Model
-from espalier.training.events import Events
+from espalier.training.events import EventLog
 
 _BATCH = 64
 
@@ -28,15 +28,15 @@ class Rankings:
 
 @dataclass(frozen=True)
 class Ranker:
-    catalog: ItemTable
+    catalog: Catalog
     index: Index
-    events: Events
+    events: EventLog
     device: str
 
     @classmethod
-    def of(cls, model: Model, events: Events, eligible: Bools, device: str) -> Self:
+    def of(cls, model: Model, events: EventLog, eligible: Bools, device: str) -> Self:
         """Rank the `eligible` rows of the events' catalog, whether or not they are in stock today."""
-        listed = ItemTable.from_arrow(pa.table({"id": events.catalog["id"], "available": eligible}))
+        listed = Catalog.from_arrow(pa.table({"id": events.catalog["id"], "available": eligible}))
         return cls(listed, Index.build(model, listed, model.place(events.catalog)), events, device)
 
     def with_model(self, model: Model) -> Self:

@@ -9,7 +9,7 @@ import numpy as np
 from espalier.arrays import Ints
 from espalier.training.metrics import CUTOFFS
 
-Result = Mapping[str, Any]  # From `evaluate`, and whether the model is a `copy`.
+Figures = Mapping[str, Any]  # From `evaluate`, and whether the model is a `copy`.
 
 TESTED = {"last": "each user's last event", "time": "the newest tenth of all events"}  # By split.
 _TABLES = {"seen_filtered": "Seen items filtered", "seen_kept": "Seen items not filtered"}
@@ -29,7 +29,7 @@ svg circle { fill: #26734d }
 """
 
 
-def summary(result: Result) -> list[str]:
+def summary(result: Figures) -> list[str]:
     lines = [
         f"Tested on {TESTED[result['split']]}: {result['events']:,} events of {result['users']:,} users, "
         f"ranking {result['items']:,} {'cold ' if result['cold'] else ''}items.",
@@ -46,7 +46,7 @@ def summary(result: Result) -> list[str]:
     return lines
 
 
-def tables(result: Result) -> Iterator[list[list[str]]]:
+def tables(result: Figures) -> Iterator[list[list[str]]]:
     """Each table as rows of text, of which the first is its heading."""
     for key, title in _TABLES.items():
         columns = result[key]
@@ -57,7 +57,7 @@ def tables(result: Result) -> Iterator[list[list[str]]]:
         yield [*rows, ["coverage@10", *(f"{each['coverage@10']:.1%}" for each in columns.values())]]
 
 
-def page(title: str, result: Result, curve: Sequence[Mapping[str, float]], sids: Ints) -> str:
+def page(title: str, result: Figures, curve: Sequence[Mapping[str, float]], sids: Ints) -> str:
     """`result` must have `beams`. `sids` are those of the placed items."""
     parts = [f"<h1>{escape(title)}</h1>"]
     parts += [f'<p class="warning">Warning: {escape(warning)}.</p>' for warning in result["warnings"]]

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from espalier.arrays import Floats, Ints
-from espalier.catalog.files import SidMap
 from espalier.catalog.schema import Kind, Schema
 from espalier.errors import InvalidInput
-from espalier.models.builtin.content import Content, Source, embedding_width
+from espalier.files import SidMap
+from espalier.models.builtin.content import Content, ContentColumns, embedding_width
 from espalier.models.builtin.items import LOOKALIKES, KnownItems
 from espalier.models.builtin.model import BuiltinModel
 from espalier.models.builtin.network import Network, Shape
-from espalier.training.events import Events
+from espalier.training.events import EventLog
 from espalier.training.features import describe_content, describe_for_sids
 from espalier.training.inheritance import columns_of, inherit_content, inherit_vectors, rows_in
 from espalier.training.settings import Settings, plan_window
@@ -26,12 +26,12 @@ _FIRST_SPREAD = 0.02
 @dataclass(frozen=True)
 class Start:
     model: BuiltinModel
-    events: Events  # Over a catalog whose rows are the model's known items.
+    events: EventLog  # Over a catalog whose rows are the model's known items.
     features: Floats  # float32 [items, width]: their content.
 
 
 def begin(
-    events: Events, settings: Settings, origin: SidMap | BuiltinModel | None, described: BuiltinModel | None
+    events: EventLog, settings: Settings, origin: SidMap | BuiltinModel | None, described: BuiltinModel | None
 ) -> Start:
     """Items keep the SIDs of `origin`, and if that is a model, all that it has learned.
 
@@ -40,7 +40,7 @@ def begin(
     catalog = events.catalog
     ids = catalog["id"].combine_chunks().cast(pa.large_string())
     if described is None:
-        content = Content.fit(catalog, _source(catalog, settings, Source()))
+        content = Content.fit(catalog, _source(catalog, settings, ContentColumns()))
     else:
         source = _source(catalog, settings, described.content.source)
         content = inherit_content(catalog, ids, source, described)
@@ -67,7 +67,7 @@ def begin(
     return Start(BuiltinModel(network, known, content, sid_map, {}), events.with_items(order), features)
 
 
-def _source(catalog: pa.Table, settings: Settings, earlier: Source) -> Source:
+def _source(catalog: pa.Table, settings: Settings, earlier: ContentColumns) -> ContentColumns:
     """A column of the `earlier` source stays content though this catalog lacks it, or leaves it blank."""
     schema, embedding = Schema.of(catalog), settings.embedding_column
     textual = [name for name, kind in schema.items() if kind in (Kind.TEXT, Kind.LIST)]
@@ -78,11 +78,11 @@ def _source(catalog: pa.Table, settings: Settings, earlier: Source) -> Source:
     chosen = textual if settings.text_columns is None else settings.text_columns
     text_columns = [name for name in chosen if name != embedding]
     if not embedding:
-        return Source(text_columns)
+        return ContentColumns(text_columns)
     is_given = embedding in schema and catalog[embedding].null_count < len(catalog)
     if embedding == earlier.embedding_column and not is_given:
-        return Source(text_columns, embedding, earlier.embedding_width)
-    return Source(text_columns, embedding, embedding_width(catalog, embedding))
+        return ContentColumns(text_columns, embedding, earlier.embedding_width)
+    return ContentColumns(text_columns, embedding, embedding_width(catalog, embedding))
 
 
 def _sids(ids: pa.Array, features: Floats, origin: SidMap | BuiltinModel | None, seed: int) -> Ints:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import torch
 
 from espalier.arrays import Ints
-from espalier.models.builtin.content import Content, Source
+from espalier.models.builtin.content import Content, ContentColumns
 from espalier.models.builtin.items import LOOKALIKES, KnownItems
 from espalier.models.builtin.model import BuiltinModel
 from espalier.models.builtin.network import Network, Shape
@@ -86,7 +86,7 @@ def random_model(ids: pa.Array | pa.ChunkedArray, *, seed: int = 0, device: str 
     similarity = np.tile(np.linspace(0.8, 0.3, LOOKALIKES, dtype=np.float32), (size, 1))
     shuffled = pa.chunked_array(ids).cast(pa.large_string()).combine_chunks().take(rng.permutation(size))
     known = KnownItems(shuffled, sids, vectors, np.zeros(size, np.float32), lookalikes, similarity)
-    content = Content.fit(pa.table({"id": ids}), Source())
+    content = Content.fit(pa.table({"id": ids}), ContentColumns())
     return BuiltinModel(network, known, content, f"random-{size}-{seed}", {}, device)
 
 

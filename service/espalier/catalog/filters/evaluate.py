@@ -16,7 +16,7 @@ from espalier.catalog.filters import tree
 from espalier.catalog.filters.tree import Constant, Filter, Moment
 from espalier.catalog.schema import Kind, Schema, shown
 from espalier.catalog.strings import pack
-from espalier.catalog.table import ItemTable
+from espalier.catalog.table import Catalog
 from espalier.catalog.values import from_json, now_micros
 from espalier.errors import InvalidFilter, InvalidInput
 from espalier.jit import kernel
@@ -36,14 +36,14 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 class Predicate:
     """A filter bound to a table's columns. It holds for as long as `schema` is the table's."""
 
-    def __init__(self, filter: Filter | None, items: ItemTable) -> None:
-        self.schema = items.schema
+    def __init__(self, filter: Filter | None, catalog: Catalog) -> None:
+        self.schema = catalog.schema
         self.attributes = frozenset() if filter is None else filter.attributes
         for name in sorted(self.attributes - {"id"}):
             if name not in self.schema:
                 raise InvalidFilter(f"unknown attribute {shown(name)}")
         root = tree.ALWAYS if filter is None else filter.root
-        columns = {name: items.column(name) for name in self.attributes}
+        columns = {name: catalog.column(name) for name in self.attributes}
         self.test = _compile(root, columns)
         # A row's outcome can change unaided only as now() + offset passes its cell in one of these columns.
         self.clocks = {

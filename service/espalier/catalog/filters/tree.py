@@ -97,7 +97,7 @@ def all_of(*filters: Filter | None) -> Filter | None:
 
 
 def equals(attribute: str, value: float | str | bool) -> Filter:
-    """`attribute = value`, for a value as `ItemTable.values` gives it."""
+    """`attribute = value`, for a value as `Catalog.values` gives it."""
     return Filter.of(Compare(attribute, "=", value))
 
 

@@ -13,7 +13,7 @@ import torch
 from espalier.arrays import Floats, Ints, frozen
 from espalier.errors import Damaged
 from espalier.models.base import Placement
-from espalier.models.builtin.content import LEAST_WEIGHT, MAX_TERMS, Content, Rows
+from espalier.models.builtin.content import LEAST_WEIGHT, MAX_TERMS, Content, SparseRows
 from espalier.models.builtin.items import LOOKALIKES, SPARE_SHARES, KnownItems
 from espalier.models.builtin.network import Network
 
@@ -82,7 +82,7 @@ class Links(NamedTuple):
     list_likeness: Floats  # float32 [lists, LIST_LENGTH]: each row sums to the allowance.
 
 
-def profile(content: Content, terms: Rows) -> tuple[Floats, Ints, Floats]:
+def profile(content: Content, terms: SparseRows) -> tuple[Floats, Ints, Floats]:
     """New items' profiles, their anchors, and their cosines with those. Anchor -1 means nothing similar."""
     profiles = np.zeros(len(terms.starts) - 1, _PROFILE)
     neighbours, cosines = profiles["neighbours"], profiles["cosines"] = content.nearest(terms, LOOKALIKES)
@@ -138,7 +138,9 @@ def _pairs(profiles: np.ndarray, content: Content, known: int) -> tuple[Ints, In
     if not len(profiles):
         return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32)
     filled = profiles["weights"] > 0
-    terms = Rows(np.append(0, filled.sum(1).cumsum()), profiles["terms"][filled], profiles["weights"][filled])
+    terms = SparseRows(
+        np.append(0, filled.sum(1).cumsum()), profiles["terms"][filled], profiles["weights"][filled]
+    )
     others, their_cosines = replace(content, known=terms).lookalikes(_NEW_LOOKALIKES)
     own = np.arange(len(profiles))
     sources = np.concatenate([profiles["neighbours"].ravel(), known + own.repeat(_NEW_LOOKALIKES)])

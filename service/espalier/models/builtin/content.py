@@ -27,7 +27,7 @@ LEAST_WEIGHT = 1e-12  # The search takes a product of 0 to mean that it has not 
 _CHUNK = 20_000
 
 
-class Rows(NamedTuple):
+class SparseRows(NamedTuple):
     """A sparse matrix, by rows."""
 
     starts: Ints  # int64 [rows + 1]
@@ -44,7 +44,7 @@ class _Uses(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class ContentColumns:
     """Which columns of an item table are content."""
 
     text_columns: Sequence[str] = ()
@@ -91,14 +91,14 @@ class Source:
 class Content:
     """The TF-IDF vectors of a model's known items, and all that is needed to make one for a new item."""
 
-    source: Source
+    source: ContentColumns
     directions: Floats  # float32 [embedding width, directions]
     vocabulary: pa.Array
-    rarity: Floats  # float32 [terms]: inverse document frequency.
-    known: Rows
+    idf: Floats  # float32 [terms]: inverse document frequency.
+    known: SparseRows
 
     @classmethod
-    def fit(cls, items: pa.Table, source: Source) -> Self:
+    def fit(cls, items: pa.Table, source: ContentColumns) -> Self:
         directions = np.random.default_rng(0).standard_normal(
             (source.embedding_width, _DIRECTIONS), np.float32
         )
@@ -106,8 +106,8 @@ class Content:
         vocabulary = pc.unique(pa.chunked_array([chunk.words for chunk in uses]))
         counts = _count(uses, vocabulary, len(items))
         frequency = np.bincount(counts.columns, minlength=len(vocabulary))
-        rarity = (np.log((1 + len(items)) / (1 + frequency)) + 0.1).astype(np.float32)
-        return cls(source, directions, vocabulary, rarity, _weigh(counts, rarity))
+        idf = (np.log((1 + len(items)) / (1 + frequency)) + 0.1).astype(np.float32)
+        return cls(source, directions, vocabulary, idf, _weigh(counts, idf))
 
     def check(self, items: int) -> None:
         """Raise ValueError unless the search kernel can read these arrays safely."""
@@ -120,23 +120,20 @@ class Content:
             or not starts[-1] == len(columns) == len(weights)
         ):
             raise ValueError("the items' terms do not add up")
-        if (
-            len(self.rarity) != len(self.vocabulary)
-            or ((columns < 0) | (columns >= len(self.vocabulary))).any()
-        ):
+        if len(self.idf) != len(self.vocabulary) or ((columns < 0) | (columns >= len(self.vocabulary))).any():
             raise ValueError("a term is not in the vocabulary")
-        if not ((weights >= LEAST_WEIGHT).all() and (self.rarity > 0).all()):
+        if not ((weights >= LEAST_WEIGHT).all() and (self.idf > 0).all()):
             raise ValueError("a term has no weight")
         if not all(isinstance(name, str) for name in self.source.text_columns):
             raise ValueError("a text column has no name")
         if self.directions.shape != (self.source.embedding_width, _DIRECTIONS):
             raise ValueError("the directions do not fit the embedding")
 
-    def vectors(self, items: pa.Table) -> Rows:
+    def vectors(self, items: pa.Table) -> SparseRows:
         uses = [self.source.terms(chunk, self.directions) for chunk in _chunks(items)]
-        return _weigh(_count(uses, self.vocabulary, len(items)), self.rarity)
+        return _weigh(_count(uses, self.vocabulary, len(items)), self.idf)
 
-    def nearest(self, queries: Rows, count: int) -> tuple[Ints, Floats]:
+    def nearest(self, queries: SparseRows, count: int) -> tuple[Ints, Floats]:
         """For each query, the most similar known items and their cosines, best first. A blank is item 0 at 0.
 
         Candidates come from a query's weightiest terms, within a budget that keeps the time linear.
@@ -161,13 +158,13 @@ class Content:
         lengths = np.append(np.diff(self.known.starts), 0)[rows]
         starts = np.append(0, lengths.cumsum())
         cells = np.arange(starts[-1]) + (self.known.starts[rows] - starts[:-1]).repeat(lengths)
-        return replace(self, known=Rows(starts, self.known.columns[cells], self.known.weights[cells]))
+        return replace(self, known=SparseRows(starts, self.known.columns[cells], self.known.weights[cells]))
 
     @cached_property
-    def _postings(self) -> Rows:
+    def _postings(self) -> SparseRows:
         order = np.argsort(self.known.columns, kind="stable")
         starts = np.searchsorted(self.known.columns[order], np.arange(len(self.vocabulary) + 1))
-        return Rows(starts, _row_numbers(self.known)[order], self.known.weights[order])
+        return SparseRows(starts, _row_numbers(self.known)[order], self.known.weights[order])
 
 
 def embedding_width(items: pa.Table, column: str) -> int:
@@ -181,7 +178,7 @@ def embedding_width(items: pa.Table, column: str) -> int:
     if not lengths.any():
         raise InvalidInput(f"the embedding column {column} is blank")
     width = int(np.bincount(lengths[lengths > 0]).argmax())
-    usable = Source((), column, width).embeddings(items).any(1)
+    usable = ContentColumns((), column, width).embeddings(items).any(1)
     if len(wrong := np.flatnonzero((lengths > 0) & ~usable)):
         item = items["id"][wrong[0]].as_py()
         raise InvalidInput(
@@ -213,11 +210,11 @@ def _split(text: pa.Array, separator: str) -> tuple[Ints, pa.Array]:
     return pc.list_parent_indices(lists).filter(filled).to_numpy(), words.filter(filled)
 
 
-def _row_numbers(rows: Rows) -> Ints:
+def _row_numbers(rows: SparseRows) -> Ints:
     return np.arange(len(rows.starts) - 1, dtype=np.int32).repeat(np.diff(rows.starts))
 
 
-def _count(uses: list[_Uses], vocabulary: pa.Array, size: int) -> Rows:
+def _count(uses: list[_Uses], vocabulary: pa.Array, size: int) -> SparseRows:
     """How much each item uses each term of the vocabulary, from the uses in each chunk of items."""
     rows = np.concatenate([chunk.rows + number * _CHUNK for number, chunk in enumerate(uses)])
     terms = (
@@ -225,23 +222,25 @@ def _count(uses: list[_Uses], vocabulary: pa.Array, size: int) -> Rows:
     )
     pairs, pair_of_use = np.unique((rows << 32 | terms)[terms >= 0], return_inverse=True)
     counts = np.bincount(pair_of_use, np.concatenate([chunk.counts for chunk in uses])[terms >= 0])
-    return Rows(
+    return SparseRows(
         np.searchsorted(pairs >> 32, np.arange(size + 1)), pairs.astype(np.int32), counts.astype(np.float32)
     )
 
 
-def _weigh(counts: Rows, rarity: Floats) -> Rows:
+def _weigh(counts: SparseRows, idf: Floats) -> SparseRows:
     """TF-IDF rows of length 1, each with its weightiest terms first."""
-    rows, weights = _row_numbers(counts), np.sqrt(counts.weights) * rarity[counts.columns]
+    rows, weights = _row_numbers(counts), np.sqrt(counts.weights) * idf[counts.columns]
     order = np.lexsort((-weights, rows))
     kept = order[np.arange(len(rows)) - counts.starts[rows] < MAX_TERMS]
     rows, weights = rows[kept], weights[kept]
     weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
-    return Rows(np.searchsorted(rows, np.arange(len(counts.starts))), counts.columns[kept], weights)
+    return SparseRows(np.searchsorted(rows, np.arange(len(counts.starts))), counts.columns[kept], weights)
 
 
 @kernel
-def _nearest(queries: Rows, known: Rows, postings: Rows, budget: int, items: Ints, cosines: Floats) -> None:
+def _nearest(
+    queries: SparseRows, known: SparseRows, postings: SparseRows, budget: int, items: Ints, cosines: Floats
+) -> None:
     partial = np.zeros(len(known.starts) - 1, np.float32)
     dense = np.zeros(len(postings.starts) - 1, np.float32)
     met = np.empty(budget, np.int32)

@@ -21,14 +21,14 @@ from espalier.errors import Damaged
 from espalier.folders import new_folder, write_manifest
 from espalier.models.base import Context, Model, Placement
 from espalier.models.builtin.arrivals import PROFILE_WIDTH, BuiltinPlacement, Links, link, profile, spare_sids
-from espalier.models.builtin.content import Content, Rows, Source
+from espalier.models.builtin.content import Content, ContentColumns, SparseRows
 from espalier.models.builtin.cpu_decoder import CpuDecoder, CpuWeights
 from espalier.models.builtin.items import SPARE_SHARES, KnownItems
 from espalier.models.builtin.network import Network, Shape
 from espalier.models.builtin.tensor_decoder import TensorDecoder, TensorWeights, pack_histories
 from espalier.models.folder import FORMAT, KIND
 from espalier.search.decoder import Decoder
-from espalier.search.gpu.deferred import DeferredDecoder, Reader
+from espalier.search.gpu.deferred import DeferredDecoder, Encoder
 
 _ITEM_ARRAYS = ("sids", "vectors", "biases", "lookalikes", "similarity")
 
@@ -97,7 +97,7 @@ class BuiltinModel(Model):
     def tensor_decoder(self, placement: Placement, contexts: Sequence[Context]) -> Decoder:
         """As `encode`, in plain torch on any device."""
         packed = pack_histories(self.links(placement), self._newest(contexts), self.window)
-        return DeferredDecoder(self._reader, packed, normalized=True)
+        return DeferredDecoder(self._encoder, packed, normalized=True)
 
     def links(self, placement: Placement) -> Links:
         """Made at a placement's first use, and kept for as long as it lives."""
@@ -110,7 +110,7 @@ class BuiltinModel(Model):
         return [context.history[-self.window :] for context in contexts]
 
     @cached_property
-    def _reader(self) -> Reader:
+    def _encoder(self) -> Encoder:
         weights = TensorWeights(self.network, self.known, self.vocab_sizes, self.device, self.half)
         return partial(TensorDecoder, weights)
 
@@ -123,7 +123,7 @@ class BuiltinModel(Model):
         files = {
             "network": {name: tensor.numpy() for name, tensor in self.network.state_dict().items()},
             "items": {name: getattr(self.known, name) for name in _ITEM_ARRAYS} | _pack(self.known.ids),
-            "content": {"directions": content.directions, "rarity": content.rarity}
+            "content": {"directions": content.directions, "rarity": content.idf}
             | content.known._asdict()
             | _pack(content.vocabulary),
         }
@@ -148,9 +148,9 @@ def load(path: Path, manifest: Mapping[str, Any], device: str, half: bool) -> Bu
         )
         network.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
         known = KnownItems(_unpack(items), *(items[name] for name in _ITEM_ARRAYS))
-        rows = Rows(*(terms[name] for name in Rows._fields))
+        rows = SparseRows(*(terms[name] for name in SparseRows._fields))
         content = Content(
-            Source(**manifest["content"]), terms["directions"], _unpack(terms), terms["rarity"], rows
+            ContentColumns(**manifest["content"]), terms["directions"], _unpack(terms), terms["rarity"], rows
         )
         record = json.loads((path / "training.json").read_bytes())
         known.check(network.shape)

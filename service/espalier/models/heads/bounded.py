@@ -70,7 +70,9 @@ class BoundedHead(Head, ABC):
         chosen[:, 0] = True
         known = np.full(len(states), -np.inf)
         opened = np.full(len(states), self._host_sizes[0])
-        work = _Work(lows, highs, highs.argsort(1), known, opened, *np.empty((2, len(states)), np.float32))
+        work = _ProofState(
+            lows, highs, highs.argsort(1), known, opened, *np.empty((2, len(states)), np.float32)
+        )
         for budget in self._budgets(self.first_budget):
             with np.errstate(invalid="ignore"):
                 np.logaddexp(known, self._rows.log_mass(states, chosen), known)
@@ -116,7 +118,7 @@ class BoundedHead(Head, ABC):
         yield 0
 
 
-class _Work(NamedTuple):
+class _ProofState(NamedTuple):
     """How far each state's proof of log Z has come."""
 
     lows: Floats  # float32 [states, groups]: as in `Bounds`, or _OPENED.
@@ -129,7 +131,9 @@ class _Work(NamedTuple):
 
 
 @kernel
-def _choose(work: _Work, chosen: Bools, sizes: Ints, budget: int, most_opened: int, epsilon: float) -> bool:
+def _choose(
+    work: _ProofState, chosen: Bools, sizes: Ints, budget: int, most_opened: int, epsilon: float
+) -> bool:
     """Update the intervals, and mark what the unproved states open next. False if that is nothing.
 
     In `chosen` and `sizes`, a group's number is one higher.

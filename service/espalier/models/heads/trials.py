@@ -17,7 +17,7 @@ _ROUNDS = 5
 
 
 @dataclass(frozen=True)
-class Trial:
+class HeadTiming:
     head: Head
     milliseconds: float  # For log Z of BEAM states.
     opened: float  # The mean share of rows scored in float32 for log Z,
@@ -28,7 +28,7 @@ class Trial:
     radii: tuple[float, float] | None  # That of the median row's cluster, and the largest.
 
 
-def try_heads(heads: Sequence[Head], states: Tensor) -> list[Trial]:
+def try_heads(heads: Sequence[Head], states: Tensor) -> list[HeadTiming]:
     """The heads take turns on each beam of `states`, so that a busy machine slows them alike."""
     beams = states.split(BEAM)[:_ROUNDS]
     seconds = [[_fastest_call(head, beam) for head in heads] for beam in beams]
@@ -47,7 +47,7 @@ def _fastest_call(head: Head, states: Tensor) -> float:
     return min(call(), call())
 
 
-def _describe(head: Head, states: Tensor, milliseconds: float) -> Trial:
+def _describe(head: Head, states: Tensor, milliseconds: float) -> HeadTiming:
     partition, rows = head.log_partition(states), len(head.layer)
     slack = radii = None
     if isinstance(head, BoundedHead):
@@ -57,7 +57,7 @@ def _describe(head: Head, states: Tensor, milliseconds: float) -> Trial:
         slack = float(heights.mean(0).repeat_interleave(head.sizes).median())
     if isinstance(head, ClusterHead):
         radii = float(head.radii.repeat_interleave(head.sizes).median()), float(head.radii.max())
-    return Trial(
+    return HeadTiming(
         head,
         milliseconds,
         opened=float(partition.opened.double().mean()) / rows,

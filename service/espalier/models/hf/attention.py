@@ -39,7 +39,7 @@ class Packing:
         return packed if self._places is None else packed.index_select(1, self._places)
 
 
-class Source(Protocol):
+class KeyValues(Protocol):
     """Keys and values that tokens attend to."""
 
     def scores(self, queries: Tensor) -> Tensor: ...
@@ -99,7 +99,7 @@ class Pool:
         return torch.unflatten(self._stored.index_select(2, paths.flatten()), 2, paths.shape)
 
 
-def attend(queries: Tensor, key_heads: int, scale: float, sources: Sequence[Source]) -> Tensor:
+def attend(queries: Tensor, key_heads: int, scale: float, sources: Sequence[KeyValues]) -> Tensor:
     """One softmax over all `sources`. `queries` and the result are [heads, tokens, width]."""
     grouped = queries.unflatten(0, (key_heads, -1)).transpose(1, 2) * scale
     scores = [source.scores(grouped) for source in sources]

@@ -14,7 +14,7 @@ from espalier.errors import InvalidInput
 from espalier.models.base import Context, Placement
 from espalier.models.heads.dense import Head
 from espalier.models.heads.fitting import fit_clusters, fit_int8
-from espalier.models.heads.trials import Trial, try_heads
+from espalier.models.heads.trials import HeadTiming, try_heads
 from espalier.models.hf import library
 from espalier.models.hf.layout import Layout
 from espalier.models.hf.model import CheckpointModel, Scoring
@@ -47,7 +47,7 @@ class Comparison:
 @dataclass(frozen=True)
 class Imported:
     model: CheckpointModel
-    trials: list[Trial]
+    trials: list[HeadTiming]
     comparison: Comparison
     prompt: str  # A sample, decoded from the tokens that the network will read.
     answer: str
@@ -133,7 +133,7 @@ def _samples(items: int, window: int) -> tuple[list[Ints], Ints]:
 
 @torch.inference_mode()
 def _plain_score(
-    network: library.Network, prompter: Prompter, history: Ints, item: int, kept: list[int] | None
+    network: library.Transformer, prompter: Prompter, history: Ints, item: int, kept: list[int] | None
 ) -> float:
     """From the text onwards, so that a fault in the layout shows too."""
     answer = prompter.answer(item)
@@ -170,7 +170,7 @@ def _compare(
 @torch.inference_mode()
 def _calibrate(
     model: CheckpointModel, placement: Placement, options: HeadOptions, progress: Callable[[str], object]
-) -> list[Trial]:
+) -> list[HeadTiming]:
     layer, epsilon = model.head.layer, model.scoring.epsilon
     always = torch.tensor(model.layout.scored_tokens, device=layer.weight.device)
     heads: list[Head] = [model.head]

@@ -21,7 +21,7 @@ try:
 except ModuleNotFoundError as missing:
     raise InvalidInput(f"imported models need {missing.name}: pip install 'espalier-serve[hf]'") from None
 
-Network: TypeAlias = Any  # A transformers model with its output layer.
+Transformer: TypeAlias = Any  # A transformers model with its output layer.
 Tokenizer: TypeAlias = Any
 
 # (layer, queries, keys, values, scale) -> values mixed. All are [batch, heads, tokens, head width].
@@ -117,7 +117,7 @@ def load_config(folder: Path) -> Any:
     )
 
 
-def load_network(folder: Path, device: str, precision: str, *, plain: bool = False) -> Network:
+def load_network(folder: Path, device: str, precision: str, *, plain: bool = False) -> Transformer:
     """The checkpoint with our attention or, if `plain`, just as the library runs it."""
     config = load_config(folder)
     family = (
@@ -181,7 +181,7 @@ def longest_sequence(config: Any) -> int | None:
     return None if config.is_encoder_decoder else min(limit for limit in limits if limit)
 
 
-def plain_log_probs(network: Network, prompt: list[int], start: list[int], answer: list[int]) -> Tensor:
+def plain_log_probs(network: Transformer, prompt: list[int], start: list[int], answer: list[int]) -> Tensor:
     """[answer tokens, vocabulary], by one ordinary forward pass. `start` comes before the answer."""
     if network.config.is_encoder_decoder:
         inputs = {"input_ids": prompt, "decoder_input_ids": start + answer[:-1]}

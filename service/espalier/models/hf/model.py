@@ -41,7 +41,7 @@ class CheckpointModel(Model):
     def __init__(
         self,
         checkpoint: Path,
-        network: library.Network,
+        network: library.Transformer,
         form: PromptFormat,
         layout: Layout,
         scoring: Scoring,

@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from espalier.models.hf.attention import Contexts, Packing, Paths, Pool, attend, hiding
 from espalier.models.hf.layout import Layout
-from espalier.models.hf.library import Attend, Network, cross_attention_cache
+from espalier.models.hf.library import Attend, Transformer, cross_attention_cache
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Batch(ABC):
 
     last_states: Tensor | None = None  # [requests, width], if a prompt's last state predicts the first code.
 
-    def __init__(self, network: Network, lengths: Sequence[int]) -> None:
+    def __init__(self, network: Transformer, lengths: Sequence[int]) -> None:
         self._network = network
         self._lengths = torch.tensor(lengths, device=network.device)
         beyond = torch.arange(max(lengths), device=network.device) >= self._lengths[:, None]
@@ -53,7 +53,9 @@ class Batch(ABC):
 
 
 class CausalBatch(Batch):
-    def __init__(self, network: Network, prefix: "CausalBatch | None", prompts: Sequence[list[int]]) -> None:
+    def __init__(
+        self, network: Transformer, prefix: "CausalBatch | None", prompts: Sequence[list[int]]
+    ) -> None:
         """Read `prompts`, which all start with the one prompt of `prefix`. That part is not read again."""
         super().__init__(network, [len(prompt) for prompt in prompts])
         device = network.device
@@ -100,7 +102,7 @@ class CausalBatch(Batch):
 
 
 class EncoderDecoderBatch(Batch):
-    def __init__(self, network: Network, distance_bias: Tensor, prompts: Sequence[list[int]]) -> None:
+    def __init__(self, network: Transformer, distance_bias: Tensor, prompts: Sequence[list[int]]) -> None:
         """`distance_bias` is the decoder's relative position bias, [heads, query's depth, key's depth]."""
         super().__init__(network, [len(prompt) for prompt in prompts])
         longest = self._padding.shape[-1]
@@ -134,7 +136,7 @@ class EncoderDecoderBatch(Batch):
         return states * config.d_model**-0.5 if config.scale_decoder_outputs else states
 
 
-def batch_reader(network: Network, layout: Layout) -> Callable[[Sequence[list[int]]], Batch]:
+def batch_reader(network: Transformer, layout: Layout) -> Callable[[Sequence[list[int]]], Batch]:
     """Do the work that all requests share, and return what reads a batch of prompts."""
     if network.config.is_encoder_decoder:
         depth = len(layout.start) + len(layout.tokens)

@@ -9,22 +9,22 @@ from torch import Tensor
 from espalier.arrays import Ints
 from espalier.search.decoder import Decoder
 
-Reader: TypeAlias = Callable[[Tensor], Decoder]
+Encoder: TypeAlias = Callable[[Tensor], Decoder]
 """From int64 [histories, length] on a device to their decoder.
 
-Neither it nor that decoder may read a tensor back, or use one that dies before the reader does.
-Graphs are kept per reader, so a model passes the same object every time.
+Neither it nor that decoder may read a tensor back, or use one that dies before the encoder does.
+Graphs are kept per encoder, so a model passes the same object every time.
 """
 
 
 class DeferredDecoder(Decoder):
     """Histories that are not read yet. A graph reads them itself; any other caller gets them read once."""
 
-    def __init__(self, reader: Reader, inputs: Ints, *, normalized: bool) -> None:
-        self.reader, self.inputs, self.normalized = reader, inputs, normalized
+    def __init__(self, encoder: Encoder, inputs: Ints, *, normalized: bool) -> None:
+        self.encoder, self.inputs, self.normalized = encoder, inputs, normalized
         self._decoder: Decoder | None = None
 
     def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterable[Tensor]:
         if self._decoder is None:
-            self._decoder = self.reader(torch.tensor(self.inputs, dtype=torch.int64, device=owners.device))
+            self._decoder = self.encoder(torch.tensor(self.inputs, dtype=torch.int64, device=owners.device))
         return self._decoder.logits(owners, codes, levels)

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-Work: TypeAlias = Callable[[], Tensor]
+Launch: TypeAlias = Callable[[], Tensor]
 
 _STREAMS = 32  # Of one priority. torch hands them out in turn.
 
@@ -21,7 +21,7 @@ _STREAMS = 32  # Of one priority. torch hands them out in turn.
 class Recorder:
     """Makes graphs that share their working memory. Without CUDA, a replay just does the work again."""
 
-    def capture(self, work: Work) -> Work:
+    def capture(self, work: Launch) -> Launch:
         """What repeats `work`. Its result lasts until the next replay of any graph from this recorder."""
         return work
 
@@ -73,7 +73,7 @@ class CudaRecorder(Recorder):
             device.recorders[stream.cuda_stream] = self
         self._stream, self._pool = stream, torch.cuda.graph_pool_handle()
 
-    def capture(self, work: Work) -> Work:
+    def capture(self, work: Launch) -> Launch:
         work()  # Triton compiles and libraries load on first use, which a capture does not allow.
         graph = torch.cuda.CUDAGraph()
         # Another thread may still load a model or free a tensor, which the default mode would not survive.

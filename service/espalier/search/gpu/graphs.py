@@ -12,8 +12,8 @@ from torch import Tensor
 from espalier.arrays import Ints
 from espalier.index.trie import Trie
 from espalier.search.beam import decode
-from espalier.search.gpu.deferred import DeferredDecoder, Reader
-from espalier.search.gpu.device import Device, Work
+from espalier.search.gpu.deferred import DeferredDecoder, Encoder
+from espalier.search.gpu.device import Device, Launch
 from espalier.search.gpu.staging import Staging, inputs_at
 from espalier.search.gpu.step import FusedBeams
 
@@ -42,7 +42,7 @@ class GraphRunner:
     def __init__(
         self, trie: Trie, decoder: DeferredDecoder, device: Device, buckets: Iterable[Bucket]
     ) -> None:
-        self._reader = decoder.reader  # Also keeps alive the weights whose addresses the graphs hold.
+        self._encoder = decoder.encoder  # Also keeps alive the weights whose addresses the graphs hold.
         self._length = decoder.inputs.shape[1]
         self._buckets = sorted(one for one in buckets if one.queries <= most_queries(trie, one.width))
         most = max((bucket.queries for bucket in self._buckets), default=0)
@@ -51,18 +51,18 @@ class GraphRunner:
         )
         self._turn = device.turn
         self._recorder = device.recorder()
-        self._graphs: dict[Bucket, Work] = {}
+        self._graphs: dict[Bucket, Launch] = {}
 
         # The largest goes first, so that the others fit in the memory that it leaves behind.
         for bucket in sorted(self._buckets, key=lambda one: -one.queries * one.width):
             idle = np.zeros(inputs_at(len(trie.levels), bucket.queries), np.int64)  # Queries of width 0.
-            work = partial(read_and_search, trie, self._reader, self._staging.words, bucket, self._length)
+            work = partial(read_and_search, trie, self._encoder, self._staging.words, bucket, self._length)
             with self._staging.sent([idle, np.tile(decoder.inputs[0], bucket.queries)]):
                 self._graphs[bucket] = self._recorder.capture(work)
 
     def bucket_for(self, decoder: DeferredDecoder, need: Bucket) -> Bucket | None:
         """The smallest that holds `need`, if these graphs read as `decoder` does."""
-        if decoder.reader is not self._reader or decoder.inputs.shape[1] != self._length:
+        if decoder.encoder is not self._encoder or decoder.inputs.shape[1] != self._length:
             return None
         fitting = (one for one in self._buckets if one.queries >= need.queries and one.width >= need.width)
         return next(fitting, None)
@@ -75,10 +75,10 @@ class GraphRunner:
             return self._staging.exchange(pieces, self._graphs[bucket])
 
 
-def read_and_search(trie: Trie, reader: Reader, staged: Tensor, bucket: Bucket, length: int) -> Tensor:
+def read_and_search(trie: Trie, encoder: Encoder, staged: Tensor, bucket: Bucket, length: int) -> Tensor:
     """What one graph holds."""
     inputs = staged[inputs_at(len(trie.levels), bucket.queries) :]
-    decoder = reader(inputs[: bucket.queries * length].view(bucket.queries, length))
+    decoder = encoder(inputs[: bucket.queries * length].view(bucket.queries, length))
     owners = torch.arange(bucket.queries, device=staged.device)
     beams = FusedBeams(trie, staged, owners, bucket.width, decoder.normalized)
     decode(trie, decoder, beams)
@@ -90,6 +90,6 @@ _IN_USE: WeakValueDictionary[object, GraphRunner] = WeakValueDictionary()
 
 def runner_for(trie: Trie, decoder: DeferredDecoder, device: Device) -> GraphRunner:
     """The graphs of a version that is still alive, if they fit this one, or else new ones."""
-    key = decoder.reader, decoder.inputs.shape[1], trie.vocab_sizes, len(trie.levels), device
+    key = decoder.encoder, decoder.inputs.shape[1], trie.vocab_sizes, len(trie.levels), device
     runner = _IN_USE[key] = _IN_USE.get(key) or GraphRunner(trie, decoder, device, BUCKETS)
     return runner

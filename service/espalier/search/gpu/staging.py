@@ -20,7 +20,7 @@ from torch import Tensor
 from espalier.arrays import Floats, Ints
 from espalier.index.bitmap import Bitmap
 from espalier.search.beam import Pass
-from espalier.search.gpu.device import Device, Work
+from espalier.search.gpu.device import Device, Launch
 from espalier.search.query import Constraints, Query
 from espalier.search.tensor import TensorLevel
 
@@ -95,7 +95,7 @@ class Staging:
         self._incoming = device.pinned(1, torch.int32)
         self._reserve(capacity)
 
-    def exchange(self, pieces: Sequence[Ints], work: Work) -> Tensor:
+    def exchange(self, pieces: Sequence[Ints], work: Launch) -> Tensor:
         """Send `pieces`, let `work` read them in `words`, and bring its int32 answer to the host."""
         with self.sent(pieces):
             answer = work()

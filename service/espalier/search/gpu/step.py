@@ -42,7 +42,7 @@ _PROGRAMS = 1024  # Enough to fill a large GPU. More would only lengthen the mer
 _OPTIONS = {"num_warps": 8, "maxnreg": 128, "enable_fp_fusion": False}
 
 
-class State(NamedTuple):
+class BeamState(NamedTuple):
     """A query's beams fill the first `counts` of its rows, in no order. A row's codes are always valid."""
 
     counts: Tensor  # int32 [queries]
@@ -68,7 +68,7 @@ class Shortlists(NamedTuple):
 def _expand(
     level: tl.tensor,
     records: tl.tensor,
-    beams: State,
+    beams: BeamState,
     lists: Shortlists,
     logits: tl.tensor,
     rows: tl.tensor,
@@ -142,8 +142,8 @@ def _merge(
 def _select(
     level: tl.tensor,
     records: tl.tensor,
-    beams: State,
-    new: State,
+    beams: BeamState,
+    new: BeamState,
     lists: Shortlists,
     logits: tl.tensor,
     rows: tl.tensor,
@@ -193,7 +193,7 @@ def _select(
 
 @triton.jit(do_not_specialize=["rows", "vocab_size", "position"])
 def _follow(
-    beams: State,
+    beams: BeamState,
     logits: tl.tensor,
     rows: tl.tensor,
     vocab_size: tl.tensor,
@@ -282,13 +282,13 @@ class FusedBeams:
             **_OPTIONS,
         )
 
-    def _new_state(self, rows: int) -> State:
+    def _new_state(self, rows: int) -> BeamState:
         cells, staged = self._queries * rows, self._staged
         self.answer = staged.new_empty(sum(_spans(self._queries, rows)), dtype=torch.int32)
         owners, codes = staged.new_empty(cells), staged.new_empty(cells, len(self._vocab_sizes))
-        return State(*split_answer(self.answer, self._queries, rows), owners, codes)
+        return BeamState(*split_answer(self.answer, self._queries, rows), owners, codes)
 
-    def _move_to(self, state: State) -> None:
+    def _move_to(self, state: BeamState) -> None:
         self._state, self.owners, self.codes = state, state.owners, state.codes
 
 
@@ -297,7 +297,7 @@ def staged_owners(trie: Trie, staged: Tensor, queries: int) -> Tensor:
 
 
 def split_answer(answer: Tensor, queries: int, rows: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The first five fields of a `State`, which lie in one tensor so that one copy brings them back."""
+    """The first five fields of a `BeamState`, which lie in one tensor so that one copy brings them back."""
     counts, pruned, nodes, scores, bounds = answer.split(_spans(queries, rows))
     pruned, scores, bounds = (part.view(torch.float32) for part in (pruned, scores, bounds))
     cells = queries * rows

@@ -1,0 +1,1 @@
+"""What users have done: their stored histories, and the erasure of those."""

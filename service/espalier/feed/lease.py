@@ -1,0 +1,45 @@
+"""The right to build, held for one build at a time.
+
+The lease only saves work. Safety comes from the publish step, which the feed refuses unless the
+builder still holds the lease and its parent version is still the active one.
+"""
+
+import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from espalier.errors import Conflict, StoreUnavailable
+from espalier.feed.base import Feed
+
+
+class Busy(Conflict):
+    """Another builder holds the lease."""
+
+
+class Fenced(Conflict):
+    """Another builder took the lease, or published, while this one was at work."""
+
+
+@contextmanager
+def leased(feed: Feed, seconds: float) -> Iterator[str]:
+    """Take the lease, renew it while the block runs, and yield the holder's token."""
+    holder = secrets.token_hex(8)
+    if not feed.acquire(holder, seconds):
+        raise Busy("another version is being built")
+    done = threading.Event()
+
+    def renew() -> None:
+        while not done.wait(seconds / 3):
+            with suppress(StoreUnavailable):
+                feed.acquire(holder, seconds)
+
+    renewer = threading.Thread(target=renew, name="lease", daemon=True)
+    renewer.start()
+    try:
+        yield holder
+    finally:
+        done.set()
+        renewer.join()
+        with suppress(StoreUnavailable):  # It expires by itself.
+            feed.release(holder)

@@ -1,1 +1,0 @@
-"""The feed of changes, the versions built from it, and the workers that follow both."""

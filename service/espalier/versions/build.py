@@ -1,0 +1,175 @@
+"""Making one version: from a catalog as the feed has left it, with the same model or another."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+import numpy as np
+import structlog
+
+from espalier.catalog.stored import save_catalog
+from espalier.engine.retriever import Retriever, Runtime
+from espalier.engine.snapshot import Snapshot
+from espalier.errors import Conflict, StoreUnavailable
+from espalier.feed import entries
+from espalier.feed.base import Position
+from espalier.feed.lease import Fenced, leased
+from espalier.versions.folder import Identity, Version
+from espalier.versions.reindex import reindex
+from espalier.versions.replica import Replica
+from espalier.versions.retention import prune
+from espalier.versions.settings import Observer
+from espalier.versions.store import Store, pointer_to
+
+MOST_UNPLACED = 0.01  # The share of available items that a new model may leave out, unless it is forced.
+
+logger = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the next version is made of."""
+
+    base: Replica  # Its catalog, which no other thread may change meanwhile, and the SIDs that it has given.
+    parent: str  # The version that must still be active when this one is published.
+    models: tuple[str, ...]  # The one to serve by default, and then those that rollbacks return to.
+    reason: str
+    beside: tuple[str, ...] = ()  # Other models to serve.
+    check: Callable[[Snapshot], None] = lambda _: None  # May refuse the result.
+
+
+@contextmanager
+def building(store: Store, observe: Observer) -> Iterator[str]:
+    """Hold the lease for one build, remove the versions that it makes needless, and report how it ended.
+
+    Raises Busy if another has the lease.
+    """
+    store.require_migrated()
+    with leased(store.feed, store.settings.build.lease) as holder:
+        start, outcome = time.monotonic(), "failed"
+        try:
+            yield holder
+            _prune(store, observe)
+            outcome = "ok"
+        except Fenced:
+            outcome = "fenced"
+            raise
+        finally:
+            observe("build", outcome, time.monotonic() - start)
+
+
+def build(store: Store, holder: str, plan: Plan) -> Replica:
+    """Index, store and publish a version, and then drop the entries that it makes needless."""
+    base, default = plan.base, plan.models[0]
+    models = {name: store.model(name) for name in (default, *plan.beside)}
+    built = Snapshot(*reindex(base.snapshot, models), Runtime(store.settings.device))
+    plan.check(built)
+    for name in models.keys() - base.snapshot.retrievers.keys():
+        _require_servable(built.retrievers[name])
+    version = Version(
+        name=store.folder.next_name(plan.parent),
+        models=plan.models[: store.settings.build.keep_models],
+        sid_map=models[default].sid_map,
+        cursor=base.cursor,
+        created=datetime.now(UTC),
+        reason=plan.reason,
+        items=len(built.catalog) - int(np.count_nonzero(built.catalog.deleted)),
+        indexed=built.default.order.size,
+        beside={name: model.sid_map for name, model in models.items() if name != default},
+    )
+    replica = _publish(store, holder, plan.parent, version, built)
+    logger.info("published", version=version.number, reason=version.reason, items=version.items)
+    if plan.parent:
+        _trim(store, base.version.cursor.position)
+    return replica
+
+
+def switch_model(
+    store: Store, observe: Observer, choose: Callable[[Version], tuple[str, ...]], reason: str, force: bool
+) -> Version:
+    """Publish today's catalog with the models that `choose` picks, given the active version."""
+    with building(store, observe) as holder:
+        active = store.reconcile()
+        base = Replica.load_sound(store, active)
+        models = choose(base.version)
+        base.catch_up()
+        plan = Plan(base, active, models, reason, tuple(base.version.beside))
+        if not force and models[0] != base.version.model:
+            plan = replace(plan, check=_require_most_placed)
+        return build(store, holder, plan).version
+
+
+def _publish(store: Store, holder: str, parent: str, version: Version, built: Snapshot) -> Replica:
+    """Returns the version as it was stored, whose memory is shared with the workers on this host."""
+    try:
+        with store.folder.writing(version) as draft:
+            save_catalog(built.catalog, draft)
+            for name, index in built.indexes.items():
+                index.write(version.index_folder(draft, name))
+            replica = Replica.mapped(store, version, draft)
+        # A version that held entries which a failover lost would hide those that took their place.
+        store.feed.confirm()
+        if version.cursor.is_lost(store.feed.read(version.cursor.position, 1)):
+            raise Fenced("the feed has lost entries that the version holds")
+        # A lease that merely lapsed can be taken again, since `publish` also checks the parent.
+        if not store.feed.acquire(holder, store.settings.build.lease):
+            raise Fenced("another builder has taken the lease")
+        store_id = store.id if parent else _claim(store)
+    except BaseException:
+        with suppress(StoreUnavailable):
+            store.folder.remove(version.name)
+        raise
+    # If this call fails, the version may be active all the same, so its files must stay.
+    activated = entries.activated(version.sid_map)
+    if not store.feed.publish(holder, pointer_to(parent), store_id, pointer_to(version.name), activated):
+        with suppress(StoreUnavailable):  # Retention removes it later.
+            store.folder.remove(version.name)
+        raise Fenced("another builder has published a version")
+    store.id = store_id
+    store.folder.mark_published(version.name)  # The trim comes after this, so the folder has it for good.
+    return replica
+
+
+def _claim(store: Store) -> str:
+    if store.reconcile():
+        raise Fenced("another worker has seeded the store")
+    identity = Identity(secrets.token_hex(8), store.settings.namespace)
+    store.folder.claim(identity)
+    return identity.id
+
+
+def _trim(store: Store, previous: Position) -> None:
+    """The feed is kept from the previous version on, which can then stand in for a damaged one."""
+    try:
+        store.feed.trim(previous)
+    except StoreUnavailable as error:
+        logger.warning("old entries stay until the next build", cause=str(error))
+
+
+def _prune(store: Store, observe: Observer) -> None:
+    try:
+        prune(store.folder, store.settings.build)
+    except StoreUnavailable as error:
+        logger.error("old versions cannot be removed; the next build tries again", cause=str(error))
+        observe("retention", "failed", 0)
+
+
+def _require_servable(retriever: Retriever) -> None:
+    """Running workers would refuse such a version, but none that started later could serve at all."""
+    try:
+        retriever.warm_up()
+    except Exception as error:
+        raise Conflict(f"the model failed a trial request: {' '.join(str(error).split())}") from error
+
+
+def _require_most_placed(built: Snapshot) -> None:
+    available = built.catalog.available
+    total, unplaced = np.count_nonzero(available), np.count_nonzero(available[built.default.index.unplaced])
+    if unplaced > MOST_UNPLACED * total:
+        raise Conflict(
+            f"the model cannot place {unplaced:,} of {total:,} available items, which is over "
+            f"{MOST_UNPLACED:.0%}; force it to serve without them"
+        )

@@ -1,0 +1,211 @@
+"""A worker's two loops: one applies the feed to the snapshot being served, and one swaps versions in."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import structlog
+
+from espalier.engine.snapshot import Snapshot
+from espalier.errors import Conflict, EspalierError, InvalidFilter, NotReady, StoreUnavailable
+from espalier.feed.base import CHUNK_ENTRIES, Chunk, FeedState
+from espalier.feed.lease import Busy, Fenced
+from espalier.versions.background import in_background, release_once, when_dropped
+from espalier.versions.build import Plan, build, building
+from espalier.versions.folder import Version, number_of
+from espalier.versions.progress import IDLE_SECONDS, Progress
+from espalier.versions.replica import Replica
+from espalier.versions.settings import Observer
+from espalier.versions.store import Store
+
+OnEngine = Callable[[Callable[[], None]], object]
+"""Runs a function on the engine's thread, between two batches, and returns when it has."""
+
+GATHER_SECONDS = 0.002  # Under a steady feed, changes gather for this long and are applied together.
+SMALL_CHUNK, PAUSE_SECONDS = 16, 0.001  # How a new version catches up while the old one serves.
+RETRY_SECONDS = 0.25
+REFUSED_SECONDS = 30.0  # A refused version is tried again this often, in case its files were mended.
+WARM_FILTERS = 64
+
+logger = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class RefusedVersion:
+    name: str
+    message: str
+    at: float
+
+
+class Follower:
+    def __init__(self, store: Store, on_engine: OnEngine, observe: Observer, stop: threading.Event) -> None:
+        self.progress = Progress(observe)
+        self.refusal: RefusedVersion | None = None
+        self._store, self._on_engine, self._observe, self._stop = store, on_engine, observe, stop
+        self._replica: Replica | None = None
+        self._head: FeedState | None = None
+        self._changing = threading.Lock()  # Held while the served items change, or are swapped or copied.
+        self._news = threading.Event()  # Tells the swapping loop to look at `_head`.
+
+    @property
+    def replica(self) -> Replica:
+        """The one being served."""
+        if self._replica is None:
+            raise NotReady("the worker is still loading its version")
+        return self._replica
+
+    def begin(self, active: str) -> bool:
+        """Load the first version. False means that a later one has overtaken it meanwhile."""
+        replica = Replica.load_sound(self._store, active)
+        replica.catch_up(self.progress.note_rejections)
+        self._warm_up(replica.snapshot)
+        return self._swap_in(replica, active)
+
+    def follow(self) -> None:
+        while not self._stop.is_set():
+            try:
+                if (chunk := self._follow_once()) is not None:
+                    self._await_more(chunk)
+            except Exception as error:
+                if not isinstance(error, EspalierError):
+                    logger.exception("a change could not be applied")
+                self.progress.fail(error)
+                self._stop.wait(RETRY_SECONDS)
+
+    def keep_current(self) -> None:
+        pause = RETRY_SECONDS
+        while self._news.wait() and not self._stop.is_set():
+            self._news.clear()
+            try:
+                self._swap_or_repair()
+                pause = RETRY_SECONDS
+            except (Busy, Fenced):
+                self._stop.wait(RETRY_SECONDS)
+            except Exception as error:
+                expected = isinstance(error, EspalierError)
+                logger.error("cannot change versions", cause=str(error), exc_info=not expected)
+                self._stop.wait(pause)
+                pause = min(2 * pause, REFUSED_SECONDS)
+
+    def wake(self) -> None:
+        """Make the loops notice that `stop` is set."""
+        self._news.set()
+        self.progress.close()
+
+    def _follow_once(self) -> Chunk | None:
+        """Read the next chunk, and return it if it was applied."""
+        replica, started = self.replica, time.monotonic()
+        update = replica.read()
+        head = self._head = update.chunk.head
+        version = replica.version
+        if head.active > version.name or version.cursor.is_cut_off(head):
+            self._news.set()
+        new_gaps = set(update.cursor.gaps) - set(replica.cursor.gaps)
+        if new_gaps and head.active > version.name and not self._is_refused(head.active):
+            # That version may hold the missing entries. To go on would claim that they were applied.
+            self._stop.wait(RETRY_SECONDS / 10)
+            return None
+        with self._changing:
+            if replica is not self._replica:
+                return None
+            if update.cursor != replica.cursor:
+                self._on_engine(lambda: replica.apply(update))
+            self.progress.note_rejections(update)
+            self.progress.advance(update.cursor.position, None if update.chunk.more else started)
+        for gap in new_gaps:
+            logger.error("entries are missing from the feed; run `feed push --replace`", gap=str(gap))
+            self._observe("feed", "gap", 0)
+        return update.chunk
+
+    def _await_more(self, chunk: Chunk) -> None:
+        """This holds no version, so a swap meanwhile frees the old one at once."""
+        if not chunk.entries:
+            self._store.feed.wait(chunk.head.last, IDLE_SECONDS)
+        elif not chunk.more and self.progress.wanted.wait(GATHER_SECONDS):
+            self.progress.wanted.clear()
+
+    def _swap_or_repair(self) -> None:
+        head, version = self._head, self.replica.version
+        if head is None or head.active < version.name:
+            return
+        if head.active == version.name:
+            if version.cursor.is_cut_off(head):
+                self._repair(version)
+        elif not self._is_refused(head.active):
+            dropped = when_dropped(self.replica.snapshot.catalog)
+            self._try_version(head.active)
+            if self.replica.version is version:
+                dropped.set()  # It serves on, and the new one is what was dropped.
+            release_once(dropped)
+
+    def _try_version(self, name: str) -> None:
+        start = time.monotonic()
+        try:
+            replica = in_background(lambda: Replica.load(self._store, name))
+            self._catch_up_gently(replica)
+            in_background(lambda: self._warm_up(replica.snapshot))
+            if self._swap_in(replica, name):
+                self._observe("swap", "ok", time.monotonic() - start)
+        except (StoreUnavailable, Busy, Fenced):
+            raise
+        except Exception as error:
+            self.refusal = RefusedVersion(
+                name, f"version {number_of(name)} was refused: {error}", time.monotonic()
+            )
+            logger.error(self.refusal.message, exc_info=not isinstance(error, EspalierError))
+            self._observe("swap", "refused", time.monotonic() - start)
+
+    def _catch_up_gently(self, replica: Replica) -> None:
+        """Parsing holds the GIL, so chunks are small. They grow, so that even a fast feed is overtaken."""
+        for turn in itertools.count():
+            replica.apply(update := replica.read(min(SMALL_CHUNK + turn // SMALL_CHUNK, CHUNK_ENTRIES)))
+            self.progress.note_rejections(update)
+            if not update.chunk.more:
+                return
+            self._stop.wait(PAUSE_SECONDS)
+
+    def _swap_in(self, new: Replica, active: str) -> bool:
+        """Catch `new` up off the engine's thread, which then only sets a reference."""
+        old = self._replica
+        self._catch_up_gently(new)
+        with self._changing:
+            started = time.monotonic()
+            new.catch_up(self.progress.note_rejections)
+            if new.active > active and set(new.cursor.gaps) - set(new.version.cursor.gaps):
+                return False  # The feed was trimmed for a later version, which is the one to load.
+            if old is None or new.cursor.covers(old.cursor):
+                self._on_engine(lambda: setattr(self, "_replica", new))
+                self.refusal = None
+                self.progress.advance(new.cursor.position, started)
+                logger.info("serving", version=new.version.number, position=str(new.cursor.position))
+                return True
+        if not old.cursor.covers(new.cursor):
+            raise Conflict("it lacks changes that this worker has applied; run `feed push --replace`")
+        self._repair(new.version)
+        return False
+
+    def _warm_up(self, snapshot: Snapshot) -> None:
+        snapshot.warm_up()
+        for filter in reversed(self._replica.snapshot.masks.recent(WARM_FILTERS)) if self._replica else ():
+            with suppress(InvalidFilter):  # An attribute has been retyped since.
+                snapshot.masks.prepare(filter)
+
+    def _repair(self, parent: Version) -> None:
+        """Save this worker's catalog as a version, since the feed has lost entries that it has applied."""
+        with building(self._store, self._observe) as holder:
+            if self._store.reconcile() != parent.name:
+                raise Fenced("another builder has published a version")
+            with self._changing:  # Changes are held back for the copy, while requests go on.
+                copy = self.replica.copy()
+            copy.catch_up()
+            build(self._store, holder, Plan(copy, parent.name, parent.models, "repair", tuple(parent.beside)))
+        self._head = None  # It still names the parent.
+
+    def _is_refused(self, name: str) -> bool:
+        refusal = self.refusal
+        return (
+            refusal is not None and refusal.name == name and time.monotonic() < refusal.at + REFUSED_SECONDS
+        )

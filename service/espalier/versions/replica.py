@@ -1,0 +1,127 @@
+"""A version plus the changes since. A worker serves that, and a builder makes the next version of it."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import structlog
+
+from espalier.catalog.apply import apply_changes
+from espalier.catalog.stored import load_catalog
+from espalier.engine.index import Index
+from espalier.engine.retriever import Runtime
+from espalier.engine.snapshot import Snapshot
+from espalier.errors import Damaged
+from espalier.feed.base import CHUNK_ENTRIES, START, Entry, Position
+from espalier.feed.cursor import Cursor
+from espalier.feed.entries import EPOCH, Update, parse_chunk
+from espalier.versions.folder import Version
+from espalier.versions.store import Store
+
+TRAIL_ENTRIES = 10_000  # How far back a replica can find the place where a failover cut the feed.
+
+logger = structlog.get_logger()
+
+
+@dataclass
+class Replica:
+    """A version in memory, and the place in the feed up to which its snapshot's catalog has been changed."""
+
+    store: Store
+    version: Version
+    snapshot: Snapshot
+    cursor: Cursor
+    active: str  # The newest version that it has seen active.
+    trail: deque[Position] = field(default_factory=deque)  # Where it began, then its latest entries.
+
+    def __post_init__(self) -> None:
+        self.trail = deque(self.trail or [self.cursor.position], TRAIL_ENTRIES)
+        self.snapshot.feed_position = str(self.cursor.position)
+
+    @classmethod
+    def load(cls, store: Store, name: str) -> Self:
+        with store.folder.reading(name) as (version, path):
+            return cls.mapped(store, version, path)
+
+    @classmethod
+    def mapped(cls, store: Store, version: Version, path: Path) -> Self:
+        """From a local folder that holds the version's files. They stay mapped if it is removed."""
+        catalog, indexes, settings = load_catalog(path), {}, store.settings
+        for name, sid_map in version.served.items():
+            if (model := store.model(name)).sid_map != sid_map:
+                raise Damaged(f"version {version.number} was built for another SID map than its model has")
+            indexes[name] = Index.read(version.index_folder(path, name), model, len(catalog))
+        runtime = Runtime(settings.device, settings.mask_bytes, settings.eager)
+        return cls(
+            store, version, Snapshot(catalog, indexes, runtime, version.number), version.cursor, version.name
+        )
+
+    @classmethod
+    def load_sound(cls, store: Store, active: str) -> Self:
+        """The active version or, if that is damaged, the newest earlier one that is not."""
+        try:
+            return cls.load(store, active)
+        except Damaged as error:
+            logger.error("the active version is damaged", cause=str(error))
+            for name in reversed(store.folder.published()):
+                try:
+                    if name < active:
+                        return cls.load(store, name)
+                except Damaged as earlier:
+                    logger.error("an earlier version is damaged", cause=str(earlier))
+            raise
+
+    def read(self, most: int = CHUNK_ENTRIES) -> Update:
+        """The next chunk of the feed. If the feed has lost its pointer or its end, that is mended first."""
+        feed, cursor, schema = self.store.feed, self.cursor, self.snapshot.catalog.schema
+        while True:
+            chunk = feed.read(cursor.position, most)
+            if not self.store.is_in_step(chunk.head) or chunk.head.active < self.active:
+                self.store.reconcile(self.active)
+            elif chunk.head.restarted or cursor.is_past_the_end(chunk):
+                logger.error("the feed may have lost its end", position=str(cursor.position))
+                feed.begin_epoch(chunk.head.epoch, cursor.position, EPOCH)
+            else:
+                self.active = chunk.head.active
+                if cursor.is_lost(chunk) and START < chunk.head.first < cursor.position:
+                    chunk = replace(chunk, entries=self._passed_over() + chunk.entries)
+                return parse_chunk(chunk, cursor, schema)
+
+    def apply(self, update: Update) -> None:
+        catalog = self.snapshot.catalog
+        for schema, sid_map, changes in update.runs:
+            if schema is not catalog.schema and schema != catalog.schema:
+                catalog.declare(schema)
+            if changes:
+                # Every parsed change has its own time.
+                update.superseded += apply_changes(catalog, changes, 0, sid_map).dropped
+        self.cursor, self.snapshot.feed_position = update.cursor, str(update.cursor.position)
+        self.trail.extend(entry.position for entry in update.chunk.entries)
+
+    def catch_up(self, each: Callable[[Update], None] = lambda _: None) -> Update:
+        """Apply the feed to its end, and return the last chunk."""
+        while True:
+            update = self.read()
+            self.apply(update)
+            each(update)
+            if not update.chunk.more:
+                return update
+
+    def copy(self) -> Self:
+        catalog = self.snapshot.catalog
+        return replace(self, snapshot=Snapshot(catalog.take(np.arange(len(catalog))), self.snapshot.indexes))
+
+    def _passed_over(self) -> list[Entry]:
+        """What a new primary has logged at positions that this replica had passed on the old one.
+
+        They come back as if logged at the cursor, so that they win over the entries that were lost.
+        """
+        end, seen, after = self.cursor.position, set(self.trail), self.trail[0]
+        found: list[Entry] = []
+        while after < end and (entries := self.store.feed.read(after).entries):
+            found += [Entry(end, fields) for at, fields in entries if at < end and at not in seen]
+            after = entries[-1].position
+        return found

@@ -1,0 +1,144 @@
+"""A feed and a version folder that belong together."""
+
+import re
+import threading
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import structlog
+
+from espalier.catalog.schema import shown
+from espalier.errors import Conflict, Damaged, InvalidInput, NotFound, StoreUnavailable
+from espalier.feed.base import Feed, FeedState, Position
+from espalier.feed.redis_client import RedisClient
+from espalier.feed.redis_feed import RedisFeed
+from espalier.feed.sqlite_feed import SqliteFeed
+from espalier.folders import read_manifest
+from espalier.models import folder as models
+from espalier.models.base import Model
+from espalier.versions.folder import FORMAT, Identity, VersionFolder
+from espalier.versions.settings import StoreSettings
+
+FEED_FILE = "feed.sqlite"
+
+logger = structlog.get_logger()
+
+
+class Store:
+    def __init__(self, settings: StoreSettings) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,100}", settings.namespace):
+            raise InvalidInput("a namespace is up to 100 letters, digits and any of _ . : -")
+        self.settings = settings
+        self.folder = VersionFolder(settings.data_dir)
+        self.feed = _open_feed(settings, self.folder)
+        self.id = ""  # Known once `reconcile` has found a version.
+        self._migrated, self._obstacle = False, ""
+        self._models: weakref.WeakValueDictionary[str, Model] = weakref.WeakValueDictionary()
+        self._loading = threading.Lock()
+
+    def reconcile(self, known: str = "") -> str:
+        """Check that the feed and the folder are one store's, and return the active version's name.
+
+        It is empty only if both are. A feed that has lost its pointer gets it back from the folder,
+        or from `known`, a version that the caller has seen active. A store in an older format is migrated.
+        """
+        if not self.id:
+            self.feed.warnings()  # Refuses an unfit feed before anything is written to it or to the folder.
+        published = self.folder.published()  # Before the feed, so that the pointer is never the older one.
+        head = self.feed.head()
+        newest = max([known, *published])
+        if not newest and not head.active:
+            return ""
+        identity, active = self._check_identity(head.store_id), max(head.active, newest)
+        self.id = identity.id
+        if head.active < newest or not head.store_id:
+            logger.warning("restoring the active version from the data folder", version=newest)
+        try:
+            self._migrate(identity, head, active)
+            self._migrated = True
+        except StoreUnavailable as error:  # A full disk must not keep a worker from serving.
+            logger.warning(
+                f"the store is read-only until it can be raised to format {FORMAT}", cause=str(error)
+            )
+            self._migrated, self._obstacle = False, str(error)
+            if head.active < newest or not head.store_id:
+                self.feed.restore(self.id, active if identity.format < FORMAT else pointer_to(active))
+        if active not in published and active in self.folder.names():
+            with suppress(StoreUnavailable):
+                self.folder.mark_published(active)  # Its builder died between the two steps.
+        return active
+
+    def is_in_step(self, head: FeedState) -> bool:
+        """Whether the feed is as `reconcile` left it, but for later versions."""
+        return head.store_id == self.id and not (self._migrated and head.pointer != pointer_to(head.active))
+
+    def require_migrated(self) -> None:
+        """Call before writing in this format: an earlier release would trim what it cannot read."""
+        if not self._migrated and self.reconcile() and not self._migrated:
+            raise StoreUnavailable(f"the store cannot be raised to format {FORMAT}: {self._obstacle}")
+
+    def append(self, fields: Mapping[str, str]) -> Position:
+        self.require_migrated()
+        return self.feed.append(fields)
+
+    def model(self, name: str) -> Model:
+        """A stored model. It is loaded once for all the versions in memory that use it."""
+        with self._loading:
+            if (model := self._models.get(name)) is None:
+                model = self._models[name] = self._load_model(name)
+            return model
+
+    def _load_model(self, name: str) -> Model:
+        try:
+            with self.folder.reading_model(name) as path:
+                manifest = read_manifest(path, models.KIND, models.FORMAT, verify=False)
+                if not manifest["digest"].startswith(name):
+                    raise Damaged(f"{path} holds another model than the one that was published there")
+                return models.load_model(path, self.settings.device, half=self.settings.half)
+        except NotFound as error:
+            raise Damaged(str(error)) from None
+
+    def _migrate(self, identity: Identity, head: FeedState, active: str) -> None:
+        """Raise the store's format, which shuts out the builds of every earlier release.
+
+        Such a build needs the pointer to be its parent's, as its release spells that. It learns of any
+        other pointer only through `reconcile`, which refuses a newer store.json. So that goes first.
+        """
+        if identity.format < FORMAT:
+            self.folder.claim(replace(identity, format=FORMAT))
+            logger.info("raised the store's format", format=FORMAT)
+        while head.store_id in ("", self.id) and (not head.store_id or head.pointer < pointer_to(active)):
+            self.feed.restore(self.id, pointer_to(active))
+            head = self.feed.head()
+            active = max(active, head.active)  # An earlier release may have published just before.
+
+    def _check_identity(self, logged_id: str) -> Identity:
+        identity, location = self.folder.identity(), self.folder.location
+        if identity is None and logged_id:
+            raise Conflict(
+                f"the feed belongs to store {logged_id}, and {location} holds no store: "
+                "give that store's --data-dir, or another --namespace"
+            )
+        if identity is None:
+            raise Damaged(f"{location} holds versions, but its store.json is missing")
+        if identity.namespace != self.settings.namespace:
+            raise Conflict(f"{location} belongs to the namespace {shown(identity.namespace)}")
+        if logged_id not in ("", identity.id):
+            raise Conflict(f"the feed belongs to store {logged_id}, and {location} to {shown(identity.id)}")
+        return identity
+
+
+def pointer_to(name: str) -> str:
+    """What the feed holds while that version is active."""
+    return name and f"{name}.format-{FORMAT}"
+
+
+def _open_feed(settings: StoreSettings, folder: VersionFolder) -> Feed:
+    if settings.redis is not None:
+        client = RedisClient(settings.redis, "--redis", settings.allow_volatile_redis, settings.namespace)
+        return RedisFeed(client, settings.namespace)
+    if folder.local is None:
+        raise InvalidInput(f"{folder.location} is not a local folder, so it needs --redis")
+    return SqliteFeed(folder.local / FEED_FILE)
