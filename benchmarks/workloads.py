@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks import harness
+from benchmarks.random_model import random_model
 from espalier.catalog.filters.parser import parse
 from espalier.catalog.filters.tree import Filter
 from espalier.catalog.table import Catalog
@@ -19,7 +20,7 @@ from espalier.engine.snapshot import Snapshot
 from espalier.files import read_events
 from espalier.models.base import Model
 from espalier.models.folder import load_model
-from espalier.training.synthetic import make_shop, random_model
+from espalier.training.synthetic import make_shop
 
 BEAUTY_ITEMS = 12_101
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from benchmarks import bare, harness
 from benchmarks.gpu.plan import Plan
+from benchmarks.random_model import random_model
 from espalier.catalog.apply import apply_changes
 from espalier.catalog.changes import Change
 from espalier.catalog.filters.tree import Compare, Filter, all_of, equals
@@ -21,7 +22,7 @@ from espalier.engine.retriever import Runtime
 from espalier.engine.snapshot import Snapshot
 from espalier.models.base import Model
 from espalier.search.gpu.device import device_named
-from espalier.training.synthetic import make_shop, random_model
+from espalier.training.synthetic import make_shop
 
 K, BEAM, HISTORY = 10, 32, 10
 _CHEAP = Filter.of(Compare("price", "<", 20.0))

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 import torch
 
+from benchmarks.random_model import random_model
 from espalier.catalog.table import Catalog
 from espalier.engine.recommend import recommend
-from espalier.training.synthetic import random_model
 from tests.support.engine import unsorted
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu:0"

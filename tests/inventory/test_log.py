@@ -142,7 +142,7 @@ def test_namespaces_share_no_key(on_redis):
     log.publish("a", "", "store", ONE, NOTE)
     feed = on_redis.feed
     assert set(on_redis.client.keys(f"*{feed}*")) == {feed, f"{{{feed}}}:state", f"{{{feed}}}:lease"}
-    assert on_redis.store(namespace="another").log.head().added == 0
+    assert on_redis.store(namespace="another").feed.head().added == 0
 
 
 def test_redis_copies_no_entry_for_an_idle_poll_and_none_beyond_a_page(own_redis):

@@ -10,9 +10,9 @@ from functools import cache
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.random_model import random_model
 from espalier.catalog.filters.parser import parse
 from espalier.engine.recommend import recommend
-from espalier.training.synthetic import random_model
 from espalier.versions.builder import Builder
 from espalier.versions.folder import VersionFolder
 from espalier.versions.inventory import Inventory

@@ -183,7 +183,12 @@ def test_it_refuses_in_one_line_and_writes_nothing(here, damage, flags, message)
 
 def test_the_comparison_catches_wrong_attention(here, monkeypatch):
     attend = networks.attend
-    monkeypatch.setattr(networks, "attend", lambda *args: attend(*args[:3], args[3][:1]))
+
+    def blind_to_paths(*args):
+        *others, paths = args
+        return attend(*others, paths._replace(bias=paths.bias - float("inf")))
+
+    monkeypatch.setattr(networks, "attend", blind_to_paths)
     with pytest.raises(InvalidInput, match="scores differ from the library's"):
         run()
 

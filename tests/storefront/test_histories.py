@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from espalier.errors import Damaged, InvalidInput, StoreUnavailable
-from espalier.events import erasures, open_histories, records
+from espalier.events import erasures, records
 from espalier.events.messages import Event
+from espalier.events.stores import open_histories
 from tests.support.redis import RedisServer
 
 DAY = 86_400

@@ -13,6 +13,7 @@ from espalier.engine.messages import ExplainRequest, RecommendRequest
 from espalier.errors import DeadlineExceeded, EspalierError, InvalidInput, NotReady
 from espalier.events.messages import Event
 from espalier.serving import messages as m
+from espalier.versions.messages import Status, Version
 
 Answer = TypeVar("Answer")
 
@@ -100,17 +101,17 @@ class Client:
     def versions(self) -> m.Versions:
         return self._get("/v1/versions", m.Versions)
 
-    def publish(self, model: str, force: bool = False) -> m.Version:
+    def publish(self, model: str, force: bool = False) -> Version:
         return self._post("/v1/versions", m.Publish(model, force), m.Built, timeout=None).version
 
-    def activate(self, number: int, force: bool = False) -> m.Version:
+    def activate(self, number: int, force: bool = False) -> Version:
         return self._post(f"/v1/versions/{number}/activate", {"force": force}, m.Built, timeout=None).version
 
-    def rollback(self, force: bool = False) -> m.Version:
+    def rollback(self, force: bool = False) -> Version:
         return self._post("/v1/versions/rollback", m.Rollback(force), m.Built, timeout=None).version
 
-    def status(self) -> m.Status:
-        return self._get("/v1/status", m.Status)
+    def status(self) -> Status:
+        return self._get("/v1/status", Status)
 
     def _get(self, path: str, kind: type[Answer], **params: str | int) -> Answer:
         return self._read(self._send("GET", path, params=params), kind)

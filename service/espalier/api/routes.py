@@ -11,6 +11,7 @@ from espalier.serving import messages as m
 from espalier.serving import operations, queries
 from espalier.serving.calls import Call, Scope
 from espalier.serving.service import Service
+from espalier.versions.messages import Status
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ ROUTES = (
           "Serve a version's model, over today's catalog"),
     Route(operations.roll_back, "POST", "/v1/versions/rollback", "admin", m.Rollback, m.Built,
           "Serve the previous model, over today's catalog"),
-    Route(operations.get_status, "GET", "/v1/status", None, m.Nothing, m.Status,
+    Route(operations.get_status, "GET", "/v1/status", None, m.Nothing, Status,
           "This worker's version, feed lag and latency"),
 )
 # fmt: on

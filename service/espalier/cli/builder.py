@@ -5,7 +5,8 @@ import threading
 from contextlib import closing, suppress
 from typing import Annotated
 
-from espalier.cli.serve import STORE, LogLevel, flag
+from espalier.cli.default_store import DEFAULT_DATA_DIR
+from espalier.cli.serve import STORE, LogLevel, NamespaceFlag, VolatileFlag, flag
 from espalier.errors import StoreUnavailable
 from espalier.versions.settings import BuildPolicy, Observer, StoreSettings
 
@@ -15,13 +16,9 @@ WHEN, KEEP, METRICS = "When to build", "What to keep", "Metrics"
 def command(
     *,
     redis: Annotated[str, flag("redis", "The workers' Redis URL.", STORE)],
-    data_dir: Annotated[str, flag("data-dir", "Where versions and models live.", STORE)] = "espalier-data",
-    namespace: Annotated[
-        str, flag("namespace", "The prefix of this store's Redis keys.", STORE)
-    ] = "espalier",
-    allow_volatile_redis: Annotated[
-        bool, flag("allow-volatile-redis", "Accept a Redis that can lose acknowledged writes.", STORE)
-    ] = False,
+    data_dir: Annotated[str, flag("data-dir", "Where versions and models live.", STORE)] = DEFAULT_DATA_DIR,
+    namespace: NamespaceFlag = StoreSettings.namespace,
+    allow_volatile_redis: VolatileFlag = False,
     lease: Annotated[
         float, flag("lease", "Seconds for which a dead builder holds up the others.", STORE, min=0.1)
     ] = BuildPolicy.lease,
@@ -68,7 +65,7 @@ def command(
         StoreSettings(data_dir, redis, namespace, allow_volatile_redis=allow_volatile_redis, build=policy)
     )
     with closing(store.feed):
-        with suppress(StoreUnavailable):  # That passes, and the loop waits for it. A wrong store does not.
+        with suppress(StoreUnavailable):  # The loop waits out an outage. A wrong store ends the command.
             store.reconcile()
         observe, port = _metrics(host, metrics_port)
         structlog.get_logger().info("ready", data_dir=store.folder.location, metrics_port=port)

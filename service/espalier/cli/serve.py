@@ -61,6 +61,11 @@ def _limit_flags(function: Callable[..., Any]) -> Callable[..., Any]:
 
 STORE, NETWORK, ENGINE, USERS = "Store", "Network", "Engine", "Stored histories"
 
+NamespaceFlag = Annotated[str, flag("namespace", "The prefix of this store's Redis keys.", STORE)]
+VolatileFlag = Annotated[
+    bool, flag("allow-volatile-redis", "Accept a Redis that can lose acknowledged writes.", STORE)
+]
+
 
 @_limit_flags
 @file_flags(ITEM_FLAGS, environment=True)
@@ -74,12 +79,8 @@ def assemble(
     redis: Annotated[
         str | None, flag("redis", "A Redis URL. Without one, the feed is embedded.", STORE)
     ] = None,
-    namespace: Annotated[
-        str, flag("namespace", "The prefix of this store's Redis keys.", STORE)
-    ] = "espalier",
-    allow_volatile_redis: Annotated[
-        bool, flag("allow-volatile-redis", "Accept a Redis that can lose acknowledged writes.", STORE)
-    ] = False,
+    namespace: NamespaceFlag = "espalier",
+    allow_volatile_redis: VolatileFlag = False,
     max_staleness: Annotated[
         float | None, flag("max-staleness", "Turn unready at this feed lag, in seconds.", STORE, min=0)
     ] = None,

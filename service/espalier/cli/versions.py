@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
+import espalier
 from espalier.cli.service_options import DEFAULT_URL, KeyFlag, UrlFlag
 from espalier.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from espalier.api.client import Client
-    from espalier.serving.messages import Version
+    from espalier.versions.messages import Version
 
 app = typer.Typer(help="List a running service's versions, and change its model.", no_args_is_help=True)
 
@@ -25,7 +25,7 @@ def list_versions(
     key: KeyFlag = None,
 ) -> None:
     """The versions that the store keeps, newest first. A star marks the active one."""
-    with _client(url, key) as client:
+    with espalier.Client(url, key) as client:
         listed = client.versions()
     if json:
         typer.echo(msgspec.json.encode(listed))
@@ -47,14 +47,14 @@ def activate(
     key: KeyFlag = None,
 ) -> None:
     """Serve that version's model, over today's catalog."""
-    with _client(url, key) as client:
+    with espalier.Client(url, key) as client:
         _report(client.activate(number, force))
 
 
 @app.command()
 def rollback(force: Force = False, url: UrlFlag = DEFAULT_URL, key: KeyFlag = None) -> None:
     """Serve the previous model, over today's catalog."""
-    with _client(url, key) as client:
+    with espalier.Client(url, key) as client:
         _report(client.rollback(force))
 
 
@@ -74,7 +74,7 @@ def publish(
     """Copy a model into the store, and serve it over today's catalog."""
     from espalier.versions.folder import VersionFolder
 
-    with _client(url, key) as client:
+    with espalier.Client(url, key) as client:
         theirs = client.versions().data_dir
         folder = VersionFolder(data_dir or theirs)
         if folder.identity() is None:
@@ -82,12 +82,6 @@ def publish(
                 f"{folder.location} holds no store: give --data-dir as this machine reaches the service's"
             )
         _report(client.publish(folder.add_model(model), force))
-
-
-def _client(url: str, key: str | None) -> "Client":
-    from espalier.api.client import Client
-
-    return Client(url, key)
 
 
 def _report(version: "Version") -> None:

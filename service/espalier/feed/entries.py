@@ -12,6 +12,7 @@ from espalier.catalog.schema import Schema
 from espalier.errors import InvalidInput
 from espalier.feed.base import Chunk, Entry, Position
 from espalier.feed.cursor import Cursor
+from espalier.feed.messages import Rejection
 
 EPOCH = {"_epoch": ""}  # Marks where a feed begins, or begins again.
 
@@ -49,15 +50,6 @@ def with_attributes(schema: Schema, attributes: Schema, retype: bool) -> Schema:
         if schema.get(name, kind) != kind and not retype:
             raise InvalidInput(f"{name!r} is {schema[name]}; only `feed push --replace` can make it {kind}")
     return schema.extended(attributes)
-
-
-@dataclass(frozen=True, slots=True)
-class Rejection:
-    """A raw entry that could not be read in full. What could be read was applied."""
-
-    position: str
-    item_id: str
-    problem: str
 
 
 class Run(NamedTuple):

@@ -1,6 +1,7 @@
 """What callers send and get back. Both transports, the OpenAPI document and the client are made from these.
 
 The engine takes and gives its own as they are, so those are in `engine.messages` and `engine.answers`.
+Likewise a status and a listed version are in `versions.messages`.
 """
 
 from typing import Annotated, Any, TypeVar
@@ -11,6 +12,7 @@ from msgspec import Meta, Struct
 from espalier.engine.messages import Name, Positive, Strict
 from espalier.errors import InvalidInput
 from espalier.events.messages import Event
+from espalier.versions.messages import Version
 
 Message = TypeVar("Message")
 
@@ -129,19 +131,6 @@ class Accepted(Struct):
     accepted: int
 
 
-class Version(Struct):
-    number: int
-    active: bool
-    model: str
-    created: str
-    reason: str
-    items: int
-    indexed: int
-    unplaced: int
-    feed_position: str
-    feed_gap: bool
-
-
 class Built(Struct):
     """The new version, which this worker now serves."""
 
@@ -169,43 +158,6 @@ class Publish(Strict):
 
     model: Name
     force: bool = False
-
-
-class Rejection(Struct):
-    position: str
-    item_id: str | None
-    problem: str
-
-
-class Latency(Struct):
-    """Over the newest recommend calls that this worker answered."""
-
-    p50: float
-    p99: float
-
-
-class Status(Struct, kw_only=True):
-    """One worker's state. A key is not shown the counts, rejections or warnings that it has no use for."""
-
-    ready: bool = True
-    version: int
-    active_version: int
-    model: str
-    feed_position: str
-    feed_lag_seconds: float
-    feed_connected: bool
-    feed_gap: bool
-    items: int | None = None
-    indexed: int | None = None
-    pending: int | None = None
-    unplaced: int | None = None
-    rejected_entries: int
-    recent_rejections: list[Rejection] = []
-    refused_version: str | None = None
-    warnings: list[str] = []
-    queue_depth: int = 0
-    latency_ms: Latency | None = None
-    scopes: list[str] = []
 
 
 def from_json(data: bytes, kind: type[Message]) -> Message:

@@ -1,7 +1,7 @@
 """Prometheus metrics: one registry for each service, and no version or ID in any label."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
 import numpy as np
@@ -13,8 +13,8 @@ from prometheus_client.registry import Collector
 from espalier.engine.answers import Answers, Page
 from espalier.errors import NotReady
 from espalier.search.gpu.device import device_named
-from espalier.serving.messages import Latency
 from espalier.versions.inventory import Inventory
+from espalier.versions.messages import Latency
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -130,12 +130,9 @@ class Gauges(Collector):
         for name, meaning in _GPU_COUNTS.items():
             yield CounterMetricFamily(f"espalier_{name}", meaning, self._gpu_counts[name])
         try:
-            yield from self._of_catalog()
+            snapshot, status = self._inventory.snapshot, self._inventory.status()
         except NotReady:
             return
-
-    def _of_catalog(self) -> Iterator[Metric]:
-        snapshot, status = self._inventory.snapshot, self._inventory.status()
         yield _gauge("index_version", "The version being served", status.version)
         yield _gauge("index_bytes", "Memory of the trie, the items and the masks", snapshot.nbytes)
         yield _gauge(

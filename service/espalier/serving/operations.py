@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from espalier.arrays import Ints
@@ -18,6 +17,7 @@ from espalier.errors import Forbidden, NotFound
 from espalier.serving import messages
 from espalier.serving.calls import Call, View
 from espalier.serving.service import Service
+from espalier.versions.messages import Status, Version
 
 
 async def list_items(service: Service, call: Call, query: messages.ItemQuery) -> messages.ItemList:
@@ -145,8 +145,7 @@ async def list_versions(service: Service, call: Call, _: messages.Nothing) -> me
     _require_whole_catalog(call)
     async with service.deadline(call):
         versions = await service.in_thread("browsing", service.inventory.versions)
-    listed = msgspec.convert(versions, list[messages.Version], from_attributes=True)
-    return messages.Versions(listed, service.inventory.location)
+    return messages.Versions(versions, service.inventory.location)
 
 
 async def publish_model(service: Service, call: Call, asked: messages.Publish) -> messages.Built:
@@ -162,16 +161,15 @@ async def roll_back(service: Service, call: Call, asked: messages.Rollback) -> m
 
 
 async def _built(
-    service: Service, call: Call, build: Callable[..., object], *arguments: Any
+    service: Service, call: Call, build: Callable[..., Version], *arguments: Any
 ) -> messages.Built:
     """A build can take minutes, so the default deadline does not apply."""
     _require_whole_catalog(call)
-    version = await service.in_thread("versions", build, *arguments)
-    return messages.Built(msgspec.convert(version, messages.Version, from_attributes=True))
+    return messages.Built(await service.in_thread("versions", build, *arguments))
 
 
-async def get_status(service: Service, call: Call, _: messages.Nothing) -> messages.Status:
-    status = msgspec.convert(service.inventory.status(), messages.Status, from_attributes=True)
+async def get_status(service: Service, call: Call, _: messages.Nothing) -> Status:
+    status = service.inventory.status()
     status.ready = service.why_unready() is None
     status.queue_depth = len(service.batcher)
     status.latency_ms = service.metrics.latency_ms()

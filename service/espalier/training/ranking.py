@@ -48,25 +48,20 @@ class Ranker:
         snapshot = Snapshot(self.catalog, {"tested": self.index}, Runtime(self.device))
         ids = self.events.catalog["id"].to_numpy()
         row_of = {id: row for row, id in enumerate(ids)}
+
+        def request_before(case: int) -> Request:
+            # What lies far beyond the model's window only needs excluding, and each item of it only once.
+            older, recent = np.split(self.events.history(case), [-2 * self.index.model.window])
+            history, exclude = ids[recent].tolist(), ids[np.unique(older)].tolist() if filter_seen else []
+            asked = RecommendRequest(history, k=k, exclude=exclude, exclude_history=filter_seen, beam=beam)
+            return Request(asked)
+
         rankings = Rankings(np.full((len(cases), k), -1), np.zeros(len(cases), bool))
         for first in range(0, len(cases), _BATCH):
-            histories = map(self.events.history, cases[first : first + _BATCH])
-            requests = [self._request(ids, history, k, filter_seen, beam) for history in histories]
+            requests = [request_before(case) for case in cases[first : first + _BATCH]]
             for at, page in enumerate(recommend(snapshot, requests).pages, first):
                 if isinstance(page, Exception):
                     raise page
                 rankings.items[at, : len(page.items)] = [row_of[item.id] for item in page.items]
                 rankings.certified[at] = page.certified
         return rankings
-
-    def _request(
-        self, ids: np.ndarray, history: Ints, k: int, filter_seen: bool, beam: int | None
-    ) -> Request:
-        """What lies far beyond the model's window only needs excluding, and each item of it only once."""
-        older, recent = np.split(history, [-2 * self.index.model.window])
-        exclude = ids[np.unique(older)].tolist() if filter_seen else []
-        return Request(
-            RecommendRequest(
-                ids[recent].tolist(), k=k, exclude=exclude, exclude_history=filter_seen, beam=beam
-            )
-        )

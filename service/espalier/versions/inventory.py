@@ -22,6 +22,7 @@ from espalier.errors import Conflict, InvalidInput, NotFound, NotReady, StoreUna
 from espalier.feed import entries
 from espalier.feed.base import Position
 from espalier.feed.lease import Busy, Fenced
+from espalier.versions import messages
 from espalier.versions.background import give_way, release_freed
 from espalier.versions.build import switch_model
 from espalier.versions.builder import Builder
@@ -30,7 +31,7 @@ from espalier.versions.folder import Version
 from espalier.versions.follower import RETRY_SECONDS, Follower, OnEngine
 from espalier.versions.seed import seed
 from espalier.versions.settings import Observer, StoreSettings
-from espalier.versions.status import Listed, Status
+from espalier.versions.status import listed, status_of
 from espalier.versions.store import Store
 
 CATCH_UP_SECONDS = 1.0  # How long a write waits to learn of attributes that another worker has added.
@@ -96,11 +97,10 @@ class Inventory:
             return f"the feed lag of {lag:.1f} s is past max_staleness"
         return self._not_started
 
-    def status(self) -> Status:
+    def status(self) -> messages.Status:
         # Asking Redis would block, and its settings seldom change. A file knows whether writes are failing.
-        return Status.of(
-            self._follower, self._warnings if self._settings.redis else self._store.feed.warnings()
-        )
+        warnings = self._warnings if self._settings.redis else self._store.feed.warnings()
+        return status_of(self._follower, warnings)
 
     def has_applied(self, position: str) -> bool:
         return Position.parse(position) <= self._follower.progress.position
@@ -176,22 +176,22 @@ class Inventory:
         pq.write_table(catalog.to_arrow(by_id[~catalog.deleted[by_id]]), sink)
         return bytes(sink.getvalue())
 
-    def versions(self) -> list[Listed]:
+    def versions(self) -> list[messages.Version]:
         """Newest first."""
         history = self._store.folder.history()
         active = max([self._follower.replica.active, *(version.name for version in history)])
-        return [Listed.of(version, active) for version in reversed(history)]
+        return [listed(version, active) for version in reversed(history)]
 
-    def publish(self, model: str, force: bool = False) -> Listed:
+    def publish(self, model: str, force: bool = False) -> messages.Version:
         """Serve a model that is in the store, over today's catalog."""
         self._store.folder.require_model(model)
         return self._switch(lambda active: in_front(model, active), "publish", force)
 
-    def activate(self, number: int, force: bool = False) -> Listed:
+    def activate(self, number: int, force: bool = False) -> messages.Version:
         model = self._find(number).model
         return self._switch(lambda active: in_front(model, active), f"activate {number}", force)
 
-    def rollback(self, force: bool = False) -> Listed:
+    def rollback(self, force: bool = False) -> messages.Version:
         return self._switch(_earlier_models, "rollback", force)
 
     def _build(self) -> None:
@@ -244,7 +244,9 @@ class Inventory:
                 return version
         raise NotFound(f"the store keeps no version {number}")
 
-    def _switch(self, choose: Callable[[Version], tuple[str, ...]], reason: str, force: bool) -> Listed:
+    def _switch(
+        self, choose: Callable[[Version], tuple[str, ...]], reason: str, force: bool
+    ) -> messages.Version:
         """Build a version as soon as no other is being built, and wait until this worker serves it."""
         if self._not_started:
             raise NotReady(self._not_started)
@@ -260,7 +262,7 @@ class Inventory:
             if error := self._follower.progress.error:
                 raise StoreUnavailable(f"version {version.number} is published, but not served yet: {error}")
             self._pause()
-        return Listed.of(version, version.name)
+        return listed(version, version.name)
 
     def _pause(self) -> None:
         if self._stop.wait(SWAP_POLL_SECONDS):

@@ -10,7 +10,8 @@ import structlog
 
 from espalier.errors import NotReady
 from espalier.feed.base import START, Position
-from espalier.feed.entries import Rejection, Update
+from espalier.feed.entries import Update
+from espalier.feed.messages import Rejection
 from espalier.versions.settings import Observer
 
 IDLE_SECONDS = 0.25  # A quiet feed is asked this often, and tells of a new entry at once in between.

@@ -1,11 +1,10 @@
-"""Attention for a forest of beams: each token sees its request's one context, and its own few ancestors.
+"""Attention for a forest of beams: each token sees its request's one prompt, and its own few ancestors.
 
 The tokens of all requests run through the network as one packed list, so that no matrix product is spent on
 padding. Queries are [key heads, tokens, queries per key head, head width].
 """
 
-from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -39,51 +38,15 @@ class Packing:
         return packed if self._places is None else packed.index_select(1, self._places)
 
 
-class KeyValues(Protocol):
-    """Keys and values that tokens attend to."""
+class KeyValues(NamedTuple):
+    """What tokens attend to. `bias` is added to the scores, and is -inf at padding."""
 
-    def scores(self, queries: Tensor) -> Tensor: ...
-
-    def mix(self, weights: Tensor) -> Tensor: ...
-
-
-class Contexts:
-    """Each request's prompt. All of its beams read the one copy, in one product."""
-
-    def __init__(self, keys: Tensor, values: Tensor, padding: Tensor, packing: Packing) -> None:
-        """Keys and values are [requests, key heads, length, width], `padding` [requests, 1, 1, length]."""
-        self._keys, self._values, self._padding = (
-            keys[packing.span],
-            values[packing.span],
-            padding[packing.span],
-        )
-        self._packing = packing
-
-    def scores(self, queries: Tensor) -> Tensor:
-        padded = self._packing.pad(queries)
-        scores = (padded.flatten(2, 3) @ self._keys.mT).add_(self._padding)
-        return self._packing.pack(scores.unflatten(2, padded.shape[2:4]))
-
-    def mix(self, weights: Tensor) -> Tensor:
-        padded = self._packing.pad(weights)
-        return self._packing.pack((padded.flatten(2, 3) @ self._values).unflatten(2, padded.shape[2:4]))
+    keys: Tensor
+    values: Tensor
+    bias: Tensor
 
 
-class Paths:
-    """Each token's ancestors in its beam, and itself."""
-
-    def __init__(self, keys: Tensor, values: Tensor, bias: Tensor) -> None:
-        """Keys and values are [key heads, tokens, depth, width], `bias` [1, tokens, 1, depth]."""
-        self._keys, self._values, self._bias = keys, values, bias
-
-    def scores(self, queries: Tensor) -> Tensor:
-        return (queries @ self._keys.mT).add_(self._bias)
-
-    def mix(self, weights: Tensor) -> Tensor:
-        return weights @ self._values
-
-
-class Pool:
+class KVCache:
     """One layer's keys and values for the tokens of all beams. Each is stored once, by its node's number."""
 
     def __init__(self) -> None:
@@ -99,17 +62,27 @@ class Pool:
         return torch.unflatten(self._stored.index_select(2, paths.flatten()), 2, paths.shape)
 
 
-def attend(queries: Tensor, key_heads: int, scale: float, sources: Sequence[KeyValues]) -> Tensor:
-    """One softmax over all `sources`. `queries` and the result are [heads, tokens, width]."""
-    grouped = queries.unflatten(0, (key_heads, -1)).transpose(1, 2) * scale
-    scores = [source.scores(grouped) for source in sources]
-    weights = torch.cat(scores, -1).softmax(-1, dtype=torch.float32).to(queries.dtype)
-    shares = weights.split([part.shape[-1] for part in scores], -1)
-    first, *others = (source.mix(share) for source, share in zip(sources, shares, strict=True))
-    return sum(others, first).transpose(1, 2).flatten(0, 1)
+def attend(queries: Tensor, scale: float, packing: Packing, prompts: KeyValues, paths: KeyValues) -> Tensor:
+    """One softmax over each token's prompt and its path. `queries` and the result are [heads, tokens, width].
+
+    `prompts` is [requests, key heads, length, width], with a bias of [requests, 1, 1, length]. All of a
+    request's beams read its one copy, in one product. `paths` holds each token's ancestors and itself:
+    [key heads, tokens, depth, width], with a bias of [1, tokens, 1, depth].
+    """
+    grouped = queries.unflatten(0, (len(paths.keys), -1)).transpose(1, 2) * scale
+    keys, values, padding = (part[packing.span] for part in prompts)
+    padded = packing.pad(grouped)
+    rows = padded.shape[2:4]
+    prompt_scores = packing.pack((padded.flatten(2, 3) @ keys.mT).add_(padding).unflatten(2, rows))
+    path_scores = (grouped @ paths.keys.mT).add_(paths.bias)
+
+    weights = torch.cat([prompt_scores, path_scores], -1).softmax(-1, dtype=torch.float32).to(queries.dtype)
+    on_prompt, on_path = weights.tensor_split([prompt_scores.shape[-1]], -1)
+    from_prompt = packing.pack((packing.pad(on_prompt).flatten(2, 3) @ values).unflatten(2, rows))
+    return (from_prompt + on_path @ paths.values).transpose(1, 2).flatten(0, 1)
 
 
-def hiding(hidden: Tensor, dtype: torch.dtype) -> Tensor:
+def mask_bias(hidden: Tensor, dtype: torch.dtype) -> Tensor:
     """An attention bias that hides the keys where `hidden` is set."""
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 

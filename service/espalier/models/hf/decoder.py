@@ -115,24 +115,11 @@ class ForestDecoder(Decoder):
     def _step(self, nodes: list[int]) -> Step:
         paths = [self._paths[node] for node in nodes]
         longest = max(map(len, paths))
-        table = np.array(
-            [
-                (
-                    self._owners[node],
-                    self._tokens[node],
-                    len(path) - 1,
-                    *path,
-                    *[node] * (longest - len(path)),
-                )
-                for node, path in zip(nodes, paths, strict=True)
-            ]
-        )
-        sent = torch.from_numpy(table).to(self._device)
-        return Step(
-            Packing(table[:, 0], self._device),
-            sent[:, 0],
-            sent[:, 1],
-            sent[:, 2],
-            sent[:, 3:],
-            self._computed,
-        )
+        owners = np.array([self._owners[node] for node in nodes])
+        rows = [
+            (self._tokens[node], len(path) - 1, *path, *[node] * (longest - len(path)))
+            for node, path in zip(nodes, paths, strict=True)
+        ]
+        sent = torch.from_numpy(np.column_stack([owners, rows])).to(self._device)  # One copy for them all.
+        packing = Packing(owners, self._device)
+        return Step(packing, sent[:, 0], sent[:, 1], sent[:, 2], sent[:, 3:], self._computed)

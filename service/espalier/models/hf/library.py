@@ -1,7 +1,6 @@
 """The one module that imports transformers. It loads no remote code and no pickles."""
 
 import json
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -97,11 +96,6 @@ def checkpoint_files(folder: Path) -> list[Path]:
                 f"{folder / _SHARDS} names {shard!r}, which is not a safetensors file beside it"
             )
     return [folder / name for name in ("config.json", _SHARDS, *shards)]
-
-
-def copy_checkpoint(source: Path, target: Path) -> None:
-    for path in checkpoint_files(source):
-        shutil.copyfile(path, target / path.name)
 
 
 def load_config(folder: Path) -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -63,7 +64,7 @@ class CheckpointModel(Model):
         layer = OutputLayer(weight, weight.new_zeros(len(weight)))  # No supported architecture has a bias.
         self._levels = [_rows_of(layer, tokens) for tokens in layout.tokens]
         self.head = Head(_rows_of(layer, layout.scored_tokens) if scoring.normalize == "sids" else layer)
-        self.head_device: str | None = None  # The kind on which the head won, unless it was asked for.
+        self.head_device: str | None = None  # Where `auto` timed the head. None if it was chosen by name.
 
     def place(self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None) -> Placement:
         """A checkpoint does not hold the quantiser that made its SIDs, so a new item needs a given one."""
@@ -81,7 +82,8 @@ class CheckpointModel(Model):
 
     def save(self, path: Path) -> None:
         with new_folder(path, KIND) as draft:
-            library.copy_checkpoint(self._checkpoint, draft)
+            for file in library.checkpoint_files(self._checkpoint):
+                shutil.copyfile(file, draft / file.name)
             levels = {str(level): np.ascontiguousarray(codes) for level, codes in enumerate(self._codes.T)}
             feather.write_feather(pa.table({"id": self.ids, **levels}), draft / "sids.arrow")
             (draft / "layout.json").write_text(json.dumps(asdict(self.layout)))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from espalier.models.hf.attention import Contexts, Packing, Paths, Pool, attend, hiding
+from espalier.models.hf.attention import KeyValues, KVCache, Packing, attend, mask_bias
 from espalier.models.hf.layout import Layout
 from espalier.models.hf.library import Attend, Transformer, cross_attention_cache
 
@@ -25,9 +25,7 @@ class Step:
     owners: Tensor  # [tokens]
     tokens: Tensor  # [tokens]
     depths: Tensor  # [tokens]: how many ancestors each has.
-    paths: (
-        Tensor  # [tokens, deepest + 1]: the nodes of its ancestors and itself, then itself again as padding.
-    )
+    paths: Tensor  # [tokens, deepest + 1]: its ancestors' nodes and its own, which repeats as padding.
     size: int  # Above every node's number.
 
 
@@ -40,8 +38,8 @@ class Batch(ABC):
         self._network = network
         self._lengths = torch.tensor(lengths, device=network.device)
         beyond = torch.arange(max(lengths), device=network.device) >= self._lengths[:, None]
-        self._padding = hiding(beyond[:, None, None], network.dtype)
-        self._pools: dict[Any, Pool] = defaultdict(Pool)  # By attention layer.
+        self._padding = mask_bias(beyond[:, None, None], network.dtype)
+        self._caches: dict[Any, KVCache] = defaultdict(KVCache)  # By attention layer.
 
     @abstractmethod
     def run(self, step: Step) -> Tensor:
@@ -49,7 +47,7 @@ class Batch(ABC):
 
     def _path_padding(self, step: Step) -> Tensor:
         beyond = torch.arange(step.paths.shape[1], device=step.paths.device) > step.depths[:, None]
-        return hiding(beyond[None, :, None], self._padding.dtype)
+        return mask_bias(beyond[None, :, None], self._padding.dtype)
 
 
 class CausalBatch(Batch):
@@ -64,16 +62,16 @@ class CausalBatch(Batch):
         packing = Packing(np.repeat(np.arange(len(prompts)), counts), device)
         places = torch.arange(self._padding.shape[-1], device=device)
         visible = places <= places[skipped:, None]  # Padding comes last, so causality hides it too.
-        self._contexts: dict[Any, tuple[Tensor, Tensor]] = {}  # By attention layer.
+        self._prompts: dict[Any, tuple[Tensor, Tensor]] = {}  # By attention layer.
 
         def read(layer: Any, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
             queries, keys, values = (packing.pad(part[0]) for part in (queries, keys, values))
             if prefix:
                 keys, values = (
                     torch.cat([fixed.expand(len(prompts), -1, -1, -1), own], 2)
-                    for fixed, own in zip(prefix._contexts[layer], (keys, values), strict=True)
+                    for fixed, own in zip(prefix._prompts[layer], (keys, values), strict=True)
                 )
-            self._contexts[layer] = keys.contiguous(), values.contiguous()
+            self._prompts[layer] = keys.contiguous(), values.contiguous()
             mixed = scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
             return packing.pack(mixed)[None]
 
@@ -85,12 +83,9 @@ class CausalBatch(Batch):
         bias = self._path_padding(step)
 
         def look_back(layer: Any, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-            prompts = Contexts(*self._contexts[layer], self._padding, step.packing)
-            keys_on_path, values_on_path = self._pools[layer].paths(
-                torch.cat([keys, values]), step.paths, step.size
-            )
-            paths = Paths(keys_on_path, values_on_path, bias)
-            return attend(queries[0], keys.shape[1], scale, [prompts, paths])[None]
+            prompts = KeyValues(*self._prompts[layer], self._padding)
+            keys, values = self._caches[layer].paths(torch.cat([keys, values]), step.paths, step.size)
+            return attend(queries[0], scale, step.packing, prompts, KeyValues(keys, values, bias))[None]
 
         return self._forward(step.tokens, self._lengths[step.owners] + step.depths, look_back)
 
@@ -110,7 +105,7 @@ class EncoderDecoderBatch(Batch):
             [prompt + [0] * (longest - len(prompt)) for prompt in prompts], device=network.device
         )
         self._encoded = network.encoder(input_ids=tokens, attention_mask=self._padding).last_hidden_state
-        self._cache = cross_attention_cache()
+        self._cross_cache = cross_attention_cache()
         self._distance_bias = distance_bias
 
     def run(self, step: Step) -> Tensor:
@@ -122,7 +117,7 @@ class EncoderDecoderBatch(Batch):
             queries = queries.transpose(0, 1)  # [heads, tokens, 1, width]
             if layer.is_causal:
                 new = torch.stack([keys, values])[:, :, :, 0].transpose(1, 2)
-                keys, values = self._pools[layer].paths(new, step.paths, step.size)
+                keys, values = self._caches[layer].paths(new, step.paths, step.size)
                 return scaled_dot_product_attention(queries, keys, values, bias, scale=scale).transpose(0, 1)
             prompts = keys[span], values[span], self._padding[span]
             mixed = scaled_dot_product_attention(packing.pad(queries[:, :, 0]), *prompts, scale=scale)
@@ -130,7 +125,7 @@ class EncoderDecoderBatch(Batch):
 
         decoder, config = self._network.decoder, self._network.config
         output = decoder(
-            step.tokens[:, None], encoder_hidden_states=self._encoded, cache=self._cache, attend=look
+            step.tokens[:, None], encoder_hidden_states=self._encoded, cache=self._cross_cache, attend=look
         )
         states: Tensor = output.last_hidden_state[:, 0]
         return states * config.d_model**-0.5 if config.scale_decoder_outputs else states
