@@ -29,7 +29,7 @@ from espalier.catalog.table import Catalog
 from espalier.feed.redis_client import RedisClient
 from espalier.feed.redis_feed import RedisFeed
 from espalier.models.base import Model
-from espalier.versions.background import release_freed
+from espalier.versions.background import trim_allocators
 from espalier.versions.build import Plan, build, building
 from espalier.versions.builder import Builder
 from espalier.versions.folder import MODEL_NAME_LENGTH, number_of
@@ -216,7 +216,7 @@ def build_cost(size: int, rounds: int) -> Figures:
         name = "0" * MODEL_NAME_LENGTH
         plan = Plan(unindexed(store, name, Catalog.from_arrow(shop.items)), "", (name,), "seed")
         for number in range(1 + rounds):
-            release_freed()
+            trim_allocators()
             Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
             before, start = resident_mib("VmRSS"), perf_counter()
             with building(store, unobserved) as holder:

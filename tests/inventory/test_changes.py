@@ -63,10 +63,10 @@ def test_a_hidden_item_stays_hidden_in_fallbacks_slots_rollbacks_and_restarts(si
 
 def test_one_bad_change_refuses_the_call(site):
     worker = site.worker()
-    before = site.store().feed.head()
+    before = site.store().feed.state()
     with pytest.raises(InvalidInput, match=r"items\[1\].*did you mean 'price'"):
         worker.write([{"id": "A", "available": False}, {"id": "B", "prize": 1}])
-    assert site.store().feed.head() == before
+    assert site.store().feed.state() == before
 
 
 def test_an_older_change_is_dropped_even_after_a_build_and_a_restart(site):

@@ -120,12 +120,12 @@ def test_a_builder_that_cannot_write_and_is_then_killed_in_mid_build_loses_nothi
     with builder_process(on_redis) as (process, builds):
         worker.change(new_item("G"))
         worker.reach_version(2)
-        removed = on_redis.store().feed.head().removed
+        removed = on_redis.store().feed.state().removed
         with file_size_limit(process, 20_000):
             worker.change(new_item("H", kind="x" * 50_000), hide("A"))
             eventually(lambda: builds("failed") >= 2)
             assert worker.versions()[0].number == 2 and worker.served() == set("BCDEFG")
-            assert on_redis.store().feed.head().removed == removed
+            assert on_redis.store().feed.state().removed == removed
             eventually(lambda: not unpublished(on_redis))
         eventually(lambda: worker.served() == set("BCDEFGH"))
 

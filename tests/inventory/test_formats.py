@@ -46,7 +46,7 @@ def test_a_format_1_store_gives_the_answers_that_it_gave_and_can_be_built_on(sto
 
 
 def test_a_format_1_history_is_read_and_knows_its_event_ids(store, monkeypatch):
-    monkeypatch.setattr("espalier.events.reader.PATIENCE", 60)
+    monkeypatch.setattr("espalier.events.reader.STALL_SECONDS", 60)
 
     async def read():
         histories = open_histories(store, None, "espalier", 200, 1e10)

@@ -32,18 +32,18 @@ def read_all(log, cursor):
 
 
 def test_a_new_log_is_empty(log):
-    page = log.read(START)
-    assert page.head == FeedState("", "", START, 0, 0, START, START, START)
-    assert (page.entries, page.more, page.anchored) == ([], False, False)
+    chunk = log.read(START)
+    assert chunk.state == FeedState("", "", START, 0, 0, START, START, START)
+    assert (chunk.entries, chunk.more, chunk.anchored) == ([], False, False)
 
 
 def test_entries_come_back_as_written_and_in_order(log):
     written = [{"id": "A", "title": "é\0\n\"'"}, {"id": "007", "empty": ""}, {"id": "A"}]
     positions = [log.append(fields) for fields in written]
     assert positions == sorted(set(positions))
-    page = log.read(positions[0])
-    assert page.anchored and (page.head.first, page.head.last) == (positions[0], positions[2])
-    assert [entry.position for entry in page.entries] == positions[1:]
+    chunk = log.read(positions[0])
+    assert chunk.anchored and (chunk.state.first, chunk.state.last) == (positions[0], positions[2])
+    assert [entry.position for entry in chunk.entries] == positions[1:]
     found = [{k.decode(): v.decode() for k, v in entry.fields.items()} for entry in log.read(START).entries]
     assert found == written
 
@@ -53,7 +53,7 @@ def test_pages_are_bounded_and_leave_nothing_out(log, count, size):
     positions = [log.append({"x": "y" * size}) for _ in range(count)]
     pages, cursor = read_all(log, Cursor())
     assert len(pages[0].entries) < count
-    assert [entry.position for page in pages for entry in page.entries] == positions
+    assert [entry.position for chunk in pages for entry in chunk.entries] == positions
     assert cursor == Cursor(positions[-1], count)
 
 
@@ -79,8 +79,8 @@ def test_a_wait_ends_with_an_entry_or_with_its_time(site, log):
 def test_a_trim_is_a_gap_only_for_a_reader_who_was_behind_it(log):
     positions = [log.append(NOTE) for _ in range(5)]
     log.trim(positions[3])
-    head = log.head()
-    assert (head.added, head.removed, head.first) == (5, 3, positions[3])
+    state = log.state()
+    assert (state.added, state.removed, state.first) == (5, 3, positions[3])
     assert read_all(log, Cursor(positions[2], 3))[1] == Cursor(positions[4], 5)
     assert read_all(log, Cursor(positions[1], 2))[1].gaps == (Gap(positions[1], positions[3]),)
 
@@ -111,29 +111,29 @@ def test_publishing_needs_the_lease_and_the_parent(log):
     log.acquire("a", 0.001)
     time.sleep(0.01)
     assert not log.publish("a", ONE, "store", TWO, NOTE)
-    head = log.head()
-    assert (head.store_id, head.active, head.added) == ("store", ONE, 1)
+    state = log.state()
+    assert (state.store_id, state.active, state.added) == ("store", ONE, 1)
 
 
 def test_a_restored_pointer_never_goes_back_nor_to_another_store(log):
     log.restore("store", ONE)
     log.restore("other", TWO)
-    assert log.head().active == ONE
+    assert log.state().active == ONE
     log.restore("store", TWO)
     log.restore("store", ONE)
-    assert (log.head().store_id, log.head().active) == ("store", TWO)
+    assert (log.state().store_id, log.state().active) == ("store", TWO)
 
 
 def test_an_epoch_begins_once_and_after_all_that_a_reader_saw(log):
     ahead = Position(time.time_ns() // 10**6 + 60_000, 7)
     assert Cursor(ahead, 9).is_past_the_end(log.read(ahead))
     log.begin_epoch(START, ahead, NOTE)
-    head = log.head()
+    state = log.state()
     log.begin_epoch(START, ahead, NOTE)
-    assert log.head() == head and head.epoch > ahead
+    assert log.state() == state and state.epoch > ahead
     assert not Cursor(ahead, 9).is_past_the_end(log.read(ahead))
-    assert read_all(log, Cursor(ahead, 9))[1].gaps == (Gap(ahead, head.epoch),)
-    assert log.append(NOTE) > head.epoch
+    assert read_all(log, Cursor(ahead, 9))[1].gaps == (Gap(ahead, state.epoch),)
+    assert log.append(NOTE) > state.epoch
 
 
 def test_namespaces_share_no_key(on_redis):
@@ -142,7 +142,7 @@ def test_namespaces_share_no_key(on_redis):
     log.publish("a", "", "store", ONE, NOTE)
     feed = on_redis.feed
     assert set(on_redis.client.keys(f"*{feed}*")) == {feed, f"{{{feed}}}:state", f"{{{feed}}}:lease"}
-    assert on_redis.store(namespace="another").feed.head().added == 0
+    assert on_redis.store(namespace="another").feed.state().added == 0
 
 
 def test_redis_copies_no_entry_for_an_idle_poll_and_none_beyond_a_page(own_redis):
@@ -151,18 +151,18 @@ def test_redis_copies_no_entry_for_an_idle_poll_and_none_beyond_a_page(own_redis
 
     def commands(after):
         with client.monitor() as monitor:
-            page = log.read(after)
+            chunk = log.read(after)
             client.echo("end")
             seen = takewhile(lambda line: line != "ECHO end", (each["command"] for each in monitor.listen()))
-            return page, [line for line in seen if line.startswith(("XINFO", "XRANGE"))]
+            return chunk, [line for line in seen if line.startswith(("XINFO", "XRANGE"))]
 
-    page, asked = commands(positions[0])
-    assert [entry.position for entry in page.entries] == positions[1:2] and page.more
+    chunk, asked = commands(positions[0])
+    assert [entry.position for entry in chunk.entries] == positions[1:2] and chunk.more
     assert [line for line in asked if " + " in line] == [f"XRANGE {own_redis.feed} ({positions[0]} + COUNT 1"]
     end = log.read(positions[-1])
     assert commands(positions[-1]) == (end, [f"XRANGE {own_redis.feed} ({positions[-1]} + COUNT 1"])
     client.xdel(own_redis.feed, str(positions[1]))
-    assert log.read(positions[-1]).head.deleted == positions[1]
+    assert log.read(positions[-1]).state.deleted == positions[1]
 
 
 def test_a_file_that_is_no_log_of_ours_is_refused(tmp_path):

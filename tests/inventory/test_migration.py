@@ -83,12 +83,14 @@ def release(site):
     (data / "store.json").write_text(json.dumps(identity))
     if site.redis:
         with closing(SqliteFeed(data / "feed.sqlite")) as log:
-            page = log.read(START)
-        for position, fields in page.entries:
+            chunk = log.read(START)
+        for position, fields in chunk.entries:
             site.client.xadd(site.feed, fields, str(position))
-        site.client.execute_command("XSETID", site.feed, str(page.head.last), "ENTRIESADDED", page.head.added)
+        site.client.execute_command(
+            "XSETID", site.feed, str(chunk.state.last), "ENTRIESADDED", chunk.state.added
+        )
         site.client.hset(
-            f"{{{site.feed}}}:state", mapping={"store": identity["id"], "active": page.head.active}
+            f"{{{site.feed}}}:state", mapping={"store": identity["id"], "active": chunk.state.active}
         )
     release = Release(site)
     assert release.reconciles() and release.publishes(release.parent)
@@ -127,7 +129,7 @@ def test_a_version_that_the_release_publishes_in_mid_migration_is_its_last(site,
     monkeypatch.setattr(VersionFolder, "claim", claim_and_be_overtaken)
     store = site.store()
     store.reconcile()
-    assert store.feed.head().active == ITS_VERSION and not release.publishes("0000000100-aaaaaaaa")
+    assert store.feed.state().active == ITS_VERSION and not release.publishes("0000000100-aaaaaaaa")
 
 
 @pytest.mark.parametrize("site", ["redis"], indirect=True)
@@ -136,7 +138,7 @@ def test_a_flush_does_not_let_the_release_back_in(site, release):
     store.reconcile()
     site.client.delete(*site.client.keys(f"*{site.feed}*"))
     assert not release.publishes() and not release.reconciles()
-    assert store.reconcile() == release.parent == store.feed.head().active and not release.publishes()
+    assert store.reconcile() == release.parent == store.feed.state().active and not release.publishes()
 
 
 def test_on_a_full_disk_the_store_is_served_and_is_migrated_by_its_first_write(site, release, monkeypatch):

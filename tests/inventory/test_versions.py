@@ -311,7 +311,7 @@ def test_old_versions_models_and_entries_are_dropped(site):
     assert [version.number for version in kept] == [7, 6, 3, 2]
     assert len(list((site.folder / "data/versions").iterdir())) == 2 * len(kept)
     assert {path.name for path in (site.folder / "data/models").iterdir()} == set(models)
-    assert site.store().feed.head().first == Position.parse(kept[1].feed_position)
+    assert site.store().feed.state().first == Position.parse(kept[1].feed_position)
 
 
 def test_the_version_of_each_hour_is_kept_for_a_day():

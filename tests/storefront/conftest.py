@@ -41,7 +41,7 @@ def run():
 @pytest.fixture
 def connect(run, tmp_path, monkeypatch):
     """Opens a worker's view of this test's store. A busy machine must not pass for a stalled store."""
-    monkeypatch.setattr("espalier.events.reader.PATIENCE", 30)
+    monkeypatch.setattr("espalier.events.reader.STALL_SECONDS", 30)
     opened, own = [], uuid.uuid4().hex
 
     def connect(redis=None, items=200, seconds=86_400, namespace=own):

@@ -327,7 +327,7 @@ def test_a_stalled_redis_is_waited_for_once_and_then_not_at_all(connect, shared_
     monkeypatch.setattr("espalier.feed.redis_url.TIMEOUT_SECONDS", 0.4)
     histories = connect(shared_redis)
     run(histories.append(untimed("A")))
-    monkeypatch.setattr("espalier.events.reader.PATIENCE", 0.1)
+    monkeypatch.setattr("espalier.events.reader.STALL_SECONDS", 0.1)
     with shared_redis.stalled():
         with pytest.raises(StoreUnavailable):
             run(histories.read("u"))

@@ -24,7 +24,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from espalier.api import logs, monitoring, openapi
 from espalier.api.keys import Keys
 from espalier.api.monitoring import refusal
-from espalier.api.problems import ADVICE, problem_for
+from espalier.api.problems import ERROR_HEADERS, problem_for
 from espalier.api.routes import ROUTES, Route
 from espalier.errors import InvalidInput, NotFound, NotReady, TooLarge, WrongMethod
 from espalier.serving.calls import Call
@@ -41,7 +41,7 @@ _encode = msgspec.json.Encoder().encode
 _WATCH_AFTER = 0.05
 
 
-class _Left(Exception):
+class _Disconnected(Exception):
     """The caller closed the connection."""
 
 
@@ -66,7 +66,7 @@ class Endpoint:
             message = await self._read(scope, given, receive)
             answer = await _while_connected(route.handle(self._service, call, message), receive)
             outcome, (status, headers, body) = "ok", _success(answer, call, started)
-        except _Left:
+        except _Disconnected:
             outcome, status, headers, body = "cancelled", 499, [], b""
         except Exception as error:
             problem, cause = problem_for(call.caller if call else None, error), str(error)
@@ -96,7 +96,7 @@ async def _read_body(headers: dict[bytes, bytes], receive: Receive, limit: int) 
     while max(size, declared) <= limit:
         event = await receive()
         if event["type"] == "http.disconnect":
-            raise _Left
+            raise _Disconnected
         chunks.append(event.get("body", b""))
         size += len(chunks[-1])
         if size <= limit and not event.get("more_body"):
@@ -119,7 +119,7 @@ async def _while_connected(work: Awaitable[Any], receive: Receive) -> Any:
         return await work
     except asyncio.CancelledError:
         if watchers and watchers[0].done() and task.uncancel() == 0:
-            raise _Left from None
+            raise _Disconnected from None
         raise
     finally:
         timer.cancel()
@@ -138,7 +138,7 @@ def _success(answer: object, call: Call, started: float) -> tuple[int, Headers, 
 
 
 def _failure(problem: Problem) -> tuple[int, Headers, bytes]:
-    return problem.status, [_PROBLEM, *ADVICE.get(problem.status, ())], _encode(problem)
+    return problem.status, [_PROBLEM, *ERROR_HEADERS.get(problem.status, ())], _encode(problem)
 
 
 def create_app(

@@ -11,7 +11,7 @@ from typing import Any
 
 import structlog
 
-from espalier.api.problems import STAND_INS
+from espalier.api.problems import REDACTED
 from espalier.serving.calls import Call
 
 _request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
@@ -70,6 +70,6 @@ def log_call(
     level = logging.DEBUG if routine else logging.INFO
     if _calls.isEnabledFor(level):
         fields = {"transport": transport, "method": method, "status": status, "ms": round(1e3 * seconds, 3)}
-        if status in STAND_INS:
+        if status in REDACTED:
             fields["cause"] = cause
         _calls.log(level, "call", extra=fields | {"caller": call and call.caller.name})

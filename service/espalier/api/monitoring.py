@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from espalier.api.origins import check_host
-from espalier.api.problems import ADVICE, problem_for
+from espalier.api.problems import ERROR_HEADERS, problem_for
 from espalier.errors import EspalierError, Forbidden, NotReady
 from espalier.serving.calls import ANYONE, Caller
 from espalier.serving.service import Service
@@ -59,5 +59,5 @@ def create_app(service: Service, on_loopback: bool) -> FastAPI:
 
 def refusal(error: Exception, caller: Caller | None = None, **headers: str) -> Response:
     problem = problem_for(caller, error)
-    headers |= {name.decode(): value.decode() for name, value in ADVICE.get(problem.status, ())}
+    headers |= {name.decode(): value.decode() for name, value in ERROR_HEADERS.get(problem.status, ())}
     return Response(msgspec.json.encode(problem), problem.status, headers, "application/problem+json")

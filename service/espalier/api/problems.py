@@ -37,10 +37,10 @@ TABLE = {
     )
 }
 
-ADVICE = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
+ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
 
 # The texts of these errors can name Redis's address, a bucket or a path. Only an operator gets them.
-STAND_INS = {
+REDACTED = {
     errors.NotReady.code: "the worker is not ready",
     errors.StoreUnavailable.code: "the store is unavailable",
     errors.Damaged.code: "stored data is damaged",
@@ -50,8 +50,8 @@ STAND_INS = {
 def problem_for(caller: Caller | None, error: BaseException) -> Problem:
     """What a caller over the network is told. None is one who has not been identified."""
     problem = problem_of(error)
-    if problem.code in STAND_INS and not (caller and caller.is_operator):
-        problem.detail = f"{STAND_INS[problem.code]}; the log, or a key with 'admin', gets the cause"
+    if problem.code in REDACTED and not (caller and caller.is_operator):
+        problem.detail = f"{REDACTED[problem.code]}; the log, or a key with 'admin', gets the cause"
     return problem
 
 

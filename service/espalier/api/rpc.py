@@ -27,7 +27,7 @@ SERVICE = espalier_pb2.DESCRIPTOR.services_by_name["EspalierService"]
 # progress finish on the old connection, however long they take.
 CONNECTION_SECONDS = 120.0
 PING_SECONDS = 5.0  # Clients may ping every 10 s, and two pings can arrive closer than they were sent.
-# Once no call has come for so long, clients have seen that the worker is stopping. Some never look.
+# Once no call has come for so long, clients have seen that the worker is stopping. Some never check.
 QUIET_SECONDS, MOST_WAIT_SECONDS = 0.25, 2.0
 
 _IDENTIFYING = ("authorization", "origin")
@@ -41,7 +41,7 @@ class Server:
         self._last_call = -math.inf
         options = {
             "grpc.so_reuseport": 0,  # Or a second server would silently share a port that is taken.
-            # Above our own limit, so that a message a little too large is refused in our words.
+            # Above our own limit, so that a message a little too large is refused with our own error.
             "grpc.max_receive_message_length": min(2 * service.limits.max_body_bytes, 2**31 - 1),
             "grpc.max_connection_age_ms": round(1e3 * CONNECTION_SECONDS),
             "grpc.http2.min_ping_interval_without_data_ms": round(1e3 * PING_SECONDS),

@@ -7,14 +7,14 @@ import msgspec
 
 from espalier.errors import Damaged
 from espalier.events import records
-from espalier.events.records import Arrival, Retention
+from espalier.events.records import NewEvent, Retention
 
-_MOST_TRACES = 4096  # A user who is erased again and again keeps those of the latest histories.
+_MOST_TRACES = 4096  # If a user is erased many times, only the newest traces are kept.
 
 
 class _Erasure(msgspec.Struct, array_like=True):
     time: int
-    traces: list[bytes]  # One for each erased event that had an ID, by which a retry with no time is known.
+    traces: list[bytes]  # A hash of each erased event that had an ID, to recognise a retry with no time.
 
 
 _DECODER = msgspec.msgpack.Decoder(_Erasure)
@@ -26,27 +26,28 @@ def record_of(user: str, history: bytes | None, earlier: bytes | None, now: int)
     with suppress(Damaged):
         erasure = erasure if earlier is None else records.decoded(earlier, _DECODER)
     with suppress(Damaged):
-        traces = [_trace(user, entry.item, entry.mark) for entry in records.entries_of(history) if entry.mark]
+        traces = [_trace(user, event.item, event.mark) for event in records.events_of(history) if event.mark]
     kept = (erasure.traces + traces)[-max(_MOST_TRACES, len(traces)) :]
     return records.encoded(_Erasure(max(now, erasure.time), kept))
 
 
-def newer(user: str, arrivals: list[Arrival], record: bytes | None, retention: Retention) -> list[Arrival]:
-    """The arrivals that the erasure does not cover."""
+def newer(user: str, incoming: list[NewEvent], record: bytes | None, retention: Retention) -> list[NewEvent]:
+    """The incoming events that the erasure does not cover."""
     if record is None:
-        return arrivals
+        return incoming
     erasure = records.decoded(record, _DECODER)
     traces = set(erasure.traces)
-    erased = {n for n, (item, _, mark) in enumerate(arrivals) if mark and _trace(user, item, mark) in traces}
-    if erased and len(arrivals) > retention.items:
-        erased.update(range(max(erased)))  # The first of so many were never kept, and so left no trace.
+    erased = {n for n, (item, _, mark) in enumerate(incoming) if mark and _trace(user, item, mark) in traces}
+    if erased and len(incoming) > retention.items:
+        # This retries more events than a history holds. Its first ones were dropped, and so have no trace.
+        erased.update(range(max(erased)))
     return [
-        arrival
-        for n, arrival in enumerate(arrivals)
-        if n not in erased and (arrival.time is None or arrival.time > erasure.time)
+        event
+        for n, event in enumerate(incoming)
+        if n not in erased and (event.time is None or event.time > erasure.time)
     ]
 
 
 def _trace(user: str, item: str, mark: bytes) -> bytes:
-    """Only someone who has the whole event can recognise it."""
+    """A hash that only someone who has the whole event can match."""
     return hashlib.blake2s(msgspec.msgpack.encode((user, item, mark)), digest_size=8).digest()

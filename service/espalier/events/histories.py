@@ -11,7 +11,7 @@ from espalier.errors import Damaged, StoreUnavailable
 from espalier.events import erasures, records
 from espalier.events.messages import Event
 from espalier.events.reader import HistoryReader
-from espalier.events.store import HistoryStore, Stored, Swap
+from espalier.events.store import HistoryStore, Stored, Write
 
 WRITE_SECONDS = 5.0
 
@@ -48,10 +48,10 @@ class Histories:
 
     async def append(self, events: Sequence[Event]) -> None:
         """An invalid event refuses them all. If the store fails midway, each user has all theirs or none."""
-        arrivals = records.by_user(events, now_micros())
-        users = list(arrivals)
+        incoming = records.by_user(events, now_micros())
+        users = list(incoming)
         for start in range(0, len(users), _USERS_AT_ONCE):
-            await self._write(partial(self._extend, users[start : start + _USERS_AT_ONCE], arrivals))
+            await self._write(partial(self._extend, users[start : start + _USERS_AT_ONCE], incoming))
 
     async def erase(self, user_id: str) -> None:
         """Events from before this moment are dropped from now on, whenever they arrive."""
@@ -62,13 +62,13 @@ class Histories:
         self._writers.shutdown(wait=False, cancel_futures=True)
         await asyncio.to_thread(self._store.close)
 
-    def _extend(self, users: list[str], arrivals: Mapping[str, list[records.Arrival]]) -> None:
+    def _extend(self, users: list[str], incoming: Mapping[str, list[records.NewEvent]]) -> None:
         first_seen: dict[str, bytes | None] = {}
 
         def extended(user: str, old: Stored) -> Stored:
             if first_seen.setdefault(user, old.erasure) != old.erasure:
                 return old  # These events arrived before an erasure that has overtaken them.
-            if not (newer := erasures.newer(user, arrivals[user], old.erasure, self._retention)):
+            if not (newer := erasures.newer(user, incoming[user], old.erasure, self._retention)):
                 return old
             return Stored(records.extended(old.history, newer, self._retention, now_micros()), old.erasure)
 
@@ -80,13 +80,13 @@ class Histories:
 
     def _change(self, users: list[str], changed: Callable[[str, Stored], Stored]) -> None:
         while users:  # Those whose records another write changed in the meantime go round again.
-            swaps = [
-                Swap(user, old, new)
+            writes = [
+                Write(user, old, new)
                 for user, old in zip(users, self._store.get(users), strict=True)
                 if (new := changed(user, old)) != old
             ]
-            # Even with no swaps: this may be the retry of a write that no replica has confirmed yet.
-            users = self._store.swap(swaps, self._retention.seconds)
+            # Even with no writes: this may be the retry of a write that no replica has confirmed yet.
+            users = self._store.compare_and_set(writes, self._retention.seconds)
 
     async def _write(self, work: Callable[[], None]) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Reads for requests, which would rather go without a history than wait long for it."""
+"""Reads histories for requests. A request goes on without its history rather than wait long for it."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -9,15 +9,15 @@ import structlog
 from espalier.errors import Damaged, StoreUnavailable
 from espalier.events.store import HistoryStore
 
-PATIENCE = 0.25  # Seconds without an answer after which the store counts as stalled.
+STALL_SECONDS = 0.25  # Seconds without an answer after which the store counts as stalled.
 
-_PROBE_PAUSE = 0.1
+_PROBE_SECONDS = 0.1
 
 
 class HistoryReader:
     """One read is in flight at a time, and takes every user that was asked for during the one before.
 
-    While the store is stalled, callers are refused at once, and reads of nobody find out when it is back.
+    While the store is stalled, callers are refused at once, and probe reads find out when it is back.
     """
 
     def __init__(self, store: HistoryStore) -> None:
@@ -35,7 +35,7 @@ class HistoryReader:
             record: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
             self._wanted.append((user, record))
             try:
-                async with asyncio.timeout(min(seconds, PATIENCE)):
+                async with asyncio.timeout(min(seconds, STALL_SECONDS)):
                     return await record
             except TimeoutError:
                 pass
@@ -51,7 +51,7 @@ class HistoryReader:
         self._thread.shutdown(wait=False)
 
     def _stalled(self) -> bool:
-        return self._silent_since is not None and monotonic() - self._silent_since >= PATIENCE
+        return self._silent_since is not None and monotonic() - self._silent_since >= STALL_SECONDS
 
     async def _read_all(self) -> None:
         while self._wanted or self._stalled():
@@ -64,13 +64,13 @@ class HistoryReader:
                     if not future.done():
                         future.set_exception(StoreUnavailable(str(error)))
                 if self._stalled():
-                    await asyncio.sleep(_PROBE_PAUSE)
+                    await asyncio.sleep(_PROBE_SECONDS)
                     continue
             else:
                 for (_, future), record in zip(wanted, records, strict=False):
                     if not future.done():
                         future.set_result(record)
-            self.answered()  # A prompt refusal costs callers nothing, so the next ones may try too.
+            self.answered()  # A quick error is no stall, so the next callers may try too.
 
     async def _read(self, users: list[str]) -> list[bytes | None]:
         """Log when reads begin to fail, and when they work again."""

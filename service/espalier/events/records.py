@@ -14,7 +14,7 @@ from espalier.catalog.values import SECOND, format_time, from_json
 from espalier.errors import Damaged, InvalidInput
 from espalier.events.messages import Event
 
-FORMAT = b"\x01"  # A record is this byte, then MessagePack. A history's is its entries, oldest first.
+FORMAT = b"\x01"  # A record is this byte, then MessagePack. A history is a list of events, oldest first.
 
 T = TypeVar("T")
 
@@ -26,8 +26,8 @@ class Retention(NamedTuple):
     seconds: float
 
 
-class Arrival(NamedTuple):
-    """A checked event. Times here are microseconds since 1970."""
+class NewEvent(NamedTuple):
+    """An event that has been checked, and not yet stored. Times here are microseconds since 1970."""
 
     item: str
     time: int | None
@@ -44,8 +44,8 @@ class StoredEvent(msgspec.Struct, array_like=True, gc=False):
 _DECODER = msgspec.msgpack.Decoder(list[StoredEvent])
 
 
-def by_user(events: Iterable[Event], now: int) -> dict[str, list[Arrival]]:
-    arrivals: dict[str, list[Arrival]] = {}
+def by_user(events: Iterable[Event], now: int) -> dict[str, list[NewEvent]]:
+    incoming: dict[str, list[NewEvent]] = {}
     for position, event in enumerate(events):
         try:
             time = from_json(Kind.TIME, event.time)
@@ -54,8 +54,8 @@ def by_user(events: Iterable[Event], now: int) -> dict[str, list[Arrival]]:
         except InvalidInput as error:
             raise error.at(f"events[{position}].time") from None
         mark = hashlib.blake2s(event.event_id.encode(), digest_size=8).digest() if event.event_id else None
-        arrivals.setdefault(event.user_id, []).append(Arrival(event.item_id, time, mark))
-    return arrivals
+        incoming.setdefault(event.user_id, []).append(NewEvent(event.item_id, time, mark))
+    return incoming
 
 
 def check_time(time: int, now: int) -> None:
@@ -67,30 +67,30 @@ def check_time(time: int, now: int) -> None:
 
 
 def items_of(record: bytes | None, retention: Retention, now: int) -> list[str]:
-    return [entry.item for entry in _kept(record, retention, now)]
+    return [event.item for event in _kept(record, retention, now)]
 
 
-def extended(record: bytes | None, arrivals: Iterable[Arrival], retention: Retention, now: int) -> bytes:
-    """The record after `arrivals`.
+def extended(record: bytes | None, incoming: Iterable[NewEvent], retention: Retention, now: int) -> bytes:
+    """The record with the `incoming` events added.
 
-    The oldest entry leaves after each arrival, not after the last, so it makes no difference how events
-    are divided into calls, and a replay of more events than are kept ends in the same history.
+    The history is cut to length after each event, not once at the end. So it makes no difference how
+    events are divided into calls, and a replay of more events than are kept ends in the same history.
     """
-    entries = _kept(record, retention, now)
-    marks = {entry.mark for entry in entries}
-    for item, time, mark in arrivals:
+    kept = _kept(record, retention, now)
+    marks = {event.mark for event in kept}
+    for item, time, mark in incoming:
         if mark is not None and mark in marks:
             continue
         if time is None:  # It comes last, even if another worker's clock runs ahead of this one's.
-            time = max(now, entries[-1].time) if entries else now
-        insort(entries, StoredEvent(item, time, mark, now), key=attrgetter("time"))
+            time = max(now, kept[-1].time) if kept else now
+        insort(kept, StoredEvent(item, time, mark, now), key=attrgetter("time"))
         marks.add(mark)
-        if len(entries) > retention.items:
-            marks.discard(entries.pop(0).mark)
-    return encoded(entries)
+        if len(kept) > retention.items:
+            marks.discard(kept.pop(0).mark)
+    return encoded(kept)
 
 
-def entries_of(record: bytes | None) -> list[StoredEvent]:
+def events_of(record: bytes | None) -> list[StoredEvent]:
     return [] if record is None else decoded(record, _DECODER)
 
 
@@ -109,4 +109,4 @@ def decoded(record: bytes, decoder: "msgspec.msgpack.Decoder[T]") -> T:
 
 def _kept(record: bytes | None, retention: Retention, now: int) -> list[StoredEvent]:
     oldest = now - retention.seconds * SECOND
-    return [entry for entry in entries_of(record) if entry.received > oldest][-retention.items :]
+    return [event for event in events_of(record) if event.received > oldest][-retention.items :]

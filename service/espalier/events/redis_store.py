@@ -3,20 +3,20 @@
 import math
 from collections.abc import Sequence
 
-from espalier.events.store import Stored, Swap, hash_of
+from espalier.events.store import Stored, Write, hash_of
 from espalier.feed.redis_client import RedisClient
 
 # KEYS are each user's history and erasure. ARGV is the lifetime, then each user's old two records and new
-# two. It returns the positions that it left alone. At maxmemory, Redis lets a script write on once it has
-# deleted, so an erasure goes through.
-_SWAP = """
-local lost = {}
+# two. It returns the indexes of the users whose records had changed, which it leaves alone. At maxmemory,
+# Redis lets a script go on writing once it has deleted a key, so an erasure still goes through.
+_COMPARE_AND_SET = """
+local conflicts = {}
 for i = 0, #KEYS / 2 - 1 do
     local history, erasure = KEYS[2 * i + 1], KEYS[2 * i + 2]
     local old_history, old_erasure, new_history, new_erasure = unpack(ARGV, 4 * i + 2, 4 * i + 5)
     local found = redis.call('MGET', history, erasure)
     if (found[1] or '') ~= old_history or (found[2] or '') ~= old_erasure then
-        lost[#lost + 1] = i
+        conflicts[#conflicts + 1] = i
     else
         if new_history == '' then
             redis.call('DEL', history)
@@ -28,7 +28,7 @@ for i = 0, #KEYS / 2 - 1 do
         end
     end
 end
-return lost
+return conflicts
 """
 
 
@@ -44,11 +44,13 @@ class RedisHistories:
         records = self._client.call("MGET", *self._keys(users))
         return list(map(Stored, records[::2], records[1::2]))
 
-    def swap(self, swaps: Sequence[Swap], seconds: float) -> list[str]:
-        keys = self._keys([swap.user for swap in swaps])
-        records = [record or b"" for swap in swaps for record in (*swap.old, *swap.new)]
-        lost = self._client.write("EVAL", _SWAP, len(keys), *keys, math.ceil(1000 * seconds), *records)
-        return [swaps[position].user for position in lost]
+    def compare_and_set(self, writes: Sequence[Write], seconds: float) -> list[str]:
+        keys = self._keys([write.user for write in writes])
+        records = [record or b"" for write in writes for record in (*write.old, *write.new)]
+        conflicts = self._client.write(
+            "EVAL", _COMPARE_AND_SET, len(keys), *keys, math.ceil(1000 * seconds), *records
+        )
+        return [writes[position].user for position in conflicts]
 
     def purge(self) -> None:
         """Redis rewrites its files on a schedule of its own."""

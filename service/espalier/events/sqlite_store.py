@@ -5,10 +5,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from espalier.events.store import Stored, Swap, hash_of
+from espalier.events.store import Stored, Write, hash_of
 from espalier.feed.sqlite_file import SqliteFile, format_of
 
-# More rows than a write can add, so that expired ones never pile up.
+# Each write deletes more expired rows than it can add, so they never pile up.
 _SWEEP = "DELETE FROM histories WHERE rowid IN (SELECT rowid FROM histories WHERE expires < ? LIMIT 1024)"
 
 
@@ -44,12 +44,12 @@ class SqliteHistories:
                 case _:
                     return [_stored(db, hash_of(user)) for user in users]
 
-    def swap(self, swaps: Sequence[Swap], seconds: float) -> list[str]:
-        lost, now = [], time.time()
+    def compare_and_set(self, writes: Sequence[Write], seconds: float) -> list[str]:
+        conflicts, now = [], time.time()
         with self._file.writing() as db:
-            for user, old, new in swaps:
+            for user, old, new in writes:
                 if _stored(db, key := hash_of(user)) != old:
-                    lost.append(user)
+                    conflicts.append(user)
                     continue
                 if new.history is None:
                     db.execute("DELETE FROM histories WHERE user = ?", (key,))
@@ -58,7 +58,7 @@ class SqliteHistories:
                 if new.erasure != old.erasure:
                     db.execute("REPLACE INTO erasures VALUES (?, ?)", (key, new.erasure))
             db.execute(_SWEEP, (now,))
-        return lost
+        return conflicts
 
     def purge(self) -> None:
         self._file.purge()

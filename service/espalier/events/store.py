@@ -10,7 +10,7 @@ class Stored(NamedTuple):
     erasure: bytes | None
 
 
-class Swap(NamedTuple):
+class Write(NamedTuple):
     user: str
     old: Stored
     new: Stored
@@ -23,7 +23,7 @@ class HistoryStore(Protocol):
 
     def get(self, users: Sequence[str]) -> list[Stored]: ...
 
-    def swap(self, swaps: Sequence[Swap], seconds: float) -> list[str]:
+    def compare_and_set(self, writes: Sequence[Write], seconds: float) -> list[str]:
         """Keep each new history for `seconds`, and each erasure for good.
 
         Return the users whose records were no longer the old ones.

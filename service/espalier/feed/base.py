@@ -9,13 +9,13 @@ from typing import NamedTuple, Self
 from espalier.catalog.schema import shown
 from espalier.errors import InvalidInput
 
-# One read stops at whichever comes first, but always holds one entry if there is one.
+# A read stops at the first of these limits, but returns at least one entry if there is one.
 CHUNK_ENTRIES = 512
 CHUNK_BYTES = 1 << 20
 
 
 class Position(NamedTuple):
-    """An entry's ID, as Redis Streams make them: the time of logging, and a count within the millisecond."""
+    """An entry's ID, as Redis Streams make them: when it was appended, and a count within the millisecond."""
 
     millis: int = 0
     sequence: int = 0
@@ -45,13 +45,13 @@ class FeedState:
 
     store_id: str
     pointer: str  # The name of the version to serve, and after a dot the store's format.
-    epoch: Position  # The entry that was logged when someone last found that the feed had lost its end.
-    added: int  # Entries ever logged,
-    removed: int  # and how many of them are gone.
+    epoch: Position  # The `_epoch` entry that was appended when the feed last lost its newest entries.
+    added: int  # How many entries were ever appended.
+    removed: int  # How many of those are gone.
     first: Position  # The oldest entry that is left.
-    last: Position  # The newest entry ever logged, even if it is gone.
+    last: Position  # The newest entry ever appended, even if it is gone.
     deleted: Position  # The newest entry that was taken out of the middle, as XDEL does.
-    restarted: bool = False  # Whether it came back from a restart that can lose entries, with no epoch since.
+    restarted: bool = False  # Whether a restart may have lost entries, and no epoch has begun since.
 
     @property
     def active(self) -> str:
@@ -60,10 +60,12 @@ class FeedState:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    head: FeedState
+    """What one read returns: consecutive entries, and the feed's state at that moment."""
+
+    state: FeedState
     anchored: bool  # Whether the entry that the read started after is still there.
     entries: list[Entry]
-    more: bool  # Whether the read stopped at a chunk's size.
+    more: bool  # Whether more entries follow, which did not fit.
 
 
 class Feed(ABC):
@@ -71,14 +73,14 @@ class Feed(ABC):
 
     @abstractmethod
     def append(self, fields: Mapping[str, str]) -> Position:
-        """Log one entry. It is never sent twice, so after an error it may or may not be there."""
+        """Add one entry. It is never sent twice, so after an error it may or may not be there."""
 
     @abstractmethod
     def read(self, after: Position, most: int = CHUNK_ENTRIES) -> Chunk:
         """The entries that follow `after`, with the state that tells whether any are missing."""
 
-    def head(self) -> FeedState:
-        return self.read(Position(2**63 - 1)).head
+    def state(self) -> FeedState:
+        return self.read(Position(2**63 - 1)).state  # No entry comes after that position.
 
     @abstractmethod
     def wait(self, after: Position, seconds: float) -> None:
@@ -110,7 +112,7 @@ class Feed(ABC):
 
     @abstractmethod
     def begin_epoch(self, seen: Position, after: Position, fields: Mapping[str, str]) -> None:
-        """If the epoch is still `seen`, begin a new one by logging `fields` at a position past `after`."""
+        """If the epoch is still `seen`, begin a new one by appending `fields` at a position past `after`."""
 
     def confirm(self) -> None:
         """Return only if a failover would keep every entry that can be read now."""

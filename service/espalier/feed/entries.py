@@ -19,7 +19,7 @@ EPOCH = {"_epoch": ""}  # Marks where a feed begins, or begins again.
 MOST_ATTRIBUTES = 1000  # Each is a column in every worker, so one entry could otherwise exhaust them all.
 
 _LAST_MILLIS = 253_402_300_799_000  # The end of the year 9999. A producer may choose any ID.
-_QUOTED = 300  # Characters of a rejected entry that the status and the log repeat.
+_QUOTED = 300  # Characters of a rejected entry that the status and the worker's log quote.
 
 
 def batch(records: Sequence[object]) -> dict[str, str]:
@@ -53,7 +53,7 @@ def with_attributes(schema: Schema, attributes: Schema, retype: bool) -> Schema:
 
 
 class Run(NamedTuple):
-    """Changes that were logged under one schema and one SID map. Each has its time."""
+    """Changes that were appended under one schema and one SID map. Each has its time."""
 
     schema: Schema
     sid_map: str
@@ -65,7 +65,7 @@ class Update:
     """A chunk of the feed, parsed, so that applying it takes the engine's thread as briefly as can be."""
 
     chunk: Chunk
-    cursor: Cursor  # Where the reader stands afterwards.
+    cursor: Cursor  # Where the replica stands once this is applied.
     runs: list[Run]
     rejections: list[Rejection] = field(default_factory=list)
     superseded: int = 0  # Changes that lost to newer ones. Known once the update is applied.
@@ -75,7 +75,7 @@ class Update:
 
 
 def time_of(position: Position) -> int:
-    """When an entry was logged, in microseconds."""
+    """When an entry was appended, in microseconds."""
     return 1000 * min(position.millis, _LAST_MILLIS)
 
 
@@ -107,7 +107,7 @@ def _add_entry(update: Update, entry: Entry) -> None:
             update.cursor = replace(update.cursor, sid_map=body.decode())
             update.runs.append(Run(schema, update.cursor.sid_map, []))
         case b"_replaced":
-            update.cursor = update.cursor.mended(Position.parse(body.decode()))
+            update.cursor = update.cursor.with_gaps_closed(Position.parse(body.decode()))
         case b"_epoch":
             pass
         case _:

@@ -13,7 +13,7 @@ from espalier.errors import EspalierError, InvalidInput, StoreUnavailable
 from espalier.feed.redis_url import cluster_refused, open_pool
 
 CONFIRM_MILLIS = 1000  # How long a write waits for a replica.
-PROBE_MILLIS = 100  # How long a look for replicas waits for one.
+PROBE_MILLIS = 100  # How long the check for replicas waits for one.
 WATCH_SECONDS = 1.0
 
 Argument = str | bytes | int
@@ -26,10 +26,12 @@ local function info(...)
 end
 """
 
-# Tells whether this server has had a replica while it was the primary. A primary that is cut off from its
-# replicas cannot tell whether one has been promoted, so the key outlives them, and restarts too. A promoted
-# replica must be able to work alone, so replicas are sent only the key's deletion. That also gives a WAIT
-# something to wait for after a command that changed nothing, such as the repeat of an unconfirmed one.
+# Returns whether this server has ever had a replica while it was the primary, which a key records.
+# - A primary that loses its replicas cannot tell whether one was promoted, so the key stays when they go,
+#   and survives a restart.
+# - A promoted replica must be able to take writes alone, so replicas are sent only the key's deletion.
+# - That deletion also gives WAIT a write to confirm after a command that changed nothing, such as the
+#   retry of an unconfirmed one.
 _IS_REPLICATED = f"""#!lua flags=allow-oom
 {LUA_INFO}
 local key, seen = KEYS[1], ARGV[1] ~= '0'
@@ -57,10 +59,10 @@ class RedisClient:
     """
 
     def __init__(self, url: str, flag: str, allow_volatile: bool, namespace: str) -> None:
-        self.connects = 0  # While this stays the same, so does the server's process.
+        self.connects = 0  # Connections made. The server cannot have changed while this has not.
         self._flag, self._allow_volatile = flag, allow_volatile
         self._replicated_key = f"{{{namespace}:feed}}:replicated"
-        self._pool = open_pool(url, flag, redis_connect_func=self._greet)
+        self._pool = open_pool(url, flag, redis_connect_func=self._on_connect)
         self._replies = redis.Redis(connection_pool=self._pool)  # Only its parsers are used.
         self._sentinels = (
             self._pool.sentinel_manager if isinstance(self._pool, SentinelConnectionPool) else None
@@ -77,7 +79,7 @@ class RedisClient:
     def write(self, *command: Argument) -> Any:
         """A command whose effect is acknowledged to a user. Where Redis has replicas, one must have it."""
         with self._connection() as connection:
-            if self._checked != self.connects:  # The server may be another, or set up anew.
+            if self._checked != self.connects:  # The server or its settings may have changed.
                 try:
                     self._check(connection)
                 except InvalidInput as error:
@@ -119,7 +121,7 @@ class RedisClient:
         return found
 
     def _confirm(self, connection: redis.Connection) -> None:
-        """WAIT speaks only of the writes on its own connection."""
+        """Wait for a replica. WAIT covers only the writes that were sent on the same connection."""
         if not self._ask(connection, "WAIT", 1, CONFIRM_MILLIS):
             self._trusted.clear()
             raise StoreUnavailable(
@@ -134,29 +136,29 @@ class RedisClient:
         return bool(self._ask(connection, "EVAL", _IS_REPLICATED, 1, self._replicated_key, replicas_seen))
 
     def _look_for_replicas(self, connection: redis.Connection) -> None:
-        """WAIT finds them where INFO is forbidden, but makes a server with none too slow to ask each time."""
+        """WAIT finds replicas where INFO is forbidden. With none it blocks, so writes cannot ask it."""
         with suppress(redis.ResponseError):
             self._is_replicated(connection, self._ask_if_allowed(connection, "WAIT", 1, PROBE_MILLIS) or 0)
 
     def _watch(self) -> None:
-        """Reads succeed on a server that is no longer the primary, so they would never find that out."""
+        """Poll for a failover. Reads alone would miss one, since they still succeed on the old primary."""
         while not self._closed.wait(WATCH_SECONDS):
             if isinstance(self._pool, SentinelConnectionPool):
-                with suppress(redis.RedisError, OSError, ValueError):  # The last two, if closed meanwhile.
+                with suppress(redis.RedisError, OSError, ValueError):  # The last two follow `close`.
                     self._pool.get_master_address()  # The pool drops its connections to any other.
             with suppress(EspalierError), self._connection() as connection:
                 self._require_primary(connection)
                 self._look_for_replicas(connection)
         self.close()
 
-    def _greet(self, connection: redis.Connection) -> None:
+    def _on_connect(self, connection: redis.Connection) -> None:
         connection.on_connect()
         self._require_primary(connection)
         self._trusted.add(connection)
         self.connects += 1
 
     def _require_primary(self, connection: redis.Connection) -> None:
-        """No ACL can forbid HELLO, as it can INFO and ROLE. Only a proxy may lack it."""
+        """Asks with HELLO, which unlike INFO and ROLE no ACL can forbid. Only a proxy may lack it."""
         connection.send_command("HELLO", 2, check_health=False)
         try:
             flat = connection.read_response()
@@ -186,7 +188,7 @@ class RedisClient:
         try:
             return self._ask(connection, *command)
         except redis.ResponseError as error:
-            if error.status_code in ("BUSY", "UNBLOCKED"):  # These pass, and say nothing of the command.
+            if error.status_code in ("BUSY", "UNBLOCKED"):  # These are temporary, not a refusal.
                 raise
             return None
 

@@ -17,23 +17,24 @@ _KEYS = "local feed, state, lease = unpack(KEYS)\n"
 # Only a build and its trim free memory, so their few bytes must be written even at maxmemory.
 _EVEN_IF_FULL = "#!lua flags=allow-oom\n" + _KEYS
 
-# A run is one life of a server's process: its ID, and 1 if it has an append-only file. Empty without INFO.
+# `run` is the server's run ID, which a restart changes, then 1 if it has an append-only file or else 0.
+# It is empty where INFO is forbidden.
 _RUN = f"""{LUA_INFO}
 local about = info('server', 'persistence')
 local run = (string.match(about, 'run_id:(%x+)') or '') .. (string.match(about, 'aof_enabled:(%d)') or '')
 """
 
-# XINFO and XRANGE copy whole entries, however large. So a poll that finds the feed's outline as the caller
-# last saw it returns before either, and entries are taken one at a time, until the chunk is full.
+# XINFO and XRANGE copy whole entries, however large. So a poll returns early if there is no new entry and
+# the feed's `summary` is as the caller last saw it, and entries are read one by one until the chunk is full.
 _READ = f"""{_KEYS}{_RUN}
 local after, most_entries, most_bytes, known = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
 local store, active, epoch, last_run = unpack(redis.call('HMGET', state, 'store', 'active', 'epoch', 'run'))
 store, active, epoch = store or '', active or '', epoch or '0-0'
 local length = redis.call('XLEN', feed)
-local outline = table.concat({{store, active, epoch, run, length}}, ' ')
+local summary = table.concat({{store, active, epoch, run, length}}, ' ')
 local function following(id) return redis.call('XRANGE', feed, '(' .. id, '+', 'COUNT', 1)[1] end
 local entry = following(after)
-if not entry and length > 0 and outline == known then return false end
+if not entry and length > 0 and summary == known then return false end
 
 local restarted = false
 if run ~= '' and run ~= last_run then
@@ -56,14 +57,14 @@ while entry do
     entry = following(entry[1])
 end
 return {{
-    outline, store, active, stream['entries-added'] or 0, length, restarted and 1 or 0,
+    summary, store, active, stream['entries-added'] or 0, length, restarted and 1 or 0,
     {{epoch, stream['recorded-first-entry-id'] or '0-0', stream['last-generated-id'] or '0-0',
      stream['max-deleted-entry-id'] or '0-0'}},
     #redis.call('XRANGE', feed, after, after), entries, more and 1 or 0}}
 """
 
-# Redis refuses a script with this first line at maxmemory. A large entry can be refused well below that,
-# since its own bytes count, so its sender leaves a note.
+# At maxmemory Redis refuses a script that starts with `#!lua`, which is how this one detects it. A large
+# entry can be refused well below maxmemory, since its own bytes count, so its sender then sets `full`.
 _IS_FULL = f"#!lua\n{_KEYS}return redis.call('HEXISTS', state, 'full')"
 _NOTE_FULL = _EVEN_IF_FULL + "redis.call('HSET', state, 'full', '')"
 _TRIM = _EVEN_IF_FULL + "redis.call('XTRIM', feed, 'MINID', ARGV[1]) redis.call('HDEL', state, 'full')"
@@ -105,10 +106,10 @@ if run ~= '' then redis.call('HSET', state, 'run', run) end
 
 
 class _End(NamedTuple):
-    """What a read from the feed's end would return, for as long as the server and the outline stay."""
+    """The cached result of a read at the feed's end. It holds while `connects` and `summary` do."""
 
     connects: int
-    outline: bytes
+    summary: bytes
     chunk: Chunk
 
 
@@ -128,9 +129,9 @@ class RedisFeed(Feed):
             raise
 
     def read(self, after: Position, most: int = CHUNK_ENTRIES) -> Chunk:
-        if (end := self._end) and end.chunk.head.last == after:
+        if (end := self._end) and end.chunk.state.last == after:
             connects = self._client.connects
-            if reply := self._run(_READ, str(after), most, CHUNK_BYTES, end.outline):
+            if reply := self._run(_READ, str(after), most, CHUNK_BYTES, end.summary):
                 return self._chunk(after, connects, reply)
             if end.connects == self._client.connects:
                 return end.chunk
@@ -175,16 +176,16 @@ class RedisFeed(Feed):
         self._client.close()
 
     def _chunk(self, after: Position, connects: int, reply: list[Any]) -> Chunk:
-        outline, store_id, pointer, added, length, restarted, positions, anchored, found, more = reply
+        summary, store_id, pointer, added, length, restarted, positions, anchored, found, more = reply
         epoch, first, last, deleted = map(_position, positions)
         counts = added, added - length
-        head = FeedState(
+        state = FeedState(
             store_id.decode(), pointer.decode(), epoch, *counts, first, last, deleted, bool(restarted)
         )
         entries = [Entry(_position(id), dict(zip(flat[::2], flat[1::2], strict=True))) for id, flat in found]
         if last == (entries[-1].position if entries else after):
-            self._end = _End(connects, outline, Chunk(head, bool(entries or anchored), [], False))
-        return Chunk(head, bool(anchored), entries, bool(more))
+            self._end = _End(connects, summary, Chunk(state, bool(entries or anchored), [], False))
+        return Chunk(state, bool(anchored), entries, bool(more))
 
     def _run(self, script: str, *arguments: Argument) -> Any:
         return self._client.call(*self._script(script, *arguments))

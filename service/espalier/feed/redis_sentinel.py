@@ -39,7 +39,7 @@ class Sentinels(Sentinel):
         """
         if self._replicas < 2:
             return False
-        states, _ = self._ask(self._answered)  # One that is silent would hold up every write.
+        states, _ = self._ask(self._answered)  # Asking one that is down would delay every write.
         return any(
             (state["ip"], state["port"]) != address or _REPLACING & set(state["flags"].split(","))
             for state in _newest(list(states.values()))

@@ -32,13 +32,13 @@ def open_pool(url: str, flag: str, **settings: Any) -> redis.ConnectionPool:
     scheme = scheme.lower()
     if "cluster" in scheme:
         raise cluster_refused(flag)
-    settings |= _link(TIMEOUT_SECONDS)
+    settings |= _connection_options(TIMEOUT_SECONDS)
     try:
         if scheme in ("redis+sentinel", "rediss+sentinel"):
             pool = _sentinel_pool(scheme.removesuffix("+sentinel"), rest, flag, settings)
         else:
             pool = redis.ConnectionPool(**settings | _options(url, flag, set()))
-        pool.connection_class(**pool.connection_kwargs)  # Which checks the options' values.
+        pool.connection_class(**pool.connection_kwargs)  # Making one checks the options' values.
     except InvalidInput:
         raise
     except (ValueError, TypeError, redis.RedisError):
@@ -56,7 +56,7 @@ def cluster_refused(flag: str) -> InvalidInput:
     )
 
 
-def _link(timeout: float) -> dict[str, Any]:
+def _connection_options(timeout: float) -> dict[str, Any]:
     retry = Retry(NoBackoff(), 0)
     return {"protocol": 2, "retry": retry, "socket_timeout": timeout, "socket_connect_timeout": timeout}
 
@@ -89,6 +89,6 @@ def _sentinel_pool(scheme: str, rest: str, flag: str, settings: dict[str, Any]) 
     sentinels = Sentinels(
         [(str(address.hostname), address.port or 26379) for address in addresses],
         unquote(service),
-        _link(SENTINEL_TIMEOUT_SECONDS) | own | tls,
+        _connection_options(SENTINEL_TIMEOUT_SECONDS) | own | tls,
     )
     return SentinelConnectionPool(sentinels.service, sentinels, **settings | options)

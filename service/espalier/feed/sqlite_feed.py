@@ -29,7 +29,7 @@ def _create_tables(db: sqlite3.Connection) -> None:
 
 
 def _admit_new_entries(_: sqlite3.Connection) -> None:
-    """Format 2 has the same tables. Its number keeps out releases that would misread its entries."""
+    """Format 2 changes no table. Its number keeps out older releases, which would misread its entries."""
 
 
 class SqliteFeed(Feed):
@@ -49,11 +49,11 @@ class SqliteFeed(Feed):
     def read(self, after: Position, most: int = CHUNK_ENTRIES) -> Chunk:
         with self._file.reading() as db:
             query = db.execute
-            state = query("SELECT store, active, epoch, last, added, removed FROM state")
-            store_id, active, epoch, last, added, removed = state.fetchone()
+            row = query("SELECT store, active, epoch, last, added, removed FROM state").fetchone()
+            store_id, pointer, epoch, last, added, removed = row
             first = query("SELECT millis, sequence FROM entries ORDER BY 1, 2 LIMIT 1").fetchone() or START
             epoch, last = Position.parse(epoch), Position.parse(last)
-            head = FeedState(store_id, active, epoch, added, removed, Position(*first), last, START)
+            state = FeedState(store_id, pointer, epoch, added, removed, Position(*first), last, START)
             anchor = query("SELECT 1 FROM entries WHERE (millis, sequence) = (?, ?)", after).fetchone()
             entries: list[Entry] = []
             size = 0
@@ -65,7 +65,7 @@ class SqliteFeed(Feed):
                     size += len(text)
                     if len(entries) == most or size >= CHUNK_BYTES:
                         break
-        return Chunk(head, anchor is not None, entries, bool(entries) and entries[-1].position < last)
+        return Chunk(state, anchor is not None, entries, bool(entries) and entries[-1].position < last)
 
     def wait(self, after: Position, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -47,7 +47,7 @@ class SqliteFile:
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
         """A transaction that sees one state of the file."""
-        with self._reading, self._in_our_words():
+        with self._reading, self._translating_errors():
             if self._reader is None:
                 self._reader = self._connect() if self._writer else self._connect_read_only()
             with self._reader as db:
@@ -62,7 +62,7 @@ class SqliteFile:
             with db:
                 db.execute("BEGIN IMMEDIATE")
                 yield db
-            if self._failure and db.total_changes > before:  # One that changes nothing needs no room.
+            if self._failure and db.total_changes > before:  # An empty commit works on a full disk.
                 logger.info("writes work again", file=str(self._path))
                 self._failure = None
 
@@ -74,7 +74,7 @@ class SqliteFile:
             raise StoreUnavailable(f"{self._path} keeps what was deleted while another program reads it")
 
     def warnings(self) -> list[str]:
-        """It never blocks."""
+        """Why writes are failing, if they are. It never blocks."""
         failure = self._failure
         return [f"writes are failing, as on a full disk: {failure}"] if failure else []
 
@@ -88,7 +88,7 @@ class SqliteFile:
     def _connected_writer(self) -> Iterator[sqlite3.Connection]:
         with self._writing:
             try:
-                with self._in_our_words():
+                with self._translating_errors():
                     if self._writer is None:
                         with self._reading:
                             self._writer = self._connect_writer()
@@ -100,9 +100,8 @@ class SqliteFile:
                 raise
 
     def _connect_writer(self) -> sqlite3.Connection:
-        if (
-            self._reader is not None
-        ):  # A process maps the -shm file once, so this one would keep it read-only.
+        # A process maps the -shm file once, so an open read-only connection would keep it read-only.
+        if self._reader is not None:
             self._reader.close()
             self._reader = None
         with ExitStack() as on_failure:
@@ -124,7 +123,7 @@ class SqliteFile:
     def _connect_read_only(self) -> sqlite3.Connection:
         """SQLite needs 32 KiB in the -shm file even to read, unless it is told not to write that file.
 
-        It then keeps the feed's index in memory. The side files must exist, but empty ones take no room.
+        It then indexes the write-ahead log in memory. The side files must exist, but may be empty.
         """
         with suppress(OSError):
             for suffix in _SIDE_FILES:
@@ -150,7 +149,7 @@ class SqliteFile:
                     file.chmod(0o600)
 
     @contextmanager
-    def _in_our_words(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         if self._closed:
             raise StoreUnavailable(f"{self._path} is unavailable: it is closed")
         try:
@@ -167,6 +166,6 @@ def format_of(db: sqlite3.Connection) -> int:
 
 
 def _create(path: Path, mode: int) -> None:
-    """It opens no file that exists, since closing one would drop this process's locks on it."""
+    """Create the file if it is missing. Opening and closing one that exists would drop our locks on it."""
     with suppress(FileExistsError):
         path.touch(mode, exist_ok=False)

@@ -45,7 +45,7 @@ def decode(trie: Trie, decoder: Decoder, beams: Beams) -> None:
         logits = iter(decoder.logits(beams.owners, beams.codes, levels))
         for level in levels:
             step = beams.branch if level < branching else beams.follow
-            # No name holds a level's tensor, so the next level's can take its memory while that is in cache.
+            # No variable keeps this level's logits, so the next level can reuse their memory, still in cache.
             step(level, _checked(next(logits), rows, trie.vocab_sizes[level]))
 
 

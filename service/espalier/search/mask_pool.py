@@ -11,7 +11,7 @@ from espalier.index.bitmap import Bitmap
 
 
 class MaskPool:
-    """Row 0 allows every item. A row is free again once its bitmap is gone, so the host's budget rules."""
+    """Row 0 allows every item. A row is freed with its bitmap, so the host's mask budget bounds this too."""
 
     def __init__(self, size: int, device: str) -> None:
         self.words = torch.from_numpy(Bitmap(np.ones(size, np.bool_)).words).to(device)[None]

@@ -1,8 +1,8 @@
 """The queue before the engine, and the one thread on which the engine runs.
 
 There is no timer: whenever the engine is free it takes what has queued up. There are no locks either: only
-the event loop adds to a lane, and one thread at a time has the turn to take from them. The engine hands that
-turn back with its answers, unless it is behind. Then it goes on, since an overloaded loop is slow to reply.
+the event loop adds to a lane, and only one thread at a time takes the next batch. Usually that is the loop,
+once it has the last batch's answers. Under a backlog the engine takes it, and does not wait for a busy loop.
 
 A costly request waits in a lane of its own and runs alone. After it, ordinary requests go first for as
 long as it took, so they wait for at most one such request and keep at least half of the engine's time.
@@ -58,7 +58,7 @@ class Batcher:
         self._engine = ThreadPoolExecutor(1, "engine")
         self._ordinary: deque[_Job] = deque()
         self._costly: deque[_Job] = deque()
-        self._costly_turn = 0.0  # The time from which a costly request may go before ordinary ones.
+        self._costly_from = 0.0  # The time from which a costly request may go before ordinary ones.
         self._busy = False
 
     def __len__(self) -> int:
@@ -101,7 +101,7 @@ class Batcher:
             self._engine.submit(self._run, batch)
 
     def _take(self) -> list[_Job]:
-        if self._costly and perf_counter() >= self._costly_turn:
+        if self._costly and perf_counter() >= self._costly_from:
             return _take_from(self._costly, 1) or _take_from(self._ordinary, self._limits.max_batch)
         return _take_from(self._ordinary, self._limits.max_batch) or _take_from(self._costly, 1)
 
@@ -113,7 +113,7 @@ class Batcher:
             results, seconds = [error] * len(batch), {}
         if batch[0].cost >= COSTLY:
             now = perf_counter()
-            self._costly_turn = now + (now - started)
+            self._costly_from = now + (now - started)
         following = self._take() if len(self._ordinary) > 2 * self._limits.max_batch else []
         loop = batch[0].future.get_loop()
         loop.call_soon_threadsafe(self._finish, batch, results, seconds, started, not following)

@@ -18,10 +18,10 @@ from espalier.versions.inventory import Inventory
 from espalier.versions.settings import StoreSettings
 
 T = TypeVar("T")
-Chore = Literal["parsing", "filters", "browsing", "writes", "versions"]
+Pool = Literal["parsing", "filters", "browsing", "writes", "versions"]
 
 # Each kind of slow work has its own threads and its own queue, so that a build delays no stock change.
-_THREADS: dict[Chore, int] = {"parsing": 1, "filters": 2, "browsing": 1, "writes": 4, "versions": 2}
+_THREADS: dict[Pool, int] = {"parsing": 1, "filters": 2, "browsing": 1, "writes": 4, "versions": 2}
 
 
 class Service:
@@ -35,7 +35,7 @@ class Service:
         self.inventory = Inventory(settings, self.batcher.on_engine, self.metrics.record_event)
         self.metrics.registry.register(Gauges(self.inventory, settings.device, self.batcher.__len__))
         self.draining = False
-        self._pools = {chore: ThreadPoolExecutor(count, chore) for chore, count in _THREADS.items()}
+        self._pools = {name: ThreadPoolExecutor(count, name) for name, count in _THREADS.items()}
         self._waiting: dict[str, int] = {}
 
     async def start(self) -> None:
@@ -67,9 +67,9 @@ class Service:
         self.metrics.record_work(answers)
         return answers.pages, answers.seconds
 
-    async def in_thread(self, chore: Chore, function: Callable[..., T], *arguments: Any) -> T:
-        with self.waiting_for(chore):
-            return await asyncio.get_running_loop().run_in_executor(self._pools[chore], function, *arguments)
+    async def in_thread(self, pool: Pool, function: Callable[..., T], *arguments: Any) -> T:
+        with self.waiting_for(pool):
+            return await asyncio.get_running_loop().run_in_executor(self._pools[pool], function, *arguments)
 
     async def reach(self, position: str) -> None:
         """Wait until this worker has applied the feed up to `position`."""
@@ -77,7 +77,7 @@ class Service:
 
     @contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
-        """Hold a place among the calls that wait for `what`. Every wait is bounded, and so memory is."""
+        """Hold a place among the calls that wait for `what`. Their number is bounded, and so is memory."""
         waiting = self._waiting.get(what, 0)
         if waiting >= self.limits.max_queue:
             raise Overloaded(f"{waiting:,} calls are waiting for {what}, all that max_queue allows")

@@ -1,4 +1,4 @@
-"""Dense descriptions of items, from their content and from the company that they keep."""
+"""Dense descriptions of items, from their content and from the items that they co-occur with."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from espalier.models.builtin.content import Content, SparseRows
 from espalier.training.events import EventLog
 
 REACH = 3  # Items co-occur when they are at most this many events apart.
-_COMPANY_WIDTH = 64
+_CO_OCCURRENCE_WIDTH = 64
 _MAX_FITTED_ROWS = 50_000
 
 
@@ -22,7 +22,7 @@ def as_matrix(rows: SparseRows, columns: int) -> sparse.csr_array:
 
 
 def successions(events: EventLog) -> sparse.csr_array:
-    """[item, another]: how often the other came soon after it in a history, each time over the gap."""
+    """[item, another]: how often the other came soon after it in a history, weighted by 1 / distance."""
     size = len(events.catalog)
     counts = sparse.csr_array((size, size), dtype=np.float32)
     for gap in range(1, REACH + 1):
@@ -49,9 +49,9 @@ def describe_content(content: Content, catalog: pa.Table, seed: int) -> Floats:
 
 
 def describe_for_sids(described: Floats, events: EventLog, seed: int) -> Floats:
-    """What items are grouped by: their company, their content, and their company's content."""
-    company = co_occurrence(events)
-    return np.hstack([_reduce(company, _COMPANY_WIDTH, seed), described, _unit(company @ described)])
+    """What items are grouped by: co-occurrence, their own content, and that of co-occurring items."""
+    near = co_occurrence(events)
+    return np.hstack([_reduce(near, _CO_OCCURRENCE_WIDTH, seed), described, _unit(near @ described)])
 
 
 def _reduce(matrix: sparse.csr_array | Floats, width: int, seed: int) -> Floats:

@@ -29,7 +29,7 @@ _DEFAULTS = Settings()
 _LEAST_VALIDATION = 200  # With fewer events, choosing between models would be choosing by noise.
 _MOST_REPEATS = 0.05  # Where more events than this repeat an item, validation leaves seen items in.
 _MOST_DOUBLINGS = 3
-_LEAST_FALL = 0.03  # Of the best figure. A run on a mere plateau goes on, since gains come as its rate falls.
+_LEAST_FALL = 0.03  # To stop early, NDCG must fall by this share. On a plateau, gains may still come.
 
 
 def train(
@@ -58,7 +58,7 @@ def train(
         everything = EventLog.of(events, items)
         training, cases = _hold_out(everything, settings)
         start = begin(training, settings, origin, content_of or earlier)
-        # What the earlier model has learned would flatter it, and every epoch that remembers it.
+        # Events that the earlier model trained on would overrate it, and every epoch that starts from it.
         cases = cases[overlap.untrained(learned, everything.fingerprints[cases])]
         validation = _Validation(start.model, everything, sample(cases, plan_validation(training)))
         record = {
@@ -70,7 +70,7 @@ def train(
         progress.remove_task(task)
 
         def on_gain(model: BuiltinModel) -> None:
-            if _figure(model) >= _figure(first):
+            if _ndcg(model) >= _ndcg(first):
                 on_best(model)
 
         epochs = settings.epochs or plan_epochs(training, refreshing=bool(earlier))
@@ -78,15 +78,15 @@ def train(
     if validation.decisive:
         task = progress.add_task("Weighing repeats and lookalikes", total=None)
         # The last epoch has the most to gain by this, so it may yet overtake the best.
-        best = max((_balance(each, validation) for each in dict.fromkeys([best, last])), key=_figure)
+        best = max((_tune_pointer_odds(each, validation) for each in dict.fromkeys([best, last])), key=_ndcg)
         progress.remove_task(task)
-    if _figure(best) >= _figure(first):
+    if _ndcg(best) >= _ndcg(first):
         return best
     return _with(first, first.network, first.known, {**best.record, **first.record, "epoch": 0})
 
 
-def _figure(model: BuiltinModel) -> float:
-    """What models are chosen by. It is 0 for one that was not measured."""
+def _ndcg(model: BuiltinModel) -> float:
+    """Validation NDCG@10, by which models are chosen. It is 0 for one that was not measured."""
     return float(model.record.get("validation", {}).get("ndcg@10", 0))
 
 
@@ -140,7 +140,7 @@ def _run(
     rng = np.random.default_rng(settings.seed)
     patience = math.inf if settings.epochs else max(3, epochs // 3)
     curve: list[dict[str, float]] = []
-    best_epoch, best_figure = 0, 0.0
+    best_epoch, best_score = 0, 0.0
     task = progress.add_task("Training", total=epochs * len(events))
     for epoch in range(1, epochs + 1):
         losses = []
@@ -155,17 +155,17 @@ def _run(
         if not progress.disable:
             shown = "  ".join(f"{name} {value:.4f}" for name, value in figures.items())
             progress.console.print(f"epoch {epoch}/{epochs}  {shown}")
-        figure = _figure(model) if validation.decisive else 0.0
-        if figure >= best_figure:
-            best, best_epoch, best_figure = model, epoch, figure
+        score = _ndcg(model) if validation.decisive else 0.0
+        if score >= best_score:
+            best, best_epoch, best_score = model, epoch, score
             on_best(best)
-        elif epoch - best_epoch >= patience and figure < (1 - _LEAST_FALL) * best_figure:
+        elif epoch - best_epoch >= patience and score < (1 - _LEAST_FALL) * best_score:
             break
     progress.remove_task(task)
     return best, model
 
 
-def _balance(model: BuiltinModel, validation: _Validation) -> BuiltinModel:
+def _tune_pointer_odds(model: BuiltinModel, validation: _Validation) -> BuiltinModel:
     """Double the odds of repeats, and then of lookalikes, for as long as validation gains by it.
 
     The generator does better on the events that it has learned than on new ones, so training overrates it.
@@ -175,7 +175,7 @@ def _balance(model: BuiltinModel, validation: _Validation) -> BuiltinModel:
             network = copy.deepcopy(model.network)
             network.pointer_gate.bias[kind] += math.log(2)
             trial = validation.measured(_with(model, network, model.known, model.record))
-            if _figure(trial) <= _figure(model):
+            if _ndcg(trial) <= _ndcg(model):
                 break
             model = trial
     return model

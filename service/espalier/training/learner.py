@@ -60,13 +60,13 @@ class Learner:
         self._known = known = start.model.known
         self._network = network = copy.deepcopy(start.model.network).to(device).train().requires_grad_()
         codes = known.sids[:, : len(network.shape.group_codes)].astype(np.int64)
-        chance = np.sqrt(np.bincount(start.events.items, minlength=len(codes)) + 1.0)
-        self._features, self._lookalikes, self._similarity, self._codes, self._chance = (
+        weights = np.sqrt(np.bincount(start.events.items, minlength=len(codes)) + 1.0)
+        self._features, self._lookalikes, self._similarity, self._codes, self._sampling = (
             torch.as_tensor(array, device=device)
-            for array in (start.features, known.lookalikes, known.similarity, codes, chance / chance.sum())
+            for array in (start.features, known.lookalikes, known.similarity, codes, weights / weights.sum())
         )
         self._covisits, self._covisit_weight = Covisits.of(start.events, device), CovisitWeight().to(device)
-        self._cumulative_chance = self._chance.cumsum(0)
+        self._sampling_cdf = self._sampling.cumsum(0)
         self._first_code = torch.tensor(network.first_code[:-1], device=device)
 
         # The last column of each is the item's bias.
@@ -74,13 +74,13 @@ class Learner:
         self._projection = nn.Parameter(self._own.new_zeros(start.features.shape[1], self._own.shape[1]))
         self._by_code = nn.Parameter(self._own.new_zeros(network.first_code[-1], self._own.shape[1]))
         self._own_squares = self._own.new_zeros(len(self._own))
-        self._steps, self._owed_decay = 0, 0.0
+        self._steps, self._pending_decay = 0, 0.0
         self._optimizer = _optimizer(network, self._covisit_weight, [self._projection, self._by_code])
 
     def step(self, batch: Ints) -> float:
         """Learn from one batch, and return its loss per event."""
         progress = self.events_seen / self._planned_events
-        pace = min(0.04 + progress / _WARM_UP, 0.5 + 0.5 * math.cos(math.pi * progress))
+        rate_factor = min(0.04 + progress / _WARM_UP, 0.5 + 0.5 * math.cos(math.pi * progress))
         self.events_seen += int((batch >= 0).sum())
 
         items = torch.as_tensor(batch, device=self._device).long()
@@ -99,13 +99,13 @@ class Learner:
         value = loss(self._network, self._covisit_weight, windows, negatives)
 
         for group in self._optimizer.param_groups:
-            group["lr"] = pace * group["peak"]
+            group["lr"] = rate_factor * group["peak"]
         self._optimizer.zero_grad()
         value.backward()
         self._optimizer.step()
         self._network.sharpness.data.clamp_(min=_LEAST_SHARPNESS)
         assert own.grad is not None
-        self._update_own(rows, own.grad, pace * _ITEM_RATE, batch.size)
+        self._update_own(rows, own.grad, rate_factor * _ITEM_RATE, batch.size)
         return value.item()
 
     @torch.no_grad()
@@ -137,17 +137,14 @@ class Learner:
     def _draw_negatives(self) -> tuple[Tensor, Tensor]:
         """Distinct items, and the log of how many items each stands for. A small catalog is taken whole.
 
-        One is drawn from each of equal stretches of the SID order, so all of the catalog has a say.
+        One is drawn from each of equal stretches of the SID order, so the sample covers the whole catalog.
         """
         if len(self._own) <= _NEGATIVES:
             return torch.arange(len(self._own), device=self._device), self._own.new_zeros(len(self._own))
-        points = ((torch.arange(_NEGATIVES) + torch.rand(_NEGATIVES, dtype=torch.float64)) / _NEGATIVES).to(
-            self._device
-        )
-        items, times = torch.searchsorted(self._cumulative_chance[:-1], points).unique_consecutive(
-            return_counts=True
-        )
-        return items, (times / (_NEGATIVES * self._chance[items])).log().float()
+        points = (torch.arange(_NEGATIVES) + torch.rand(_NEGATIVES, dtype=torch.float64)) / _NEGATIVES
+        drawn = torch.searchsorted(self._sampling_cdf[:-1], points.to(self._device))
+        items, times = drawn.unique_consecutive(return_counts=True)
+        return items, (times / (_NEGATIVES * self._sampling[items])).log().float()
 
     def _update_own(self, rows: Tensor, gradient: Tensor, rate: float, events: int) -> None:
         """Divide a row's step by its root mean square gradient so far, as if it began with one event."""
@@ -155,10 +152,10 @@ class Learner:
         self._own_squares[rows] += gradient.square().mean(1)
         spread = ((self._own_squares[rows] + events**-2) / self._steps).sqrt()
         self._own.index_add_(0, rows, gradient * (-rate / spread[:, None]))
-        self._owed_decay += rate * _ITEM_DECAY
+        self._pending_decay += rate * _ITEM_DECAY
         if self._steps % _DECAY_EVERY == 0:
-            self._own *= math.exp(-self._owed_decay)
-            self._owed_decay = 0.0
+            self._own *= math.exp(-self._pending_decay)
+            self._pending_decay = 0.0
 
 
 def _optimizer(

@@ -43,26 +43,28 @@ def loss(network: Network, covisit_weight: CovisitWeight, windows: Windows, nega
     states, odds = network.read(windows.vectors[:, :-1, :-1])
     states = states[real]
 
-    right = (states * wanted[:, :-1]).sum(1) + wanted[:, -1]
+    target_logit = (states * wanted[:, :-1]).sum(1) + wanted[:, -1]
     log_total, shares = _SampledSoftmax.apply(  # type: ignore[no-untyped-call]
         states, negatives.vectors, targets, negatives
     )
-    generated = functional.logsigmoid(right - log_total)
+    generated = functional.logsigmoid(target_logit - log_total)
     on_target, in_all = (mass[real] for mass in _pointer_masses(network, covisit_weight, windows, odds))
     mixed = torch.logaddexp(generated, (on_target + 1e-30).log())
 
-    # True codes count as far as the generator is what explains the event. Alone, they are soon memorised.
+    # A true code is weighted by the generator's responsibility for the event. The first code's target is
+    # also distilled from the softmax over items, since true codes alone are soon memorised.
     with torch.no_grad():
-        credit, sure = (generated - mixed).exp()[:, None], generated.exp()[:, None]
-        aim = _by_first_code(shares, negatives.first_codes, network.shape.group_codes[0]) * (
-            _DISTILLATION_WEIGHT * (1 - sure)
-        )
-        aim.scatter_add_(1, codes[:, :1], _DISTILLATION_WEIGHT * sure + (1 - _DISTILLATION_WEIGHT) * credit)
-    coded = -(aim * network.code_logits(states, codes, 0).log_softmax(1)).sum(1)
+        responsibility, confidence = (generated - mixed).exp()[:, None], generated.exp()[:, None]
+        teacher = _by_first_code(shares, negatives.first_codes, network.shape.group_codes[0])
+        soft_target = teacher * (_DISTILLATION_WEIGHT * (1 - confidence))
+        on_true_code = _DISTILLATION_WEIGHT * confidence + (1 - _DISTILLATION_WEIGHT) * responsibility
+        soft_target.scatter_add_(1, codes[:, :1], on_true_code)
+    code_loss = -(soft_target * network.code_logits(states, codes, 0).log_softmax(1)).sum(1)
     for level in range(1, codes.shape[1]):
         logits = network.code_logits(states, codes, level)
-        coded = coded + credit[:, 0] * functional.cross_entropy(logits, codes[:, level], reduction="none")
-    return (in_all.log1p() - mixed + coded).mean()
+        level_loss = functional.cross_entropy(logits, codes[:, level], reduction="none")
+        code_loss = code_loss + responsibility[:, 0] * level_loss
+    return (in_all.log1p() - mixed + code_loss).mean()
 
 
 def _pointer_masses(
@@ -92,7 +94,7 @@ def _by_first_code(shares: Tensor, first_codes: Tensor, size: int) -> Tensor:
 
 
 class _SampledSoftmax(torch.autograd.Function):
-    """Each event's log-sum-exp over the negatives but its own target, and their shares of it.
+    """Each event's log-sum-exp over the negatives other than its own target, and their shares of it.
 
     This is the largest tensor of a step. Autograd would pass over it five times, where this needs two.
     """

@@ -39,7 +39,7 @@ _SYLLABLES = [
     "pel",
 ]
 _REGIONS = ["DE", "FR", "GB", "US"]
-_PER_SHELF = 4  # Items of one brand and product, on average.
+_PER_LINE = 4  # Items in a product line (one brand's version of one product), on average.
 _DAY = 86_400_000_000
 _TIME = pa.timestamp("us", "UTC")
 
@@ -56,16 +56,16 @@ def make_shop(items: int = 2000, users: int = 4000, *, seed: int = 0, now: datet
     now = now or datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
     end = int(now.timestamp() * 1e6)
     kinds = sum(len(products) for products in _PRODUCTS.values())
-    shelves = kinds * max(1, items // (kinds * _PER_SHELF))
-    catalog = _items(np.arange(items) % shelves, kinds, end, rng)
-    return Shop(catalog, _events(catalog["id"], users, shelves, end, rng))
+    lines = kinds * max(1, items // (kinds * _PER_LINE))
+    catalog = _items(np.arange(items) % lines, kinds, end, rng)
+    return Shop(catalog, _events(catalog["id"], users, lines, end, rng))
 
 
-def _items(shelf: Ints, kinds: int, end: int, rng: np.random.Generator) -> pa.Table:
-    size = len(shelf)
+def _items(line: Ints, kinds: int, end: int, rng: np.random.Generator) -> pa.Table:
+    size = len(line)
     products = [(category, product) for category, products in _PRODUCTS.items() for product in products]
-    categories, names = (pa.array(column).take(shelf % kinds) for column in zip(*products, strict=True))
-    brands = pa.array([_brand(number) for number in range(shelf.max() // kinds + 1)]).take(shelf // kinds)
+    categories, names = (pa.array(column).take(line % kinds) for column in zip(*products, strict=True))
+    brands = pa.array([_brand(number) for number in range(line.max() // kinds + 1)]).take(line // kinds)
     styles, colours = (
         pa.array(words).take(rng.integers(len(words), size=size)) for words in (_STYLES, _COLOURS)
     )
@@ -88,19 +88,19 @@ def _items(shelf: Ints, kinds: int, end: int, rng: np.random.Generator) -> pa.Ta
     )
 
 
-def _events(ids: pa.ChunkedArray, users: int, shelves: int, end: int, rng: np.random.Generator) -> pa.Table:
+def _events(ids: pa.ChunkedArray, users: int, lines: int, end: int, rng: np.random.Generator) -> pa.Table:
     lengths = 3 + rng.geometric(1 / 7, users)
     user = np.arange(users).repeat(lengths)
     position = np.arange(len(user))
     first = (lengths.cumsum() - lengths)[user]
 
-    # A run of events stays with one brand and category. Shelves and their items both have favourites.
+    # A run of events stays with one brand and category. Lines and their items both have favourites.
     run = np.maximum.accumulate(np.where((position == first) | (rng.random(len(user)) < 0.2), position, 0))
-    opening = (shelves * rng.random(len(user)) ** 1.5).astype(np.int64)[run]
+    opening = (lines * rng.random(len(user)) ** 1.5).astype(np.int64)[run]
     moves = (rng.random(len(user)) < 0.7).cumsum()
-    shelf = opening - opening % 4 + (opening + moves - moves[run]) % 4
-    stocked = (len(ids) - shelf + shelves - 1) // shelves
-    item = (shelf + shelves * (stocked * rng.random(len(user)) ** 2).astype(np.int64)) % len(ids)
+    line = opening - opening % 4 + (opening + moves - moves[run]) % 4
+    stocked = (len(ids) - line + lines - 1) // lines
+    item = (line + lines * (stocked * rng.random(len(user)) ** 2).astype(np.int64)) % len(ids)
 
     waits = rng.integers(60_000_000, 2 * _DAY, len(user)).cumsum()
     time = end - rng.integers(180 * _DAY, size=users)[user] - (waits[first + lengths[user] - 1] - waits)

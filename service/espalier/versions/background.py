@@ -14,22 +14,22 @@ import pyarrow as pa
 
 T = TypeVar("T")
 
-# About a tenth of a busy core. Much less, and a thread that is set aside with the GIL would stall the rest.
+# About a tenth of a busy core. With much less, a thread descheduled while it holds the GIL stalls the rest.
 NICENESS = 10
 DROP_SECONDS = 1.0
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it, or needs it.
 
 
-def give_way() -> None:
+def lower_priority() -> None:
     """Let other threads go before this one, for the rest of its life."""
     if sys.platform == "linux":  # Elsewhere, it would apply to the whole process.
         os.nice(NICENESS)
 
 
 def in_background(work: Callable[[], T]) -> T:
-    """Wait for `work`, which runs on a thread that gives way. It should seldom hold the GIL."""
-    with ThreadPoolExecutor(1, "background", give_way) as thread:
+    """Wait for `work`, which runs on a thread of low priority. It should seldom hold the GIL."""
+    with ThreadPoolExecutor(1, "background", lower_priority) as thread:
         return thread.submit(work).result()
 
 
@@ -39,14 +39,14 @@ def when_dropped(value: object) -> threading.Event:
     return dropped
 
 
-def release_once(dropped: threading.Event) -> None:
-    """Calls in progress let go of a replaced version soon. A traceback's cycle would keep it for long."""
+def release_when(dropped: threading.Event) -> None:
+    """Free a replaced version once calls let go of it. If that is slow, a traceback's cycle holds it."""
     if not dropped.wait(DROP_SECONDS):
         gc.collect()
-    in_background(release_freed)
+    in_background(trim_allocators)
 
 
-def release_freed() -> None:
+def trim_allocators() -> None:
     """Allocators keep what was freed, which would make a worker look twice its size after a swap."""
     pa.default_memory_pool().release_unused()
     if _malloc_trim is not None:

@@ -67,22 +67,22 @@ class Builder:
     def step(self) -> None:
         """Catch up with the feed, and build if a version is due."""
         replica = self._replica
-        if replica is None or (head := self._catch_up(replica, self._backlog)).active > self._parent:
+        if replica is None or (state := self._catch_up(replica, self._backlog)).active > self._parent:
             if not (active := self._store.reconcile()):
                 return  # A worker has yet to seed the store.
             replica = self._adopt(active)
-            head = self._catch_up(replica, self._backlog)
-        if head.active != self._parent:
+            state = self._catch_up(replica, self._backlog)
+        if state.active != self._parent:
             return
         full = self._store.feed.is_full()
-        if reason := self._due(replica, head, full):
+        if reason := self._due(replica, state, full):
             with building(self._store, self._observe) as holder:
                 if self._catch_up(replica, self._backlog).active != self._parent:
                     raise Fenced("another builder has published a version")
                 plan = Plan(replica, self._parent, self._models, reason, self._beside)
                 self._replica = replica = build(self._store, holder, plan)
                 self._parent, self._backlog = replica.version.name, _Backlog()
-        if full and (reason or head.first <= replica.version.cursor.position):
+        if full and (reason or state.first <= replica.version.cursor.position):
             self._make_room(replica.version)
 
     def _make_room(self, active: Version) -> None:
@@ -120,17 +120,17 @@ class Builder:
                 backlog.arrivals.update(outside)
                 backlog.first_arrival, backlog.last_arrival = min(backlog.first_arrival, now), now
 
-        return replica.catch_up(note).chunk.head
+        return replica.catch_up(note).chunk.state
 
-    def _due(self, replica: Replica, head: FeedState, full: bool) -> str | None:
+    def _due(self, replica: Replica, state: FeedState, full: bool) -> str | None:
         """Why a version should be built now, if it should."""
         policy, backlog, now = self._store.settings.build, self._backlog, time.monotonic()
         checkpoint = replica.version.cursor
-        if replica.version.name != self._parent or checkpoint.is_cut_off(head):
+        if replica.version.name != self._parent or checkpoint.is_cut_off(state):
             return "repair"  # Only this process's memory can still give today's catalog.
         if checkpoint.gaps != replica.cursor.gaps:
             return "gap closed"
-        if full and head.added - (checkpoint.count or 0) > 1:  # One entry is the version's own activation.
+        if full and state.added - (checkpoint.count or 0) > 1:  # One entry is the version's own activation.
             return "Redis is full"
         if now >= min(backlog.last_arrival + policy.debounce, backlog.first_arrival + policy.max_delay):
             rows, snapshot = np.array(sorted(backlog.arrivals), np.int64), replica.snapshot

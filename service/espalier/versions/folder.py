@@ -53,7 +53,7 @@ class Version:
     beside: dict[str, str] = field(default_factory=dict)  # Other models that it serves, with their SID maps.
 
     def __post_init__(self) -> None:
-        """Names become paths, which retention removes, and positions go to the feed."""
+        """Model names become paths that retention removes, and the position is sent to the feed."""
         if not self.models or not all(map(_MODEL_NAME.fullmatch, (*self.models, *self.beside))):
             raise ValueError("it does not name its models")
         if self.created.tzinfo is None or not all(0 <= part < 2**64 for part in self.cursor.position):
@@ -98,16 +98,16 @@ class VersionFolder:
         self.local = Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
         self.location: str = self._root if self.local else self._fs.unstrip_protocol(self._root)
         self._described: dict[str, Version] = {}
-        self._unseen_bucket = self._root.partition("/")[0] if get_protocol(location) in _BUCKETS else None
+        self._unchecked_bucket = self._root.partition("/")[0] if get_protocol(location) in _BUCKETS else None
 
     def read_file(self, key: str) -> bytes | None:
-        with self._reachable(), suppress(FileNotFoundError):
+        with self._translating_errors(), suppress(FileNotFoundError):
             return bytes(self._fs.cat_file(f"{self._root}/{key}"))
         self._require_bucket()
         return None
 
     def write_file(self, key: str, content: bytes) -> None:
-        with self._reachable():
+        with self._translating_errors():
             if self.local:
                 replace_file(self.local / key, content)
             else:
@@ -139,7 +139,7 @@ class VersionFolder:
     def next_name(self, parent: str) -> str:
         return f"{number_of(max([parent, *self.names()])) + 1:010}-{secrets.token_hex(4)}"
 
-    def describe(self, name: str) -> Version:
+    def _describe(self, name: str) -> Version:
         """A version's manifest, without the cost of fetching or verifying its files."""
         if name not in self._described:
             with self._fetched(f"versions/{name}", only=MANIFEST) as path:
@@ -151,7 +151,7 @@ class VersionFolder:
         found = {}
         for name in self.published():
             with suppress(Damaged, InvalidInput):  # The latter, if a builder has just removed it.
-                found[name] = self.describe(name)
+                found[name] = self._describe(name)
         self._described = found.copy()
         return list(found.values())
 
@@ -206,7 +206,7 @@ class VersionFolder:
 
     @contextmanager
     def _draft(self, key: str, kind: str) -> Iterator[Path]:
-        with self._reachable(OSError):
+        with self._translating_errors(OSError):
             if self.local:
                 with new_folder(self.local / key, kind) as draft:
                     yield draft
@@ -215,20 +215,20 @@ class VersionFolder:
                 yield Path(scratch)
                 files = [file for file in Path(scratch).rglob("*") if file.is_file()]
                 for file in sorted(files, key=lambda file: file.name == MANIFEST):
-                    with self._reachable():
+                    with self._translating_errors():
                         self._fs.put_file(str(file), f"{self._root}/{key}/{file.relative_to(scratch)}")
 
     @contextmanager
     def _fetched(self, key: str, only: str = "") -> Iterator[Path]:
-        with self._reachable():
+        with self._translating_errors():
             if not self._fs.exists(f"{self._root}/{key}/{MANIFEST}"):
                 raise Damaged(f"{self.location}/{key}/{MANIFEST} is missing")
-        with self._reachable(OSError):
+        with self._translating_errors(OSError):
             if self.local:
                 yield self.local / key
                 return
             with tempfile.TemporaryDirectory(prefix="espalier-") as scratch:
-                with self._reachable():
+                with self._translating_errors():
                     self._fs.get(f"{self._root}/{key}/{only}", f"{scratch}/", recursive=True)
                 try:
                     yield Path(scratch)
@@ -236,24 +236,25 @@ class VersionFolder:
                     raise Damaged(str(error).replace(scratch, f"{self.location}/{key}")) from None
 
     def _list(self, key: str) -> list[str]:
-        with self._reachable(), suppress(FileNotFoundError):
+        with self._translating_errors(), suppress(FileNotFoundError):
             return [Path(path).name for path in self._fs.ls(f"{self._root}/{key}", detail=False)]
         self._require_bucket()
         return []
 
     def _require_bucket(self) -> None:
         """A key in a missing bucket is merely not found, which would pass for an empty store."""
-        if self._unseen_bucket:
-            with self._reachable(), suppress(PermissionError):  # A policy may allow only the store's prefix.
+        if self._unchecked_bucket:
+            # A policy may allow only the store's prefix.
+            with self._translating_errors(), suppress(PermissionError):
                 try:
-                    self._fs.ls(self._unseen_bucket, detail=False)
+                    self._fs.ls(self._unchecked_bucket, detail=False)
                 except FileNotFoundError:
                     raise StoreUnavailable(f"{self.location} is in a bucket that does not exist") from None
-            self._unseen_bucket = None
+            self._unchecked_bucket = None
 
     def _remove(self, key: str) -> None:
         path = f"{self._root}/{key}"
-        with self._reachable(), suppress(FileNotFoundError):
+        with self._translating_errors(), suppress(FileNotFoundError):
             # s3fs ignores the refusals in a bulk delete, and some stores refuse the checksum that one needs.
             for file in () if self.local else self._fs.find(path):
                 with suppress(FileNotFoundError):
@@ -262,7 +263,7 @@ class VersionFolder:
                 self._fs.rm(path, recursive=True)
 
     @contextmanager
-    def _reachable(self, failures: type[Exception] = Exception) -> Iterator[None]:
+    def _translating_errors(self, failures: type[Exception] = Exception) -> Iterator[None]:
         """Each object store's library has errors of its own, so any error of a call to one is an outage."""
         try:
             yield

@@ -13,7 +13,7 @@ from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, EspalierError, InvalidFilter, NotReady, StoreUnavailable
 from espalier.feed.base import CHUNK_ENTRIES, Chunk, FeedState
 from espalier.feed.lease import Busy, Fenced
-from espalier.versions.background import in_background, release_once, when_dropped
+from espalier.versions.background import in_background, release_when, when_dropped
 from espalier.versions.build import Plan, build, building
 from espalier.versions.folder import Version, number_of
 from espalier.versions.progress import IDLE_SECONDS, Progress
@@ -27,7 +27,7 @@ OnEngine = Callable[[Callable[[], None]], object]
 GATHER_SECONDS = 0.002  # Under a steady feed, changes gather for this long and are applied together.
 SMALL_CHUNK, PAUSE_SECONDS = 16, 0.001  # How a new version catches up while the old one serves.
 RETRY_SECONDS = 0.25
-REFUSED_SECONDS = 30.0  # A refused version is tried again this often, in case its files were mended.
+REFUSED_SECONDS = 30.0  # A refused version is tried again this often, in case its files were repaired.
 WARM_FILTERS = 64
 
 logger = structlog.get_logger()
@@ -46,9 +46,9 @@ class Follower:
         self.refusal: RefusedVersion | None = None
         self._store, self._on_engine, self._observe, self._stop = store, on_engine, observe, stop
         self._replica: Replica | None = None
-        self._head: FeedState | None = None
+        self._feed_state: FeedState | None = None
         self._changing = threading.Lock()  # Held while the served items change, or are swapped or copied.
-        self._news = threading.Event()  # Tells the swapping loop to look at `_head`.
+        self._check_version = threading.Event()  # Tells the swapping loop to look at `_feed_state`.
 
     @property
     def replica(self) -> Replica:
@@ -75,10 +75,10 @@ class Follower:
                 self.progress.fail(error)
                 self._stop.wait(RETRY_SECONDS)
 
-    def keep_current(self) -> None:
+    def swap_versions(self) -> None:
         pause = RETRY_SECONDS
-        while self._news.wait() and not self._stop.is_set():
-            self._news.clear()
+        while self._check_version.wait() and not self._stop.is_set():
+            self._check_version.clear()
             try:
                 self._swap_or_repair()
                 pause = RETRY_SECONDS
@@ -92,20 +92,20 @@ class Follower:
 
     def wake(self) -> None:
         """Make the loops notice that `stop` is set."""
-        self._news.set()
+        self._check_version.set()
         self.progress.close()
 
     def _follow_once(self) -> Chunk | None:
         """Read the next chunk, and return it if it was applied."""
         replica, started = self.replica, time.monotonic()
         update = replica.read()
-        head = self._head = update.chunk.head
+        state = self._feed_state = update.chunk.state
         version = replica.version
-        if head.active > version.name or version.cursor.is_cut_off(head):
-            self._news.set()
+        if state.active > version.name or version.cursor.is_cut_off(state):
+            self._check_version.set()
         new_gaps = set(update.cursor.gaps) - set(replica.cursor.gaps)
-        if new_gaps and head.active > version.name and not self._is_refused(head.active):
-            # That version may hold the missing entries. To go on would claim that they were applied.
+        if new_gaps and state.active > version.name and not self._is_refused(state.active):
+            # The newer version may hold the missing entries. Moving past them would report them as applied.
             self._stop.wait(RETRY_SECONDS / 10)
             return None
         with self._changing:
@@ -121,31 +121,31 @@ class Follower:
         return update.chunk
 
     def _await_more(self, chunk: Chunk) -> None:
-        """This holds no version, so a swap meanwhile frees the old one at once."""
+        """Wait for new entries. No replica is held here, so a swap meanwhile frees the old one at once."""
         if not chunk.entries:
-            self._store.feed.wait(chunk.head.last, IDLE_SECONDS)
+            self._store.feed.wait(chunk.state.last, IDLE_SECONDS)
         elif not chunk.more and self.progress.wanted.wait(GATHER_SECONDS):
             self.progress.wanted.clear()
 
     def _swap_or_repair(self) -> None:
-        head, version = self._head, self.replica.version
-        if head is None or head.active < version.name:
+        state, version = self._feed_state, self.replica.version
+        if state is None or state.active < version.name:
             return
-        if head.active == version.name:
-            if version.cursor.is_cut_off(head):
+        if state.active == version.name:
+            if version.cursor.is_cut_off(state):
                 self._repair(version)
-        elif not self._is_refused(head.active):
+        elif not self._is_refused(state.active):
             dropped = when_dropped(self.replica.snapshot.catalog)
-            self._try_version(head.active)
+            self._try_version(state.active)
             if self.replica.version is version:
-                dropped.set()  # It serves on, and the new one is what was dropped.
-            release_once(dropped)
+                dropped.set()  # The old version still serves, so there is nothing to wait for.
+            release_when(dropped)
 
     def _try_version(self, name: str) -> None:
         start = time.monotonic()
         try:
             replica = in_background(lambda: Replica.load(self._store, name))
-            self._catch_up_gently(replica)
+            self._catch_up_in_small_chunks(replica)
             in_background(lambda: self._warm_up(replica.snapshot))
             if self._swap_in(replica, name):
                 self._observe("swap", "ok", time.monotonic() - start)
@@ -158,10 +158,11 @@ class Follower:
             logger.error(self.refusal.message, exc_info=not isinstance(error, EspalierError))
             self._observe("swap", "refused", time.monotonic() - start)
 
-    def _catch_up_gently(self, replica: Replica) -> None:
+    def _catch_up_in_small_chunks(self, replica: Replica) -> None:
         """Parsing holds the GIL, so chunks are small. They grow, so that even a fast feed is overtaken."""
-        for turn in itertools.count():
-            replica.apply(update := replica.read(min(SMALL_CHUNK + turn // SMALL_CHUNK, CHUNK_ENTRIES)))
+        for chunks_read in itertools.count():
+            update = replica.read(min(SMALL_CHUNK + chunks_read // SMALL_CHUNK, CHUNK_ENTRIES))
+            replica.apply(update)
             self.progress.note_rejections(update)
             if not update.chunk.more:
                 return
@@ -170,7 +171,7 @@ class Follower:
     def _swap_in(self, new: Replica, active: str) -> bool:
         """Catch `new` up off the engine's thread, which then only sets a reference."""
         old = self._replica
-        self._catch_up_gently(new)
+        self._catch_up_in_small_chunks(new)
         with self._changing:
             started = time.monotonic()
             new.catch_up(self.progress.note_rejections)
@@ -202,7 +203,7 @@ class Follower:
                 copy = self.replica.copy()
             copy.catch_up()
             build(self._store, holder, Plan(copy, parent.name, parent.models, "repair", tuple(parent.beside)))
-        self._head = None  # It still names the parent.
+        self._feed_state = None  # That state is stale: it has the parent as the active version.
 
     def _is_refused(self, name: str) -> bool:
         refusal = self.refusal

@@ -23,7 +23,7 @@ from espalier.feed import entries
 from espalier.feed.base import Position
 from espalier.feed.lease import Busy, Fenced
 from espalier.versions import messages
-from espalier.versions.background import give_way, release_freed
+from espalier.versions.background import lower_priority, trim_allocators
 from espalier.versions.build import switch_model
 from espalier.versions.builder import Builder
 from espalier.versions.edits import in_front, take_edits
@@ -65,14 +65,14 @@ class Inventory:
                     raise NotReady("the worker is stopping")
             loops: dict[str, Callable[[], None]] = {
                 "feed": self._follower.follow,
-                "swaps": self._follower.keep_current,
+                "swaps": self._follower.swap_versions,
             }
             if self._settings.redis is None:
                 loops["builder"] = self._build
             for name, loop in loops.items():
                 self._threads.append(threading.Thread(target=loop, name=name, daemon=True))
                 self._threads[-1].start()
-            release_freed()
+            trim_allocators()
             self._not_started = None
 
     def close(self) -> None:
@@ -98,7 +98,7 @@ class Inventory:
         return self._not_started
 
     def status(self) -> messages.Status:
-        # Asking Redis would block, and its settings seldom change. A file knows whether writes are failing.
+        # Asking Redis would block, so its warnings are those from the start. SQLite's are read afresh.
         warnings = self._warnings if self._settings.redis else self._store.feed.warnings()
         return status_of(self._follower, warnings)
 
@@ -160,7 +160,7 @@ class Inventory:
     def close_gap(self, since: str) -> str:
         """Record that the whole catalog has been written again since that position."""
         position = Position.parse(since)
-        if position > self._store.feed.head().last:
+        if position > self._store.feed.state().last:
             raise InvalidInput(f"the feed has not reached {position}")
         return self._append(entries.replaced(position))
 
@@ -195,7 +195,7 @@ class Inventory:
         return self._switch(_earlier_models, "rollback", force)
 
     def _build(self) -> None:
-        give_way()
+        lower_priority()
         Builder(self._store, self._observe).run(self._stop)
 
     def _try_to_begin(self) -> bool:
@@ -234,7 +234,7 @@ class Inventory:
 
     def _newest_schema(self) -> Schema:
         with suppress(StoreUnavailable, TimeoutError):
-            caught_up = self._follower.progress.when_applied(self._store.feed.head().last)
+            caught_up = self._follower.progress.when_applied(self._store.feed.state().last)
             caught_up.result(CATCH_UP_SECONDS)
         return self.snapshot.catalog.schema
 

@@ -14,7 +14,7 @@ from espalier.feed.entries import Update
 from espalier.feed.messages import Rejection
 from espalier.versions.settings import Observer
 
-IDLE_SECONDS = 0.25  # A quiet feed is asked this often, and tells of a new entry at once in between.
+IDLE_SECONDS = 0.25  # The longest wait on a quiet feed. A new entry ends the wait at once.
 KEPT_REJECTIONS = 100
 
 logger = structlog.get_logger()
@@ -31,7 +31,7 @@ class Progress:
         self._observe = observe
         self._current_at = time.monotonic()  # When the worker last had every entry.
         self._rejections: deque[Rejection] = deque(maxlen=KEPT_REJECTIONS)
-        self._checked = START  # A version that catches up reads entries again, which count once.
+        self._counted = START  # A new version rereads the entries up to here, which must not count twice.
         self._waiting: dict[Future[None], Position] = {}
         self._lock = threading.Lock()
 
@@ -66,7 +66,7 @@ class Progress:
             logger.info("following the feed again")
             self.error = None
         for future in served:
-            with suppress(InvalidStateError):  # Its caller has left.
+            with suppress(InvalidStateError):  # Its caller has cancelled it.
                 future.set_result(None)
 
     def fail(self, error: Exception) -> None:
@@ -77,9 +77,9 @@ class Progress:
 
     def note_rejections(self, update: Update) -> None:
         with self._lock:
-            unseen = bool(update.chunk.entries) and update.chunk.entries[0].position > self._checked
-            new = [found for found in update.rejections if Position.parse(found.position) > self._checked]
-            self._checked = max(self._checked, update.cursor.position)
+            unseen = bool(update.chunk.entries) and update.chunk.entries[0].position > self._counted
+            new = [found for found in update.rejections if Position.parse(found.position) > self._counted]
+            self._counted = max(self._counted, update.cursor.position)
             self._rejections.extend(new)
             self.rejected += len(new)
         for _ in range(update.superseded if unseen else 0):

@@ -21,7 +21,7 @@ from espalier.feed.entries import EPOCH, Update, parse_chunk
 from espalier.versions.folder import Version
 from espalier.versions.store import Store
 
-TRAIL_ENTRIES = 10_000  # How far back a replica can find the place where a failover cut the feed.
+KEPT_POSITIONS = 10_000  # How far back a replica can find the place where a failover cut the feed.
 
 logger = structlog.get_logger()
 
@@ -35,10 +35,10 @@ class Replica:
     snapshot: Snapshot
     cursor: Cursor
     active: str  # The newest version that it has seen active.
-    trail: deque[Position] = field(default_factory=deque)  # Where it began, then its latest entries.
+    read_positions: deque[Position] = field(default_factory=deque)  # Its start, then its latest entries.
 
     def __post_init__(self) -> None:
-        self.trail = deque(self.trail or [self.cursor.position], TRAIL_ENTRIES)
+        self.read_positions = deque(self.read_positions or [self.cursor.position], KEPT_POSITIONS)
         self.snapshot.feed_position = str(self.cursor.position)
 
     @classmethod
@@ -75,19 +75,19 @@ class Replica:
             raise
 
     def read(self, most: int = CHUNK_ENTRIES) -> Update:
-        """The next chunk of the feed. If the feed has lost its pointer or its end, that is mended first."""
+        """The next chunk of the feed. If the feed has lost its pointer or its end, that is repaired first."""
         feed, cursor, schema = self.store.feed, self.cursor, self.snapshot.catalog.schema
         while True:
             chunk = feed.read(cursor.position, most)
-            if not self.store.is_in_step(chunk.head) or chunk.head.active < self.active:
+            if not self.store.is_in_step(chunk.state) or chunk.state.active < self.active:
                 self.store.reconcile(self.active)
-            elif chunk.head.restarted or cursor.is_past_the_end(chunk):
+            elif chunk.state.restarted or cursor.is_past_the_end(chunk):
                 logger.error("the feed may have lost its end", position=str(cursor.position))
-                feed.begin_epoch(chunk.head.epoch, cursor.position, EPOCH)
+                feed.begin_epoch(chunk.state.epoch, cursor.position, EPOCH)
             else:
-                self.active = chunk.head.active
-                if cursor.is_lost(chunk) and START < chunk.head.first < cursor.position:
-                    chunk = replace(chunk, entries=self._passed_over() + chunk.entries)
+                self.active = chunk.state.active
+                if cursor.is_lost(chunk) and START < chunk.state.first < cursor.position:
+                    chunk = replace(chunk, entries=self._missed_in_failover() + chunk.entries)
                 return parse_chunk(chunk, cursor, schema)
 
     def apply(self, update: Update) -> None:
@@ -99,10 +99,10 @@ class Replica:
                 # Every parsed change has its own time.
                 update.superseded += apply_changes(catalog, changes, 0, sid_map).dropped
         self.cursor, self.snapshot.feed_position = update.cursor, str(update.cursor.position)
-        self.trail.extend(entry.position for entry in update.chunk.entries)
+        self.read_positions.extend(entry.position for entry in update.chunk.entries)
 
     def catch_up(self, each: Callable[[Update], None] = lambda _: None) -> Update:
-        """Apply the feed to its end, and return the last chunk."""
+        """Apply the feed to its end, and return the last update."""
         while True:
             update = self.read()
             self.apply(update)
@@ -114,12 +114,12 @@ class Replica:
         catalog = self.snapshot.catalog
         return replace(self, snapshot=Snapshot(catalog.take(np.arange(len(catalog))), self.snapshot.indexes))
 
-    def _passed_over(self) -> list[Entry]:
-        """What a new primary has logged at positions that this replica had passed on the old one.
+    def _missed_in_failover(self) -> list[Entry]:
+        """The entries that a new primary has at positions which this replica had passed on the old one.
 
-        They come back as if logged at the cursor, so that they win over the entries that were lost.
+        They are given the cursor's position, so that they win over the entries that were lost.
         """
-        end, seen, after = self.cursor.position, set(self.trail), self.trail[0]
+        end, seen, after = self.cursor.position, set(self.read_positions), self.read_positions[0]
         found: list[Entry] = []
         while after < end and (entries := self.store.feed.read(after).entries):
             found += [Entry(end, fields) for at, fields in entries if at < end and at not in seen]

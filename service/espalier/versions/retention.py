@@ -42,7 +42,8 @@ def prune(folder: VersionFolder, policy: BuildPolicy) -> None:
             folder.remove_model(model)
         except StoreUnavailable as error:
             refusals.append(error)
-            needless -= {version.name for version in history if model in version.served}  # They name it.
+            # Only these versions name the model, so they stay until a later build can remove it.
+            needless -= {version.name for version in history if model in version.served}
     for name in sorted(needless):
         try:
             folder.remove(name)

@@ -41,7 +41,7 @@ def seed(store: Store, observe: Observer) -> None:
         seen.model.note(settings.model, name)
         seen.write(store.folder, table)
         # Entries that came before the seed apply on top of it. Adding one of our own gives
-        # the version a count of entries, by which a reader can tell if the feed is ever flushed.
+        # the version a count of entries, by which a replica can tell if the feed is ever flushed.
         store.feed.append(entries.EPOCH)
         base = unindexed(store, name, Catalog.from_arrow(table))
         base.catch_up()

@@ -7,7 +7,7 @@ from pathlib import Path
 from espalier.files.options import DEFAULTS, FileOptions
 
 Observer = Callable[[str, str, float], None]
-"""Hears (kind, outcome, seconds) from any thread, for metrics: ("build", "ok", 1.2), ("feed", "gap", 0)."""
+"""Any thread calls it with (kind, outcome, seconds), for metrics: ("build", "ok", 1.2)."""
 
 
 @dataclass(frozen=True)

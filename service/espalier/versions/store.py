@@ -34,7 +34,7 @@ class Store:
         self.folder = VersionFolder(settings.data_dir)
         self.feed = _open_feed(settings, self.folder)
         self.id = ""  # Known once `reconcile` has found a version.
-        self._migrated, self._obstacle = False, ""
+        self._migrated, self._migration_error = False, ""
         self._models: weakref.WeakValueDictionary[str, Model] = weakref.WeakValueDictionary()
         self._loading = threading.Lock()
 
@@ -46,38 +46,39 @@ class Store:
         """
         if not self.id:
             self.feed.warnings()  # Refuses an unfit feed before anything is written to it or to the folder.
-        published = self.folder.published()  # Before the feed, so that the pointer is never the older one.
-        head = self.feed.head()
+        published = self.folder.published()  # Read first, or a publish in between would look like a loss.
+        state = self.feed.state()
         newest = max([known, *published])
-        if not newest and not head.active:
+        if not newest and not state.active:
             return ""
-        identity, active = self._check_identity(head.store_id), max(head.active, newest)
+        identity, active = self._check_identity(state.store_id), max(state.active, newest)
         self.id = identity.id
-        if head.active < newest or not head.store_id:
+        if state.active < newest or not state.store_id:
             logger.warning("restoring the active version from the data folder", version=newest)
         try:
-            self._migrate(identity, head, active)
+            self._migrate(identity, state, active)
             self._migrated = True
         except StoreUnavailable as error:  # A full disk must not keep a worker from serving.
             logger.warning(
                 f"the store is read-only until it can be raised to format {FORMAT}", cause=str(error)
             )
-            self._migrated, self._obstacle = False, str(error)
-            if head.active < newest or not head.store_id:
+            self._migrated, self._migration_error = False, str(error)
+            if state.active < newest or not state.store_id:
                 self.feed.restore(self.id, active if identity.format < FORMAT else pointer_to(active))
         if active not in published and active in self.folder.names():
             with suppress(StoreUnavailable):
-                self.folder.mark_published(active)  # Its builder died between the two steps.
+                self.folder.mark_published(active)  # Its builder died after publishing it.
         return active
 
-    def is_in_step(self, head: FeedState) -> bool:
-        """Whether the feed is as `reconcile` left it, but for later versions."""
-        return head.store_id == self.id and not (self._migrated and head.pointer != pointer_to(head.active))
+    def is_in_step(self, state: FeedState) -> bool:
+        """Whether the feed still has this store's ID and, once migrated, a pointer in this format."""
+        in_format = not self._migrated or state.pointer == pointer_to(state.active)
+        return state.store_id == self.id and in_format
 
     def require_migrated(self) -> None:
         """Call before writing in this format: an earlier release would trim what it cannot read."""
         if not self._migrated and self.reconcile() and not self._migrated:
-            raise StoreUnavailable(f"the store cannot be raised to format {FORMAT}: {self._obstacle}")
+            raise StoreUnavailable(f"the store cannot be raised to format {FORMAT}: {self._migration_error}")
 
     def append(self, fields: Mapping[str, str]) -> Position:
         self.require_migrated()
@@ -100,33 +101,34 @@ class Store:
         except NotFound as error:
             raise Damaged(str(error)) from None
 
-    def _migrate(self, identity: Identity, head: FeedState, active: str) -> None:
+    def _migrate(self, identity: Identity, state: FeedState, active: str) -> None:
         """Raise the store's format, which shuts out the builds of every earlier release.
 
-        Such a build needs the pointer to be its parent's, as its release spells that. It learns of any
-        other pointer only through `reconcile`, which refuses a newer store.json. So that goes first.
+        An older builder can publish only while the pointer is the one that it last read, and the format's
+        suffix changes that. It rereads the pointer through `reconcile`, which refuses a newer store.json.
+        So store.json is raised first.
         """
         if identity.format < FORMAT:
             self.folder.claim(replace(identity, format=FORMAT))
             logger.info("raised the store's format", format=FORMAT)
-        while head.store_id in ("", self.id) and (not head.store_id or head.pointer < pointer_to(active)):
+        while state.store_id in ("", self.id) and (not state.store_id or state.pointer < pointer_to(active)):
             self.feed.restore(self.id, pointer_to(active))
-            head = self.feed.head()
-            active = max(active, head.active)  # An earlier release may have published just before.
+            state = self.feed.state()
+            active = max(active, state.active)  # An earlier release may have published just before.
 
-    def _check_identity(self, logged_id: str) -> Identity:
+    def _check_identity(self, id_in_feed: str) -> Identity:
         identity, location = self.folder.identity(), self.folder.location
-        if identity is None and logged_id:
+        if identity is None and id_in_feed:
             raise Conflict(
-                f"the feed belongs to store {logged_id}, and {location} holds no store: "
+                f"the feed belongs to store {id_in_feed}, and {location} holds no store: "
                 "give that store's --data-dir, or another --namespace"
             )
         if identity is None:
             raise Damaged(f"{location} holds versions, but its store.json is missing")
         if identity.namespace != self.settings.namespace:
             raise Conflict(f"{location} belongs to the namespace {shown(identity.namespace)}")
-        if logged_id not in ("", identity.id):
-            raise Conflict(f"the feed belongs to store {logged_id}, and {location} to {shown(identity.id)}")
+        if id_in_feed not in ("", identity.id):
+            raise Conflict(f"the feed belongs to store {id_in_feed}, and {location} to {shown(identity.id)}")
         return identity
 
 

@@ -81,15 +81,11 @@ class TensorDecoder(Decoder):
         states, odds = weights.network.read(weights.vectors[items])
         requests = torch.arange(len(items), device=items.device)
         self._states = states[requests, lengths]  # [requests, width]
-        repeat, alike = (
-            odds[requests, :, lengths, :, None].float().exp().unbind(1)
-        )  # [requests, window, 1] each
-        self._pointer_sids = torch.cat([listed_sids, weights.sids[weights.lookalikes[items]]], 2).flatten(
-            1, 2
-        )
-        self._pointer_masses = torch.cat(
-            [repeat, alike * new_likeness, alike * weights.likeness[items]], 2
-        ).flatten(1)
+        # [requests, window, 1] each
+        repeat, alike = odds[requests, :, lengths, :, None].float().exp().unbind(1)
+        sids = torch.cat([listed_sids, weights.sids[weights.lookalikes[items]]], 2)
+        masses = torch.cat([repeat, alike * new_likeness, alike * weights.likeness[items]], 2)
+        self._pointer_sids, self._pointer_masses = sids.flatten(1, 2), masses.flatten(1)
 
     def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterator[Tensor]:
         weights = self._weights

@@ -25,7 +25,7 @@ def check_step(fused: Kernel, plain: Kernel, normalized: bool) -> None:
     """Both kernels must keep the same beams, under made-up logits that are the same for both to the bit.
 
     Of two equal prefixes each may keep a different one. So every kind of query is asked for two owners,
-    and one query may differ: a tie hits one, and a fault hits both.
+    and one query may differ: a tie affects one of the two, and a fault affects both.
     """
     trie, decoder = plain.trie, _Noise(plain.trie.vocab_sizes, normalized)
     mask, gainers, losers = (_pattern(trie.size, share) for share in (0.3, 0.05, 0.9))

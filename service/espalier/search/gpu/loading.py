@@ -42,7 +42,7 @@ def _require(device: Device, wanted: int) -> None:
 
 def _checked(plain: TensorKernel, device: Device, decoder: Decoder, eager: bool) -> Kernel:
     try:
-        # Here, so that a host without Triton is one more failure of the fused path.
+        # Imported here, so that a host without Triton falls back as for any other failure.
         from espalier.search.gpu.graphs import runner_for
         from espalier.search.gpu.kernel import FusedKernel
 
