@@ -1,13 +1,15 @@
 """The one table of errors: each code's status on HTTP and on gRPC."""
 
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
 
 from espalier import errors
-from espalier.serving.calls import Caller
 from espalier.serving.messages import Problem
+
+if TYPE_CHECKING:  # It imports numba, which the client must not.
+    from espalier.serving.calls import Caller
 
 
 class Row(NamedTuple):
@@ -47,7 +49,7 @@ REDACTED = {
 }
 
 
-def problem_for(caller: Caller | None, error: BaseException) -> Problem:
+def problem_for(caller: "Caller | None", error: BaseException) -> Problem:
     """What a caller over the network is told. None is one who has not been identified."""
     problem = problem_of(error)
     if problem.code in REDACTED and not (caller and caller.is_operator):

@@ -34,7 +34,7 @@ def _admit_new_entries(_: sqlite3.Connection) -> None:
 
 class SqliteFeed(Feed):
     def __init__(self, path: Path) -> None:
-        self._file = SqliteFile(path, "feed", (_create_tables, _admit_new_entries))
+        self._file = SqliteFile(path, "log", (_create_tables, _admit_new_entries))
         self._written = threading.Condition()
         with self._file.reading() as db:
             created = format_of(db) > 0
