@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from espalier.cli.serve import LogLevel, assemble
+
 _KIND = "demo shop"
 _SCOPES = {"storefront": ["query"], "operator": ["query", "users", "write", "admin"]}
 
@@ -40,25 +42,21 @@ def command(
 
 
 def _serve(shop: Path, store: str, http_port: int, grpc_port: int) -> None:
-    import torch
-
-    from espalier.api import logs
-    from espalier.api.keys import Keys
-    from espalier.api.server import Ports, serve
-    from espalier.events.stores import open_histories
+    from espalier.api.server import serve
     from espalier.folders import read_manifest
-    from espalier.serving.limits import Limits
-    from espalier.serving.service import Service
-    from espalier.versions.settings import StoreSettings
 
     history = read_manifest(shop, _KIND, 1, verify=False)["history"]
     typer.echo("Starting the service. The first start compiles its kernels.", err=True)
-    logs.configure("warning")
-    torch.set_num_threads(1)
-    settings = StoreSettings(store, model=shop / "model", items=shop / "items.csv")
-    service = Service(settings, open_histories(store, None, "espalier", 200, 90 * 86_400), Limits())
-    ports = Ports(http_port=http_port, grpc_port=grpc_port)
-    serve(service, Keys(), ports, lambda url: typer.echo(_welcome(url, shop, history)))
+    service, keys, ports = assemble(
+        model=shop / "model",
+        items=shop / "items.csv",
+        data_dir=store,
+        http_port=http_port,
+        grpc_port=grpc_port,
+        device="cpu",
+        log_level=LogLevel.WARNING,
+    )
+    serve(service, keys, ports, lambda url: typer.echo(_welcome(url, shop, history)))
 
 
 def _make_shop(path: Path, size: int, epochs: int) -> None:

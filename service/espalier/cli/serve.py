@@ -50,7 +50,7 @@ def _limit_flags(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def with_limits(**given: Any) -> Any:
-        limits = Limits(**{field.name: given.pop(field.name) for field in fields})
+        limits = Limits(**{field.name: given.pop(field.name, field.default) for field in fields})
         return function(limits=limits, **given)
 
     others = [each for each in inspect.signature(function).parameters.values() if each.name != "limits"]
