@@ -26,7 +26,7 @@ class Rig:
         self.during = lambda names: None
 
     def work(self, requests):
-        self.batches.append(names := [request.k for request in requests])
+        self.batches.append(names := [request.asked.k for request in requests])
         assert self.gate.wait(30)
         self.during(names)
         return [ValueError(name) if name < 0 else name for name in names], {"search": 0.5}
