@@ -12,4 +12,4 @@ class _Asked(SimpleNamespace):
 
 
 def request(history: list[str], k: int, beam: int, filter: Filter | None = None, **fields: object) -> Request:
-    return Request(_Asked(history=history, k=k, beam=beam, candidates=None, **fields), filter)
+    return Request(_Asked(history=history, k=k, beam=beam, candidates=None, exact=False, **fields), filter)

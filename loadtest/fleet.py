@@ -2,6 +2,7 @@
 
 import json
 import random
+import socket
 from http.client import HTTPException
 from typing import Any
 
@@ -18,6 +19,7 @@ init_gevent()  # Or one gRPC call would block every user.
 
 TIMEOUT_SECONDS = 60
 POLL_SECONDS = 0.25
+SERVICE_CONFIG = '{"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}}'
 
 
 class CallFailed(Exception):
@@ -27,8 +29,8 @@ class CallFailed(Exception):
 class Worker:
     """`target` is an HTTP URL and, after a comma, a gRPC address."""
 
-    def __init__(self, target: str, key: str | None) -> None:
-        self._url, _, self._grpc_address = target.partition(",")
+    def __init__(self, target: str, key: str | None, stub: EspalierServiceStub | None) -> None:
+        self._url, self._stub = target.partition(",")[0], stub
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
         self.ready = False
 
@@ -54,11 +56,14 @@ class Worker:
         raise CallFailed(json.loads(answer)["code"] if is_ours else f"HTTP {response.status_code}")
 
     def grpc_recommend(self, body: dict[str, Any]) -> dict[str, Any]:
-        if not self._grpc_address:
-            raise CallFailed("the target has no gRPC address")
+        """The channel picks the worker, as a gRPC client's does."""
+        if self._stub is None:
+            raise CallFailed("no target has a gRPC address")
         request = json_format.ParseDict(body, RecommendRequest())
         try:
-            page = self._stub.Recommend(request, TIMEOUT_SECONDS, list(self._headers.items()))
+            page = self._stub.Recommend(
+                request, TIMEOUT_SECONDS, list(self._headers.items()), wait_for_ready=True
+            )
         except grpc.RpcError as error:
             trailers = dict(error.trailing_metadata() or ())
             raise CallFailed(trailers.get("error-code", error.code().name)) from None
@@ -68,14 +73,22 @@ class Worker:
 
     def _connect(self) -> None:
         self._client = HTTPClient.from_url(self._url, concurrency=10_000, network_timeout=TIMEOUT_SECONDS)
-        if self._grpc_address:
-            own_connection = [("grpc.use_local_subchannel_pool", 1)]  # A shared one remembers its back-off.
-            self._stub = EspalierServiceStub(grpc.insecure_channel(self._grpc_address, own_connection))
+
+
+def _balanced_stub(targets: list[str]) -> EspalierServiceStub | None:
+    """One channel over every worker that has a gRPC address, set up as docs/serving.md says."""
+    addresses = [address.rpartition(":") for target in targets if (address := target.partition(",")[2])]
+    if not addresses:
+        return None
+    listed = ",".join(f"{socket.gethostbyname(host)}:{port}" for host, _, port in addresses)
+    options = [("grpc.service_config", SERVICE_CONFIG), ("grpc.max_reconnect_backoff_ms", 1000)]
+    return EspalierServiceStub(grpc.insecure_channel(f"ipv4:{listed}", options))
 
 
 class Fleet:
     def __init__(self, targets: list[str], key: str | None) -> None:
-        self._workers = [Worker(target, key) for target in targets]
+        stub = _balanced_stub(targets)
+        self._workers = [Worker(target, key, stub) for target in targets]
         for worker in self._workers:
             worker.poll()
             gevent.spawn(self._watch, worker)

@@ -2,13 +2,13 @@
 
 import copy
 import gc
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from statistics import mean
 
 import numpy as np
 import torch
-from espalier.search.gpu.counts import Counts
 from torch import Tensor
 
 from benchmarks import harness, shapes
@@ -49,7 +49,7 @@ class Catalog:
 
     def check(self) -> None:
         """A worker's start-up check: masks, exclusions, candidates and boosts, against the torch kernel."""
-        check_step(FusedKernel(self.plain, self.device, None, Counts()), self.plain, normalized=False)
+        check_step(FusedKernel(self.plain, self.device, None, Counter()), self.plain, normalized=False)
 
     def roots(self) -> FusedBeams:
         return FusedBeams(self.trie, self.staged, self.batch.owners, self.plan.beam, normalized=False)

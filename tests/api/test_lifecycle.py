@@ -167,7 +167,7 @@ def test_tls_covers_both_ports(shop, tmp_path):
         capture_output=True,
     )
     with pytest.raises(InvalidInput, match="not a PEM certificate and its key"):
-        serving.Network(tls_cert=key, tls_key=cert).check(Keys())
+        serving.Ports(tls_cert=key, tls_key=cert).check(Keys())
     with Server.of(shop, tmp_path, "--tls-cert", cert, "--tls-key", key, "--metrics-port", 0) as server:
         assert probe(server.url) == 0
         assert httpx.get(f"http://127.0.0.1:{server.metrics_port}/readyz").status_code == 200

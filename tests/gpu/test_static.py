@@ -102,7 +102,10 @@ def test_that_check_sees_what_breaks_a_graph(offence):
 
 
 def test_the_torch_kernels_pass_is_one_static_graph():
-    trie, queries = snapshot_on("cpu").trie, [Query(exclude=[1]), Query(candidates=range(len(IDS)))]
+    trie, queries = (
+        snapshot_on("cpu").default.index.trie,
+        [Query(exclude=[1]), Query(candidates=range(len(IDS)))],
+    )
     kernel, decoder = TensorKernel(trie), TableDecoder.random(trie.depth, max(trie.vocab_sizes))
     reach = Pass(np.array([5, 3]), np.full(2, -np.inf, np.float32))
     batch = kernel.batch(np.arange(2), queries, pack(queries, trie.size), reach)

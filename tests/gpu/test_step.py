@@ -1,8 +1,9 @@
 """The Triton step, against the behaviour that all kernels share and against the torch kernel."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
-from espalier.search.gpu.counts import Counts
 
 from espalier.index.build import build_trie
 from espalier.search.gpu import step
@@ -17,7 +18,7 @@ from tests.support.tables import TableDecoder
 
 
 def fused(trie):
-    return FusedKernel(TensorKernel(trie, DEVICE), device_named(DEVICE), None, Counts())
+    return FusedKernel(TensorKernel(trie, DEVICE), device_named(DEVICE), None, Counter())
 
 
 class TestFusedKernel(Behaviour):
