@@ -21,6 +21,13 @@ def frozen(array: NDArray[Any]) -> NDArray[Any]:
     return view
 
 
+def spread(values: Ints, at: Bools) -> Ints:
+    """The rows of `values` at the places that `at` marks, and -1 at the others."""
+    result = np.full((len(at), *values.shape[1:]), -1, values.dtype)
+    result[at] = values
+    return result
+
+
 def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
     """The arrays of a safetensors file, mapped so that processes share them. Its numpy loader would copy."""
     from safetensors.torch import load_file

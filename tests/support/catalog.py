@@ -194,7 +194,6 @@ class Masks(MaskCache):
         super().__init__(items, self.orders, *arguments, **options)
 
     def get(self, filter):
-        get = super().get
-        forward, backward = (get(filter, order) for order in self.orders)
+        forward, backward = super().get(filter).bitmaps.values()
         assert np.array_equal(forward.flags(), backward.flags()[::-1])
         return forward

@@ -11,31 +11,31 @@ import numpy as np
 
 from espalier.catalog.changes import Change
 from espalier.catalog.given_sids import give, given_at
-from espalier.catalog.schema import Kind
+from espalier.catalog.schema import PARENT, Kind, shown
 from espalier.catalog.stock import DISCONTINUED_NAMES, is_discontinued
 from espalier.catalog.table import DELETE, RENEWED, SIDS, Catalog
+from espalier.errors import InvalidInput
 
 
 @dataclass(slots=True)
 class Applied:
-    rows: list[int] = field(default_factory=list)  # One for each change that had an effect.
+    rows: list[int] = field(default_factory=list)  # Those on which the changes had an effect.
     dropped: int = 0  # Changes that lost to a newer one, wholly or in part.
 
 
 def apply_changes(catalog: Catalog, changes: Sequence[Change], logged_at: int, sid_map: str) -> Applied:
     """Apply `changes` in order. `logged_at` and `sid_map` stand in where a change names none of its own."""
     applied, written = Applied(), set[str]()
-    added: dict[str, int] = {}
     try:
         for change, row in zip(
             changes, catalog.rows([change.id for change in changes]).tolist(), strict=True
         ):
             time = logged_at if change.as_of is None else change.as_of
-            if row < 0:
-                row = added.get(change.id, -1)
             if new := row < 0:
-                row = added[change.id] = catalog.append(change.id)
-            lost = not new and is_superseded(catalog, row, change, time, sid_map)
+                row = catalog.row_for(change.id)
+            if PARENT in change.fields and not catalog.is_product(np.array([row]))[0]:
+                applied.rows += catalog.products(np.array([row])).tolist()  # The product that it may leave.
+            lost = is_superseded(catalog, row, change, time, sid_map)
             applied.dropped += lost
             if lost and (change.delete or time < catalog.clock(row, DELETE)):
                 continue
@@ -58,12 +58,21 @@ def is_superseded(catalog: Catalog, row: int, change: Change, time: int, sid_map
     if change.delete:
         if catalog.deleted[row]:
             return False
-        rivals = [SIDS, *(name for name in catalog.schema if name != catalog.schema.stock)]
+        rivals = [SIDS, PARENT, *(name for name in catalog.schema if name != catalog.schema.stock)]
     elif change.sid and given_at(catalog, row, change.sid_map or sid_map) > time:
         return True
     else:
         rivals = list(change.fields)
     return any(catalog.clock(row, name) > time for name in (DELETE, *rivals))
+
+
+def refuse_second_level(catalog: Catalog, changes: Sequence[Change]) -> None:
+    """A variant of a variant is never eligible, so a sender who can be told is."""
+    parents = {change.id: change.fields[PARENT] for change in changes if PARENT in change.fields}
+    named = [parent for parent in parents.values() if isinstance(parent, str)]
+    for id, row in zip(named, catalog.rows(named), strict=True):
+        if parents[id] if id in parents else row >= 0 and not catalog.is_product(np.array([row]))[0]:
+            raise InvalidInput(f"{PARENT}: {shown(id)} is a variant, so it cannot have variants")
 
 
 def _adds_item(catalog: Catalog, row: int, change: Change) -> bool:
@@ -121,7 +130,7 @@ def _delete(catalog: Catalog, row: int, time: int) -> list[str]:
 
 
 def _forget(catalog: Catalog, row: int) -> list[str]:
-    """Clear what a deleted item held, since its ID may now name another."""
+    """Clear what a deleted item held, since its ID may now name another. A variant stays one."""
     cleared = [SIDS, *catalog.schema]
     for name in cleared:
         catalog.write(row, name, None, None)

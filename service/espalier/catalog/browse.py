@@ -42,12 +42,12 @@ def find_items(
     words, after = list(dict.fromkeys(query.split())), _read_cursor(cursor)
     columns = map(catalog.column, ["id", *catalog.schema.only(attributes)])
     searched = [column for column in columns if isinstance(column, TextColumn)]
-    ids, test, now, size = catalog.id_column, Predicate(filter, catalog).test, now_micros(), len(catalog)
+    ids, passes, now, size = catalog.id_column, Predicate(filter, catalog).passes, now_micros(), len(catalog)
 
     best = np.zeros(0, np.int32)  # The first limit + 1 matches so far. The extra one shows that more follow.
     for start in range(0, size, CHUNK_ROWS):
-        chunk = slice(start, min(start + CHUNK_ROWS, size))
-        rows = ids.at(chunk)[test(chunk, now) & ~catalog.deleted[chunk]]
+        rows = ids.at(slice(start, min(start + CHUNK_ROWS, size)))
+        rows = rows[passes(rows, now) & ~catalog.deleted[rows]]
         if after:
             rows = rows[ids.pool.compare(rows, after) > 0]
         if len(best) > limit:  # Only an earlier ID can still get on the page, which spares most of the text.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from espalier.catalog.schema import Kind, Schema, shown, suggestion
+from espalier.catalog.schema import PARENT, Kind, Schema, shown, suggestion
 from espalier.catalog.stock import in_stock
 from espalier.catalog.values import SECOND, Value, format_time, from_json, from_text, is_text, json_or_text
 from espalier.errors import InvalidInput
@@ -12,15 +12,20 @@ from espalier.errors import InvalidInput
 MOST_AHEAD = 300 * SECOND
 MOST_SID_CODES = 64
 
-_CONTROL_KINDS = {"_delete": Kind.BOOLEAN, "_as_of": Kind.TIME, "_sid_map": Kind.TEXT}
+_CONTROL_KINDS = {"_delete": Kind.BOOLEAN, "_as_of": Kind.TIME, "_sid_map": Kind.TEXT, PARENT: Kind.TEXT}
 _NOT_ATTRIBUTES = {"available", "_sid", *_CONTROL_KINDS}
-_GUARDS = ("available", "_delete", "_as_of")  # If one of these is unreadable, the item must not be served.
+_GUARDS = (
+    "available",
+    "_delete",
+    "_as_of",
+    PARENT,
+)  # If one of these is unreadable, the item must not be served.
 
 
 @dataclass(slots=True)
 class Change:
     id: str
-    fields: dict[str, Value] = field(default_factory=dict)  # `available` and attributes, typed.
+    fields: dict[str, Value] = field(default_factory=dict)  # `available`, PARENT and attributes, typed.
     delete: bool | None = None  # False asks for a deleted item to be restored.
     as_of: int | None = None
     sid: tuple[int, ...] | None = None
@@ -53,7 +58,7 @@ def salvage_change(record: object, schema: Schema, logged_at: int) -> tuple[Chan
     """What can be used of a logged JSON change, and its problems. With no usable ID, there is no change.
 
     An unknown attribute is ignored, and an unreadable one becomes null. An unreadable `available`,
-    stock, `_delete` or `_as_of` makes the item unavailable.
+    stock, `_parent`, `_delete` or `_as_of` makes the item unavailable.
     """
     return _dated(*_read(record, schema, logged_at), logged_at)
 
@@ -124,6 +129,8 @@ def _read_field(change: Change, name: str, given: Any, schema: Schema, now: int,
         if isinstance(value, int) and value > now + MOST_AHEAD:
             raise InvalidInput(f"{format_time(value)} is more than five minutes ahead")
         change.as_of = cast(int | None, value)
+    elif name == PARENT and value in ("", change.id):
+        raise InvalidInput(f"expected the ID of another item, or null, got {shown(value)}")
     elif name == "available" and value is None:
         raise InvalidInput("expected true or false, got null")
     else:

@@ -41,6 +41,11 @@ class Column(ABC):
     def at(self, rows: Rows) -> Cells:
         return self.cells[rows]
 
+    def filled(self, rows: Rows, products: Ints | None) -> Cells:
+        """The cells of `rows`, with each null taken from its row of `products`, if there are variants."""
+        cells = self.at(rows)
+        return cells if products is None else np.where(self.present(cells), cells, self.cells.take(products))
+
     def present(self, cells: Cells) -> Bools:
         return np.asarray(cells != self.null)
 
@@ -233,6 +238,17 @@ class IdColumn(TextColumn):
         if isinstance(rows, slice):
             return np.arange(*rows.indices(len(self.pool)), dtype=np.int32)
         return rows.astype(np.int32)
+
+    def filled(self, rows: Rows, products: Ints | None) -> Cells:
+        """To a filter, `id` is the product's."""
+        return self.at(rows if products is None else products)
+
+
+class VariantIdColumn(IdColumn):
+    def filled(self, rows: Rows, products: Ints | None) -> Cells:
+        """A variant's own ID, and null for a product."""
+        cells = self.at(rows)
+        return np.where(cells == (cells if products is None else products), np.int32(self.null), cells)
 
 
 COLUMNS: dict[Kind, type[Column]] = {

@@ -11,6 +11,8 @@ import pyarrow as pa
 from espalier.errors import InvalidInput
 
 BUILT_IN = ("id", "available")
+PARENT = "_parent"  # The field of a change, and the column of a table, that names a variant's product.
+VARIANT_ID = "_variant_id"  # What a filter's `variant_id` reads, unless an attribute has that name.
 STOCK_KEY = b"espalier.stock"  # Arrow metadata that names a table's stock attribute.
 
 
@@ -78,7 +80,7 @@ class Schema(Mapping[str, Kind]):
     def of(cls, table: pa.Table) -> Self:
         kinds: dict[str, Kind] = {}
         for field in table.schema:
-            if field.name in BUILT_IN:
+            if field.name in (*BUILT_IN, PARENT):
                 continue
             if (kind := Kind.of(field.type)) is None:
                 raise InvalidInput(f"column {shown(field.name)} holds {field.type}, which no attribute can")

@@ -19,6 +19,7 @@ from espalier.catalog.schema import Kind, Schema
 from espalier.catalog.stock import QUANTITY_NAMES, quantity_behind
 from espalier.catalog.strings import StringPool
 from espalier.catalog.table import DELETE, SIDS, Catalog
+from espalier.catalog.variants import Variants
 from espalier.errors import Damaged
 
 FILE, FORMAT = "items.arrow", 2
@@ -37,6 +38,11 @@ def save_catalog(catalog: Catalog, folder: Path) -> None:
         f"cells:{DELETE}": catalog.deleted,
     }
     arrays |= {f"cells:{name}": column.cells[:size] for name, column in catalog.columns.items()}
+    if catalog.variants:
+        arrays |= {
+            "variants:parents": catalog.variants.parents[:size],
+            "variants:split": catalog.variants.split[:size],
+        }
     arrays |= {f"clock:{field}": clock[:size] for field, clock in catalog.clocks.items()}
     for name, column in {"id": catalog.id_column, **catalog.columns}.items():
         if isinstance(column, TextColumn):
@@ -105,7 +111,21 @@ def _from_arrays(table: pa.Table, mapped: NDArray[np.uint8]) -> Catalog:
     if any(clock.dtype != np.int64 or len(clock) < len(ids) for clock in clocks.values()):
         raise ValueError("a clock has the wrong type or length")
     columns = {name: column(name, kind) for name, kind in kinds.items()}
-    return Catalog(ids, available.view(np.bool_), deleted.view(np.bool_), columns, clocks, schema.stock)
+    has_variants = "variants:parents" in table.column_names
+    variants = (
+        _variants(array("variants:parents"), array("variants:split"), len(ids)) if has_variants else None
+    )
+    return Catalog(
+        ids, available.view(np.bool_), deleted.view(np.bool_), columns, clocks, schema.stock, variants
+    )
+
+
+def _variants(parents: NDArray[Any], split: NDArray[Any], size: int) -> Variants:
+    if (parents.dtype, split.dtype) != (np.int32, np.uint8) or not size <= len(parents) == len(split):
+        raise ValueError("the variants' arrays have the wrong type or length")
+    if ((parents[:size] < -1) | (parents[:size] >= size) | (split[:size] > 1)).any():
+        raise ValueError("a variant's product is not in the catalog")
+    return Variants(parents, split.view(np.bool_), size)
 
 
 def _from_format_1(table: pa.Table) -> Catalog:

@@ -157,6 +157,12 @@ class StringPool:
         _compare(self._count, self._data, self._offsets, codes, other, signs)
         return signs
 
+    def least(self, codes: Ints, groups: Ints, count: int) -> Ints:
+        """For each of `count` groups, which of its int64 `codes` has the lowest string, or -1 if it has none."""
+        least = np.full(count, -1)
+        _least(self._data, self._offsets, codes, groups, least)
+        return least
+
     def hold(self, codes: Ints, element: bytes) -> Bools:
         """For each int32 code, whether its string, a packed list, has `element`."""
         found = np.zeros(len(codes), np.bool_)
@@ -254,13 +260,26 @@ def _compare(count: int, data: Ints, offsets: Ints, codes: Ints, other: bytes, s
     for i in range(len(codes)):
         code = codes[i]
         if 0 <= code < count:
-            start, length = offsets[code], offsets[code + 1] - offsets[code]
-            difference = length - len(other)
-            for j in range(min(length, len(other))):
-                if data[start + j] != other[j]:
-                    difference = np.int64(data[start + j]) - np.int64(other[j])
-                    break
+            difference = _difference(data, offsets, code, other, 0, len(other))
             signs[i] = (difference > 0) - (difference < 0)
+
+
+@brief_kernel
+def _least(data: Ints, offsets: Ints, codes: Ints, groups: Ints, least: Ints) -> None:
+    for i in range(len(codes)):
+        best = least[groups[i]]
+        if best < 0 or _difference(data, offsets, codes[i], data, offsets[best], offsets[best + 1]) < 0:
+            least[groups[i]] = codes[i]
+
+
+@inline
+def _difference(data: Ints, offsets: Ints, code: int, other: Any, at: int, end: int) -> int:
+    """Below, at or above 0 as the string of `code` sorts before, with or after other[at:end]."""
+    start, length = offsets[code], offsets[code + 1] - offsets[code]
+    for j in range(min(length, end - at)):
+        if data[start + j] != other[at + j]:
+            return int(np.int64(data[start + j]) - np.int64(other[at + j]))
+    return int(length - (end - at))
 
 
 @kernel

@@ -8,11 +8,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.arrays import Bools, Ints
-from espalier.catalog.columns import COLUMNS, Column, IdColumn, ListColumn, contiguous, read_column
+from espalier.catalog.columns import (
+    COLUMNS,
+    Column,
+    IdColumn,
+    ListColumn,
+    Rows,
+    VariantIdColumn,
+    contiguous,
+    read_column,
+)
 from espalier.catalog.journal import Journal
-from espalier.catalog.schema import Kind, Schema
+from espalier.catalog.schema import PARENT, VARIANT_ID, Kind, Schema, shown
 from espalier.catalog.strings import StringPool, pack, with_room, writable
 from espalier.catalog.values import DAY, Value
+from espalier.catalog.variants import Variants
 from espalier.errors import InvalidInput
 
 TOMBSTONE_LIFE = 30 * DAY
@@ -38,6 +48,7 @@ class Catalog:
         columns: dict[str, Column],
         clocks: Mapping[str, Ints],
         stock: str | None,
+        variants: Variants | None = None,
     ) -> None:
         """The arrays are kept as they are, and may have room to spare."""
         self._ids = ids
@@ -46,20 +57,27 @@ class Catalog:
         # When each field of each row last changed, or 0. A field has no array until its first change.
         self.clocks = {field: writable(clock) for field, clock in clocks.items()}
         self.schema = Schema({name: column.kind for name, column in columns.items() if name != SIDS}, stock)
+        self.variants = variants  # None until there is a variant.
         self.journal = Journal()
 
     @classmethod
     def from_arrow(cls, table: pa.Table) -> Self:
-        """Items from a text column `id`, attributes, and perhaps `available`, where a null is true."""
+        """Items from a text column `id`, attributes, and perhaps `_parent` and `available`, where null is true."""
         schema = Schema.of(table)
         columns = {name: read_column(table, name, kind) for name, kind in schema.items()}
         available = np.ones(len(table), np.bool_)
         if "available" in table.column_names:
             available = _flags(table, "available", null=True)
-        return cls(_read_ids(table), available, np.zeros(len(table), np.bool_), columns, {}, schema.stock)
+        catalog = cls(_read_ids(table), available, np.zeros(len(table), np.bool_), columns, {}, schema.stock)
+        if PARENT in table.column_names and table[PARENT].null_count < len(table):
+            catalog._read_parents(table[PARENT])
+        return catalog
 
     def to_arrow(self, rows: Ints | None = None, attributes: Iterable[str] | None = None) -> pa.Table:
-        """`rows` with `attributes`, by default all of each. A deleted item is there too, unavailable."""
+        """`rows` with `attributes`, by default all of each. A deleted item is there too, unavailable.
+
+        A variant has only its own values. If the catalog has variants, the last column is `_parent`.
+        """
         rows = np.arange(len(self)) if rows is None else rows
         shown = self.schema.only(attributes)
         schema, batches = shown.arrow, []
@@ -67,7 +85,10 @@ class Catalog:
             chunk = rows[start : start + _CHUNK_ROWS]
             ids, *values = (column.to_arrow(column.at(chunk)) for column in map(self.column, ["id", *shown]))
             batches.append(pa.record_batch([ids, self._available[chunk], *values], schema=schema))
-        return pa.Table.from_batches(batches, schema)
+        table = pa.Table.from_batches(batches, schema)
+        if self.variants is None:
+            return table
+        return table.append_column(PARENT, self.id_column.to_arrow(self.variants.parents[rows]))
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -82,17 +103,41 @@ class Catalog:
         return self._deleted[: len(self._ids)]
 
     @property
+    def live_products(self) -> Bools:
+        """For each row, whether it is a product that is not deleted."""
+        present = ~self.deleted
+        return present & self.is_product(slice(0, len(present)))
+
+    @property
     def nbytes(self) -> int:
         size = len(self)
         columns = sum(column.nbytes(size) for column in list(self.columns.values()))
-        return self._ids.nbytes + columns + size * (2 + 8 * len(self.clocks))
+        return (
+            self._ids.nbytes
+            + columns
+            + (self.variants.nbytes if self.variants else 0)
+            + size * (2 + 8 * len(self.clocks))
+        )
 
     @property
     def id_column(self) -> IdColumn:
         return IdColumn(self._ids)
 
     def column(self, name: str) -> Column:
+        if name == VARIANT_ID:
+            return VariantIdColumn(self._ids)
         return self.id_column if name == "id" else self.columns[name]
+
+    def is_product(self, rows: Rows) -> Bools:
+        return self.variants.parents[rows] < 0 if self.variants else np.ones_like(self._deleted[rows])
+
+    def products(self, rows: Ints) -> Ints:
+        """The product of each row, which for a product is itself."""
+        return self.variants.products(rows) if self.variants else rows
+
+    def offers(self, rows: Ints) -> tuple[Ints, Ints]:
+        """The offers that `rows` stand for, and for each its place in `rows`."""
+        return self.variants.offers(rows) if self.variants else (rows, np.arange(len(rows)))
 
     def rows(self, ids: Sequence[str]) -> Ints:
         """The int64 row of each ID, or -1. A deleted item still has its row."""
@@ -102,11 +147,12 @@ class Catalog:
         return list(map(bytes.decode, self._ids.get(np.asarray(rows))))
 
     def values(self, rows: Ints, names: Sequence[str]) -> list[dict[str, Any]]:
-        """The named attributes of each row, ready for JSON."""
+        """The named attributes of each row, ready for JSON. A variant's are filled in from its product."""
+        products = self.variants.products(rows) if self.variants else None
         records: list[dict[str, Any]] = [{} for _ in range(len(rows))]
         for name in names:
             column = self._attribute(name)
-            for record, value in zip(records, column.to_json(column.at(rows)), strict=True):
+            for record, value in zip(records, column.to_json(column.filled(rows, products)), strict=True):
                 record[name] = value
         return records
 
@@ -130,6 +176,9 @@ class Catalog:
         expired = self.deleted.copy()
         for field in self.clocks.keys() & {DELETE, RENEWED, "available"}:
             expired &= self.clocks[field][: len(self)] < now - TOMBSTONE_LIFE
+        if self.variants:  # A product's row lasts for as long as a variant names it.
+            parents = self.variants.parents[: len(self)]
+            expired[parents[parents >= 0]] = False
         return expired
 
     def take(self, rows: Ints) -> Self:
@@ -141,6 +190,7 @@ class Catalog:
             {name: column.take(rows) for name, column in self.columns.items()},
             {field: clock[rows] for field, clock in self.clocks.items()},
             self.schema.stock,
+            self.variants.take(rows) if self.variants else None,
         )
 
     def declare(self, schema: Schema) -> None:
@@ -153,8 +203,10 @@ class Catalog:
         if declared != self.schema:
             self.schema = declared  # Last, so that a reader who sees the new schema sees its columns.
 
-    def append(self, id: str) -> int:
-        """Add a row for an unknown ID. It counts as deleted until a change makes it an item."""
+    def row_for(self, id: str) -> int:
+        """The ID's row. An unknown ID gets one, which counts as deleted until a change makes it an item."""
+        if (row := int(self.rows([id])[0])) >= 0:
+            return row
         row = len(self)
         if row == len(self._available):
             self._available = with_room(self._available, row)
@@ -167,6 +219,8 @@ class Catalog:
             if row == len(column.cells):
                 column.cells = with_room(column.cells, row)
             column.set(row, None)
+        if self.variants:
+            self.variants.append(row)
         self._deleted[row] = True
         return self._ids.intern(id.encode())  # Last, because this is what shows the row to other threads.
 
@@ -176,11 +230,15 @@ class Catalog:
         return 0 if clock is None else clock.item(row)
 
     def write(self, row: int, field: str, value: Value, time: int | None) -> None:
-        """Set an attribute, `available`, DELETE or SIDS, and its clock unless `time` is None."""
+        """Set an attribute, `available`, PARENT, DELETE or SIDS, and its clock unless `time` is None."""
         if field == "available":
             self._available[row] = value
         elif field == DELETE:
             self._deleted[row] = value
+        elif field == PARENT and (self.variants or value is not None):
+            parent = self.row_for(value) if isinstance(value, str) else -1
+            self.variants = self.variants or Variants.of(np.full(len(self), -1))
+            self.variants.move(row, parent)
         elif field in self.columns:
             self.columns[field].set(row, value)
         elif field == SIDS and value is not None:
@@ -193,6 +251,20 @@ class Catalog:
         if field not in self.clocks:
             self.clocks[field] = with_room(np.zeros(0, np.int64), len(self))
         self.clocks[field][row] = time
+
+    def _read_parents(self, parents: pa.ChunkedArray) -> None:
+        if Kind.of(parents.type) is not Kind.TEXT:
+            raise InvalidInput(f"column {PARENT!r} must hold the IDs of products, as text")
+        named = contiguous(parents).cast(pa.large_binary())
+        missing = named.filter(pc.invert(pc.is_in(named, self._ids.to_arrow()))).drop_null().unique()
+        for id in missing.to_pylist():
+            if not id:
+                raise InvalidInput(f"column {PARENT!r} has an empty ID; a product has null there")
+            self.row_for(id.decode())
+        rows = pc.index_in(named, self._ids.to_arrow()).fill_null(-1).to_numpy()
+        self.variants = Variants.of(np.append(rows, np.full(len(missing), -1)))
+        if len(nested := np.flatnonzero(self.variants.split & (self.variants.parents >= 0))):
+            raise InvalidInput(f"{shown(self.ids(nested)[0])} is a variant, so it cannot have variants")
 
     def _attribute(self, name: str) -> Column:
         self.schema.kind(name)

@@ -129,7 +129,9 @@ def _catalog(client: "Client", version: int | None = None) -> "pa.Table":
     import pyarrow.parquet as pq
 
     table = pq.read_table(pa.BufferReader(client.export(version)))
-    return table.cast(_schema(table).arrow)  # Parquet renames the field inside a list.
+    parents = [field for field in table.schema if field.name.startswith("_")]
+    schema = _schema(table).arrow  # Parquet renames the field inside a list.
+    return table.cast(pa.schema([*schema, *parents], schema.metadata))
 
 
 def _schema(table: "pa.Table") -> "Schema":

@@ -12,6 +12,7 @@ class Item:
     boost: float
     source: str  # "model", "slot" or "fallback".
     fields: dict[str, Any]
+    variant_id: str | None = None  # The variant on offer, whose `fields` these are.
 
 
 @dataclass(slots=True)
@@ -37,6 +38,7 @@ class Explanation:
     boost: float
     version: int
     feed_position: str
+    variant_id: str | None = None  # The variant that a page would offer.
 
 
 @dataclass(slots=True)

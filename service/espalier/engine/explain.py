@@ -5,6 +5,8 @@ import math
 import numpy as np
 import torch
 
+from espalier.arrays import Ints
+from espalier.catalog.table import DELETE
 from espalier.engine.answers import Explanation
 from espalier.engine.request import Request
 from espalier.engine.snapshot import Snapshot
@@ -12,39 +14,55 @@ from espalier.index.trie import END
 
 
 def explain(snapshot: Snapshot, request: Request, item_id: str) -> Explanation:
+    """A variant is explained as its product would be if it had no other."""
     request.bind(snapshot)
-    (row,) = rows = snapshot.visible_rows([item_id], request.key_filter)
-    reasons = ["unknown"] if row < 0 else _reasons(snapshot, request, row)
-    with snapshot.turn:
-        steps = _steps(snapshot, request, row) if row >= 0 and request.retriever.index.placed(row) else []
-    boosts = zip(request.asked.boosts, request.boost_filters, strict=True)
-    factors = [
-        boost.factor for boost, filter in boosts if row >= 0 and snapshot.masks.passes(filter, rows)[0]
-    ]
-    return Explanation(
-        item_id=item_id,
-        eligible=not reasons,
-        reasons=reasons,
-        score=_finite(sum(step for _, step in steps)) if steps else None,
-        sid=[code for code, _ in steps],
-        level_scores=[_finite(step) for _, step in steps],
-        boost=math.prod(factors, start=1.0),
-        version=snapshot.version,
-        feed_position=snapshot.feed_position,
+    told = Explanation(
+        item_id, False, ["unknown"], None, [], [], 1.0, snapshot.version, snapshot.feed_position
     )
+    catalog, rows = snapshot.catalog, snapshot.visible_rows([item_id], request.key_filter)
+    if rows[0] < 0 or (catalog.deleted[rows[0]] and not catalog.clock(rows[0], DELETE)):
+        return told
+    (product,), (offers, _) = catalog.products(rows), catalog.offers(rows)
+    reasons, offers = _reasons(snapshot, request, rows[0], product, offers)
+    told.eligible, told.reasons = not reasons, reasons
+    if (
+        told.eligible
+        and (first := min(catalog.ids(offers), key=str.encode)) != catalog.ids(np.array([product]))[0]
+    ):
+        told.variant_id = first
+    boosts = zip(request.asked.boosts, request.boost_filters, strict=True)
+    told.boost = math.prod(
+        [b.factor for b, filter in boosts if snapshot.masks.passes(filter, offers).any()], start=1.0
+    )
+    if request.retriever.index.placed(product):
+        with snapshot.turn:
+            steps = _steps(snapshot, request, product)
+        told.score = _finite(sum(step for _, step in steps))
+        told.sid, told.level_scores = [code for code, _ in steps], [_finite(step) for _, step in steps]
+    return told
 
 
-def _reasons(snapshot: Snapshot, request: Request, row: int) -> list[str]:
-    state = snapshot.state(row, request.retriever)
-    applies = {
-        state: state != "indexed",
-        "unavailable": state != "deleted" and not snapshot.catalog.available[row],
-        "filtered": request.filter and not snapshot.masks.passes(request.filter, np.array([row]))[0],
-        "not_a_candidate": request.candidates is not None and row not in request.candidates,
-        "excluded": row in request.exclude,
-        "in_history": request.asked.exclude_history and row in request.seen,
+def _reasons(
+    snapshot: Snapshot, request: Request, row: int, product: int, offers: Ints
+) -> tuple[list[str], Ints]:
+    """Why the item is not eligible, and its offers that come nearest: each test keeps those that pass it, if any do."""
+    catalog, state, named = snapshot.catalog, snapshot.state(row, request.retriever), request.asked.candidates
+    offers = offers[snapshot.masks.passes(request.key_filter, offers)]
+    candidates = catalog.rows(named or [])
+    tests = {
+        "unavailable": (catalog.available[offers] & catalog.available[product]) | (state == "deleted"),
+        "filtered": snapshot.masks.passes(request.filter, offers),
+        "not_a_candidate": np.isin(offers, candidates) | (named is None or product in candidates),
     }
-    return [reason for reason, holds in applies.items() if holds]
+    reasons, left = [state] * (state != "indexed"), np.ones(len(offers), np.bool_)
+    for reason, passing in tests.items():
+        if (left & passing).any():
+            left &= passing
+        elif len(offers) or reason == "unavailable":
+            reasons.append(reason)
+    reasons += ["excluded"] * (product in request.exclude)
+    reasons += ["in_history"] * (request.asked.exclude_history and product in request.seen)
+    return reasons, offers[left]
 
 
 def _steps(snapshot: Snapshot, request: Request, row: int) -> list[tuple[int, float]]:

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from espalier.arrays import Bools, Ints, frozen, read_array
+from espalier.catalog.given_sids import given_sids
 from espalier.catalog.table import Catalog
 from espalier.errors import Damaged
 from espalier.index.build import build_trie
@@ -19,7 +20,7 @@ from espalier.models.base import Model, Placement
 
 @dataclass(frozen=True)
 class Index:
-    """The trie holds the items that were placed, and not deleted, when it was built."""
+    """The trie holds the products that were placed, and not deleted, when it was built."""
 
     model: Model
     trie: Trie
@@ -38,13 +39,13 @@ class Index:
     def build(
         cls, model: Model, catalog: Catalog, placement: Placement | None = None, by_id: Ints | None = None
     ) -> Self:
-        """`placement` is by default the model's. `by_id` lists the rows in order of ID, if that is known."""
+        """`placement` is by default the model's. `by_id` lists the products in order of ID, if that is known."""
         if placement is None:
-            placement = model.place(catalog.to_arrow())
+            placement = place(model, catalog, np.arange(len(catalog)))
         # Starting from ID order puts items that share a SID in the order in which ties are settled.
         if by_id is None:
             by_id = np.argsort(catalog.id_rank())
-        ranks = np.flatnonzero((placement.placed & ~catalog.deleted)[by_id])
+        ranks = np.flatnonzero((placement.placed & ~catalog.deleted)[by_id] & catalog.is_product(by_id))
         trie, order = build_trie(np.take(placement.sids, by_id[ranks], axis=0), model.vocab_sizes)
         return cls(model, trie, Order(by_id[ranks[order]]), placement, frozen(ranks[order].astype(np.int32)))
 
@@ -54,7 +55,7 @@ class Index:
 
     @cached_property
     def unplaced(self) -> Ints:
-        """The rows that the model could give no SID."""
+        """The rows that have no SID: variants, and the products that the model could not place."""
         return np.flatnonzero(~self.placement.placed)
 
     def placed(self, row: int) -> bool:
@@ -81,6 +82,14 @@ class Index:
         if ((rows < 0) | (rows >= len(placement.sids))).any() or np.bincount(rows).max(initial=0) > 1:
             raise Damaged(f"the rows in {folder} are not distinct rows of its catalog")
         return cls(model, trie, Order(rows), placement, id_rank)
+
+
+def place(model: Model, catalog: Catalog, rows: Ints, taken: Ints | None = None) -> Placement:
+    """Place the products among `rows`, by their `_sid` or their content, clear of the SIDs that are `taken`."""
+    is_product = catalog.is_product(rows)
+    given = given_sids(catalog, rows[is_product], model.sid_map, len(model.vocab_sizes))
+    placement = model.place(catalog.to_arrow(rows[is_product]), taken, given)
+    return placement if is_product.all() else placement.spread(is_product)
 
 
 def sorted_for_default(

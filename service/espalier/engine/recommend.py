@@ -80,9 +80,14 @@ def _run(retriever: Retriever, decoder: Decoder, pages: list[Searching[Picks]]) 
 
 def _page(snapshot: Snapshot, decoder: Decoder, owner: int, request: Request, picks: Picks) -> Page:
     asked, index, catalog = request.asked, request.retriever.index, snapshot.catalog
-    rows = index.order.rows(picks.positions)
+    rows = offers = index.order.rows(picks.positions)
+    if catalog.variants:
+        offers = request.mask.first_offers(rows)
+        for place, position in enumerate(picks.positions if picks.slotted else ()):
+            if position in picks.slotted:
+                (offers[place],) = picks.slotted[position].first_offers(rows[place : place + 1])
     fields = (
-        catalog.values(rows, list(dict.fromkeys(asked.fields)))
+        catalog.values(offers, list(dict.fromkeys(asked.fields)))
         if asked.fields
         else [{} for _ in picks.positions]
     )
@@ -98,6 +103,9 @@ def _page(snapshot: Snapshot, decoder: Decoder, owner: int, request: Request, pi
             picks.positions, catalog.ids(rows), picks.scores, fields, strict=True
         )
     ]
+    if catalog.variants:
+        for item, id in zip(items, catalog.ids(offers), strict=True):
+            item.variant_id = None if id == item.id else id
     return Page(
         items=items,
         certified=picks.certified,

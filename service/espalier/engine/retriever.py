@@ -42,8 +42,8 @@ class Retriever:
         return load_kernel(self.index.trie, runtime.device, self._sample, runtime.mask_bytes, runtime.eager)
 
     def mask(self, filter: Filter | None) -> Bitmap:
-        """The available items that pass, in this trie's order."""
-        return self._masks.get(filter, self.order)
+        """The eligible products, in this trie's order."""
+        return self._masks.get(filter).bitmaps[self.order]
 
     def encode(self, contexts: Sequence[Context]) -> Decoder:
         return self.model.encode(self.index.placement, contexts)

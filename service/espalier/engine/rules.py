@@ -12,10 +12,10 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from espalier.catalog.filters.tree import equals
+from espalier.catalog.filters.tree import Compare, own
+from espalier.catalog.mask import Mask
 from espalier.catalog.table import Catalog
 from espalier.engine.request import Request
-from espalier.index.bitmap import Bitmap
 from espalier.search.query import Query, Result
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class Picks(NamedTuple):
 
     positions: list[int]
     scores: list[float | None]
-    slotted: set[int]  # The items that hold a slot.
+    slotted: dict[int, Mask]  # The items that hold a slot, each with that slot's mask.
     certified: bool
 
 
@@ -36,17 +36,20 @@ def pick(catalog: Catalog, request: Request, owner: int) -> Searching[Picks]:
     query = Query(
         asked.k,
         owner,
-        request.mask,
+        request.mask.bitmaps[order],
         order.positions(request.exclude + request.seen if asked.exclude_history else request.exclude),
         None if request.candidates is None else order.positions(request.candidates),
-        [(members, math.log(asked.boosts[i].factor)) for i, members in enumerate(request.boost_masks)],
+        [
+            (mask.bitmaps[order], math.log(asked.boosts[i].factor))
+            for i, mask in enumerate(request.boost_masks)
+        ],
         asked.beam,
         asked.exact,
     )
     if asked.slots or asked.caps:
         return (yield from _RuledPage(catalog, request, query).fill())
     (result,) = yield [query]
-    return Picks(result.items, result.scores, set(), result.certified)
+    return Picks(result.items, result.scores, {}, result.certified)
 
 
 class _Ranked(NamedTuple):
@@ -60,7 +63,7 @@ class _Ranked(NamedTuple):
 class _Ranking:
     """The best items within one mask, as far as they have been fetched."""
 
-    mask: Bitmap
+    mask: Mask
     places: list[int]  # The places on the page that it fills, from 1. Empty for the ordinary items.
     entries: deque[_Ranked]
     ended: bool = False  # Nothing is left beyond `entries`.
@@ -88,13 +91,13 @@ class _RuledPage:
         yield from self._fetch([*self._slots, self._ordinary], [*wanted, k])
 
         filled: dict[int, int] = {}
+        slotted = {}
         for slot in self._slots:
             for done, place in enumerate(slot.places):
                 if place not in filled:
                     item = yield from self._take(slot, len(slot.places) - done)
                     if item is not None:
-                        filled[place] = item
-        slotted = set(filled.values())
+                        filled[place], slotted[item] = item, slot.mask
         for place in range(1, k + 1):
             if place not in filled:
                 item = yield from self._take(self._ordinary, k - len(filled))
@@ -129,12 +132,12 @@ class _RuledPage:
         """Search among the items that the page still admits, so that the first one found is taken."""
         catalog, order = self._catalog, self._retriever.order
         full = [
-            self._retriever.mask(equals(name, catalog.values(order.rows([item]), [name])[0][name]))
+            self._retriever.mask(own(Compare(name, "=", catalog.values(order.rows([item]), [name])[0][name])))
             for name, item in self._full
         ]
         queries = []
         for ranking, count in zip(rankings, wanted, strict=True):
-            mask = ranking.mask
+            mask = ranking.mask.bitmaps[order]
             for members in full:
                 mask = mask.without(members)
             exclude = [*self._query.exclude, *self._scores]

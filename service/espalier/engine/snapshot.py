@@ -69,9 +69,13 @@ class Snapshot:
         return rows
 
     def state(self, row: int, retriever: Retriever) -> str:
+        """A variant has its product's state, and is unplaced while that is missing."""
         index = retriever.index
         if self.catalog.deleted[row]:
             return "deleted"
+        (row,) = products = self.catalog.products(np.array([row]))
+        if self.catalog.deleted[row] or not self.catalog.is_product(products)[0]:
+            return "unplaced"
         if row in index.order:
             return "indexed"
         return "pending" if row >= len(index.placement.sids) or index.placed(row) else "unplaced"

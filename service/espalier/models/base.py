@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from espalier.arrays import Bools, Ints, read_array
+from espalier.arrays import Bools, Ints, read_array, spread
 from espalier.errors import Damaged
 from espalier.search.decoder import Decoder
 
@@ -33,6 +33,10 @@ class Placement:
 
     def extend(self, other: Self) -> Self:
         return replace(self, sids=np.concatenate([self.sids, other.sids]))
+
+    def spread(self, at: Bools) -> Self:
+        """With its rows at the places that `at` marks, and unplaced rows between them."""
+        return replace(self, sids=spread(self.sids, at))
 
     def write(self, folder: Path) -> None:
         for field in fields(self):

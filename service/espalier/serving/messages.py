@@ -63,12 +63,16 @@ class ById(Strict):
 
 
 class CatalogItem(Struct):
-    """`state` is indexed, pending (until the next version) or unplaced (it can get no SID)."""
+    """`state` is indexed, pending (until the next version) or unplaced (it can get no SID).
+
+    A variant names its product as `parent`, and has its state and the fields that it leaves null.
+    """
 
     id: str
     available: bool
     state: str
     fields: dict[str, Any]
+    parent: str | None = None
 
 
 class ItemList(Struct):

@@ -9,7 +9,7 @@ from espalier.arrays import Ints
 from espalier.catalog.browse import find_items
 from espalier.catalog.changes import parse_changes
 from espalier.catalog.filters.tree import all_of
-from espalier.catalog.schema import shown
+from espalier.catalog.schema import PARENT, shown
 from espalier.catalog.values import now_micros
 from espalier.engine.resolve import read_filter
 from espalier.engine.snapshot import Snapshot
@@ -61,11 +61,16 @@ def _visible_rows(snapshot: Snapshot, view: View, ids: Sequence[str]) -> Ints:
 
 def _describe(snapshot: Snapshot, view: View, rows: Ints) -> list[messages.CatalogItem]:
     catalog = snapshot.catalog
+    columns = catalog.ids(rows), catalog.values(rows, list(view.schema)), catalog.ids(catalog.products(rows))
     return [
-        messages.CatalogItem(id, bool(catalog.available[row]), snapshot.state(row, snapshot.default), fields)
-        for id, row, fields in zip(
-            catalog.ids(rows), rows.tolist(), catalog.values(rows, list(view.schema)), strict=True
+        messages.CatalogItem(
+            id,
+            bool(catalog.available[row]),
+            snapshot.state(row, snapshot.default),
+            fields,
+            None if product == id else product,
         )
+        for row, id, fields, product in zip(rows.tolist(), *columns, strict=True)
     ]
 
 
@@ -80,7 +85,8 @@ async def write_items(service: Service, call: Call, changes: messages.Changes) -
             if (
                 view.key_filter is not None
             ):  # It may add no item, or it could tell hidden IDs from unknown ones.
-                _visible_rows(snapshot, view, [change.id for change in parsed])
+                parents = [str(id) for change in parsed if (id := change.fields.get(PARENT))]
+                _visible_rows(snapshot, view, [*(change.id for change in parsed), *parents])
         unknown.extend(service.inventory.absent(changes.items))
         return service.inventory.write(changes.items)
 

@@ -74,7 +74,7 @@ async def _prepare(
             service.metrics.histories_missed.inc()
     snapshot = service.inventory.snapshot
     if len(snapshot.catalog) > _SMALL_CATALOG:
-        for filter in request.filters():
+        for filter in request.filters(snapshot.catalog):
             if not snapshot.masks.has(filter):
                 await service.in_thread("filters", snapshot.masks.prepare, filter)
     return request, notices

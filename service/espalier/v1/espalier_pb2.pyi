@@ -99,18 +99,20 @@ class RecommendResponse(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., certified: _Optional[bool] = ..., score_tolerance: _Optional[float] = ..., exhausted: _Optional[bool] = ..., unknown_ids: _Optional[_Iterable[str]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., feed_position: _Optional[str] = ..., error: _Optional[_Union[Problem, _Mapping]] = ...) -> None: ...
 
 class Item(_message.Message):
-    __slots__ = ("id", "score", "boost", "source", "fields")
+    __slots__ = ("id", "score", "boost", "source", "fields", "variant_id")
     ID_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
     BOOST_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
+    VARIANT_ID_FIELD_NUMBER: _ClassVar[int]
     id: str
     score: float
     boost: float
     source: str
     fields: _struct_pb2.Struct
-    def __init__(self, id: _Optional[str] = ..., score: _Optional[float] = ..., boost: _Optional[float] = ..., source: _Optional[str] = ..., fields: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+    variant_id: str
+    def __init__(self, id: _Optional[str] = ..., score: _Optional[float] = ..., boost: _Optional[float] = ..., source: _Optional[str] = ..., fields: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., variant_id: _Optional[str] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("title", "status", "code", "detail", "field", "column")
@@ -179,7 +181,7 @@ class ExplainRequest(_message.Message):
     def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., item_id: _Optional[str] = ...) -> None: ...
 
 class ExplainResponse(_message.Message):
-    __slots__ = ("item_id", "eligible", "reasons", "score", "sid", "level_scores", "boost", "version", "feed_position")
+    __slots__ = ("item_id", "eligible", "reasons", "score", "sid", "level_scores", "boost", "version", "feed_position", "variant_id")
     ITEM_ID_FIELD_NUMBER: _ClassVar[int]
     ELIGIBLE_FIELD_NUMBER: _ClassVar[int]
     REASONS_FIELD_NUMBER: _ClassVar[int]
@@ -189,6 +191,7 @@ class ExplainResponse(_message.Message):
     BOOST_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEED_POSITION_FIELD_NUMBER: _ClassVar[int]
+    VARIANT_ID_FIELD_NUMBER: _ClassVar[int]
     item_id: str
     eligible: bool
     reasons: _containers.RepeatedScalarFieldContainer[str]
@@ -198,7 +201,8 @@ class ExplainResponse(_message.Message):
     boost: float
     version: int
     feed_position: str
-    def __init__(self, item_id: _Optional[str] = ..., eligible: _Optional[bool] = ..., reasons: _Optional[_Iterable[str]] = ..., score: _Optional[float] = ..., sid: _Optional[_Iterable[int]] = ..., level_scores: _Optional[_Union[_struct_pb2.ListValue, _Mapping]] = ..., boost: _Optional[float] = ..., version: _Optional[int] = ..., feed_position: _Optional[str] = ...) -> None: ...
+    variant_id: str
+    def __init__(self, item_id: _Optional[str] = ..., eligible: _Optional[bool] = ..., reasons: _Optional[_Iterable[str]] = ..., score: _Optional[float] = ..., sid: _Optional[_Iterable[int]] = ..., level_scores: _Optional[_Union[_struct_pb2.ListValue, _Mapping]] = ..., boost: _Optional[float] = ..., version: _Optional[int] = ..., feed_position: _Optional[str] = ..., variant_id: _Optional[str] = ...) -> None: ...
 
 class ListItemsRequest(_message.Message):
     __slots__ = ("q", "filter", "cursor", "limit")
@@ -227,16 +231,18 @@ class GetItemRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class GetItemResponse(_message.Message):
-    __slots__ = ("id", "available", "state", "fields")
+    __slots__ = ("id", "available", "state", "fields", "parent")
     ID_FIELD_NUMBER: _ClassVar[int]
     AVAILABLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
     id: str
     available: bool
     state: str
     fields: _struct_pb2.Struct
-    def __init__(self, id: _Optional[str] = ..., available: _Optional[bool] = ..., state: _Optional[str] = ..., fields: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+    parent: str
+    def __init__(self, id: _Optional[str] = ..., available: _Optional[bool] = ..., state: _Optional[str] = ..., fields: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., parent: _Optional[str] = ...) -> None: ...
 
 class WriteItemsRequest(_message.Message):
     __slots__ = ("items",)

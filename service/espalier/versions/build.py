@@ -76,7 +76,7 @@ def build(store: Store, holder: str, plan: Plan) -> Replica:
         cursor=base.cursor,
         created=datetime.now(UTC),
         reason=plan.reason,
-        items=len(built.catalog) - int(np.count_nonzero(built.catalog.deleted)),
+        items=int(np.count_nonzero(built.catalog.live_products)),
         indexed=built.default.order.size,
         beside={name: model.sid_map for name, model in models.items() if name != default},
     )
@@ -166,7 +166,7 @@ def _require_servable(retriever: Retriever) -> None:
 
 
 def _require_most_placed(built: Snapshot) -> None:
-    available = built.catalog.available
+    available = built.catalog.available & built.catalog.live_products
     total, unplaced = np.count_nonzero(available), np.count_nonzero(available[built.default.index.unplaced])
     if unplaced > MOST_UNPLACED * total:
         raise Conflict(

@@ -10,14 +10,13 @@ import structlog
 
 from espalier.arrays import Ints
 from espalier.catalog.table import Catalog
-from espalier.engine.index import Index
+from espalier.engine.index import Index, place
 from espalier.errors import Damaged, EspalierError
 from espalier.feed.base import FeedState, Position
 from espalier.feed.entries import Update
 from espalier.feed.lease import Busy, Fenced
 from espalier.versions.build import Plan, build, building
 from espalier.versions.folder import Version
-from espalier.versions.reindex import place
 from espalier.versions.replica import Replica
 from espalier.versions.settings import Observer
 from espalier.versions.store import Store
@@ -115,6 +114,7 @@ class Builder:
             backlog.changes += max(1, len(ids))
             backlog.first_change = min(backlog.first_change, now)
             rows = replica.snapshot.catalog.rows(ids)
+            rows = rows[replica.snapshot.catalog.is_product(rows)]  # A variant needs no build.
             orders = [index.order for index in replica.snapshot.indexes.values()]
             if outside := [row for order in orders for row in rows[~order.holds(rows)].tolist()]:
                 backlog.arrivals.update(outside)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import structlog
 
 from espalier.catalog import masks
-from espalier.catalog.apply import is_superseded
+from espalier.catalog.apply import is_superseded, refuse_second_level
 from espalier.catalog.changes import parse_changes, salvage_change
 from espalier.catalog.schema import Schema
 from espalier.catalog.stored import load_catalog
@@ -112,11 +112,12 @@ class Inventory:
         """Log all of these changes as one entry, or refuse them all. Returns the entry's position."""
         schema = self.snapshot.catalog.schema
         try:
-            parse_changes(records, schema, now_micros())
+            changes = parse_changes(records, schema, now_micros())
         except InvalidInput:
             if (newer := self._newest_schema()) == schema:
                 raise
-            parse_changes(records, newer, now_micros())
+            changes = parse_changes(records, newer, now_micros())
+        refuse_second_level(self.snapshot.catalog, changes)
         return self._append(entries.batch(records)) if records else str(self._follower.progress.position)
 
     def absent(self, records: Sequence[Mapping[str, Any]]) -> list[str]:

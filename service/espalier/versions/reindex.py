@@ -6,10 +6,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from espalier.arrays import Ints
-from espalier.catalog.given_sids import given_sids
 from espalier.catalog.table import Catalog
 from espalier.catalog.values import now_micros
-from espalier.engine.index import Index, sorted_for_default
+from espalier.engine.index import Index, place, sorted_for_default
 from espalier.engine.snapshot import Snapshot
 from espalier.models.base import Model, Placement
 
@@ -31,12 +30,6 @@ def reindex(last: Snapshot, models: Mapping[str, Model]) -> tuple[Catalog, dict[
     return sorted_for_default(catalog, indexes, dropped=catalog.expired(now_micros()))
 
 
-def place(model: Model, catalog: Catalog, rows: Ints, taken: Ints | None = None) -> Placement:
-    """Place `rows`, by their `_sid` or their content, clear of the SIDs that are `taken`."""
-    given = given_sids(catalog, rows, model.sid_map, len(model.vocab_sizes))
-    return model.place(catalog.to_arrow(rows), taken, given)
-
-
 def _extended(model: Model, catalog: Catalog, known: Placement) -> Placement:
     """The items that `known` has placed stay where they are, and the others get another try."""
     rows, settled = np.arange(len(catalog)), np.zeros(len(catalog), np.bool_)
@@ -48,11 +41,11 @@ def _extended(model: Model, catalog: Catalog, known: Placement) -> Placement:
 
 
 def _in_id_order(catalog: Catalog, last: Index | None) -> Ints:
-    """All rows by ID. Sorting again the IDs that `last` has ranked would be half of a build."""
+    """The products by ID. Sorting again the IDs that `last` has ranked would be half of a build."""
     ordered = last.order.rows(np.argsort(last.id_rank)) if last else np.zeros(0, np.int64)
     ids, unranked = catalog.id_column.strings, np.ones(len(catalog), np.bool_)
     unranked[ordered] = False
-    others = np.flatnonzero(unranked)
+    others = np.flatnonzero(unranked & catalog.is_product(slice(0, len(catalog))))
     others = others[pc.sort_indices(ids(others)).to_numpy()]
     sought, below = ids(others), np.zeros(len(others), np.int64)
     for bit in reversed(range(len(ordered).bit_length())):  # A binary search for all of them at once.

@@ -53,7 +53,7 @@ def listed(version: Version, active: str) -> messages.Version:
 
 def _count_states(snapshot: Snapshot) -> tuple[int, int, int]:
     """How many items are indexed, pending and unplaced, for the default retriever."""
-    index, present = snapshot.default.index, ~snapshot.catalog.deleted
+    index, present = snapshot.default.index, snapshot.catalog.live_products
     indexed = np.count_nonzero(index.order.permute(present))
     unplaced = np.count_nonzero(present[index.unplaced])
     return int(indexed), int(np.count_nonzero(present) - indexed - unplaced), int(unplaced)

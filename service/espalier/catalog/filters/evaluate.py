@@ -5,7 +5,7 @@ Every step over many rows is one numpy or numba call that releases the GIL.
 
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +14,22 @@ from espalier.arrays import Bools, Ints
 from espalier.catalog.columns import Cells, Column, Rows, TextColumn, read_column
 from espalier.catalog.filters import tree
 from espalier.catalog.filters.tree import Constant, Filter, Moment
-from espalier.catalog.schema import Kind, Schema, shown
+from espalier.catalog.schema import VARIANT_ID, Kind, Schema, shown
 from espalier.catalog.strings import pack
 from espalier.catalog.table import Catalog
 from espalier.catalog.values import from_json, now_micros
 from espalier.errors import InvalidFilter, InvalidInput
 from espalier.jit import kernel
 
-Test: TypeAlias = Callable[[Rows, int], Bools]  # Takes rows and now(), and returns a new array.
+
+class Offers(NamedTuple):
+    """The rows to test."""
+
+    rows: Rows
+    products: Ints | None  # Of each row, where the catalog has variants.
+
+
+Test: TypeAlias = Callable[[Offers, int], Bools]  # Takes now() too, and returns a new array.
 
 OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "=": operator.eq,
@@ -39,12 +47,12 @@ class Predicate:
     def __init__(self, filter: Filter | None, catalog: Catalog) -> None:
         self.schema = catalog.schema
         self.attributes = frozenset() if filter is None else filter.attributes
-        for name in sorted(self.attributes - {"id"}):
+        for name in sorted(self.attributes - {"id", VARIANT_ID}):
             if name not in self.schema:
                 raise InvalidFilter(f"unknown attribute {shown(name)}")
         root = tree.ALWAYS if filter is None else filter.root
         columns = {name: catalog.column(name) for name in self.attributes}
-        self.test = _compile(root, columns)
+        self._catalog, self._test = catalog, _compile(root, columns)
         # A row's outcome can change unaided only as now() + offset passes its cell in one of these columns.
         self.clocks = {
             (columns[leaf.attribute], leaf.value.micros)
@@ -52,12 +60,25 @@ class Predicate:
             if isinstance(leaf, tree.Compare) and isinstance(leaf.value, Moment) and leaf.value.relative
         }
 
+    def test(self, rows: Rows, now: int) -> Bools:
+        """Each row by its own values, with a variant's nulls filled in from its product."""
+        variants = self._catalog.variants
+        return self._test(Offers(rows, variants.products(rows) if variants else None), now)
+
+    def passes(self, rows: Ints, now: int) -> Bools:
+        """As `test`, but a product that has had variants passes if one of them does that is not deleted."""
+        if self._catalog.variants is None or not self.attributes:
+            return self.test(rows, now)
+        offers, places = self._catalog.offers(rows)
+        counted = (offers == rows[places]) | ~self._catalog.deleted[offers]
+        return np.bincount(places[self.test(offers, now) & counted], minlength=len(rows)) > 0
+
 
 def evaluate(filter: Filter, table: pa.Table) -> Bools:
     """Which rows of any Arrow table pass. It needs only the columns that the filter names."""
     kinds = {"id": Kind.TEXT, **Schema.of(table.select(sorted(filter.attributes)))}
     columns = {name: read_column(table, name, kinds[name]) for name in filter.attributes}
-    return _compile(filter.root, columns)(slice(0, len(table)), now_micros())
+    return _compile(filter.root, columns)(Offers(slice(0, len(table)), None), now_micros())
 
 
 def _compile(node: tree.Node, columns: Mapping[str, Column]) -> Test:
@@ -66,7 +87,7 @@ def _compile(node: tree.Node, columns: Mapping[str, Column]) -> Test:
     column = columns[node.attribute]
     match node:
         case tree.IsNull(negated=negated):
-            return lambda rows, _: column.present(column.at(rows)) == negated
+            return lambda offers, _: column.present(column.filled(*offers)) == negated
         case tree.CompareAttributes(operator=symbol, other=other):
             return _compare_columns(node, column, OPERATORS[symbol], columns[other])
         case tree.Compare(operator=symbol, value=Moment(offset, relative=True)) if column.kind is Kind.TIME:
@@ -85,12 +106,13 @@ def _compile(node: tree.Node, columns: Mapping[str, Column]) -> Test:
 def _connect(tests: list[Test], conjunction: bool) -> Test:
     combine = np.logical_and if conjunction else np.logical_or
 
-    def test(rows: Rows, now: int) -> Bools:
+    def test(offers: Offers, now: int) -> Bools:
         if not tests:
+            rows = offers.rows
             return np.full(rows.stop - rows.start if isinstance(rows, slice) else len(rows), conjunction)
-        passed = tests[0](rows, now)
+        passed = tests[0](offers, now)
         for other in tests[1:]:
-            combine(passed, other(rows, now), out=passed)
+            combine(passed, other(offers, now), out=passed)
         return passed
 
     return test
@@ -116,7 +138,7 @@ def _compare(column: Column, symbol: str, value: Any) -> Test:
     holds = OPERATORS[symbol]
     if not isinstance(column, TextColumn):
         if column.kind is Kind.NUMBER and symbol != "!=":  # Null is NaN, which fails these by itself.
-            return lambda rows, _: holds(column.at(rows), value)
+            return lambda offers, _: holds(column.filled(*offers), value)
         return _where_present(column, lambda cells, _: holds(cells, value))
     if symbol in ("=", "!="):
         return _one_of(column, [value], negated=symbol == "!=")
@@ -128,8 +150,8 @@ def _compare_columns(leaf: tree.Leaf, left: Column, holds: Callable[[Any, Any], 
     if left.kind is not right.kind or isinstance(left, TextColumn):
         raise _retyped(leaf, left)
 
-    def test(rows: Rows, _: int) -> Bools:
-        ours, theirs = left.at(rows), right.at(rows)
+    def test(offers: Offers, _: int) -> Bools:
+        ours, theirs = left.filled(*offers), right.filled(*offers)
         return np.asarray(holds(ours, theirs) & left.present(ours) & right.present(theirs))
 
     return test
@@ -161,8 +183,8 @@ def _among(cells: Cells, wanted: Cells, negated: bool) -> Bools:
 
 
 def _where_present(column: Column, holds: Callable[[Cells, int], Bools]) -> Test:
-    def test(rows: Rows, now: int) -> Bools:
-        cells = column.at(rows)
+    def test(offers: Offers, now: int) -> Bools:
+        cells = column.filled(*offers)
         passed = holds(cells, now)
         passed &= column.present(cells)
         return passed
@@ -173,8 +195,8 @@ def _where_present(column: Column, holds: Callable[[Cells, int], Bools]) -> Test
 def _by_string(column: TextColumn, holds: Callable[[Ints], Bools]) -> Test:
     """Test each row's string or, where rows far outnumber strings, each distinct string once."""
 
-    def test(rows: Rows, _: int) -> Bools:
-        codes, distinct = column.at(rows), len(column.pool)
+    def test(offers: Offers, _: int) -> Bools:
+        codes, distinct = column.filled(*offers), len(column.pool)
         if len(codes) <= 2 * distinct:
             return holds(codes) & column.present(codes)
         passed = np.empty(len(codes), np.bool_)

@@ -9,7 +9,7 @@ from lark import Token
 
 from espalier.catalog.filters.grammar import Syntax, column, unquoted
 from espalier.catalog.filters.tree import Constant, Moment
-from espalier.catalog.schema import Kind, Schema, shown, suggestion
+from espalier.catalog.schema import VARIANT_ID, Kind, Schema, shown, suggestion
 from espalier.catalog.values import DAY, EXPECTED, FIRST_TIME, LAST_TIME, SECOND, from_json, number_from
 from espalier.errors import InvalidFilter, InvalidInput
 
@@ -73,6 +73,8 @@ def _attribute(token: Token, schema: Schema) -> Attribute:
     name = unquoted(token) if token.type == "QUOTED_NAME" else str(token)
     if name == "id" or name in schema:
         return Attribute(name, schema.get(name, Kind.TEXT), column(token))
+    if name == "variant_id":
+        return Attribute(VARIANT_ID, Kind.TEXT, column(token))
     if name == "available":
         hint = "; unavailable items are never recommended, so no filter needs it"
     else:

@@ -75,6 +75,7 @@ class Filter:
 
     root: Node = field(compare=False)
     key: str = field(repr=False)
+    own: bool = False  # It tests a product's own values, whatever its variants and its stock.
 
     @classmethod
     def of(cls, root: Node) -> "Filter":
@@ -99,6 +100,10 @@ def all_of(*filters: Filter | None) -> Filter | None:
 def equals(attribute: str, value: float | str | bool) -> Filter:
     """`attribute = value`, for a value as `Catalog.values` gives it."""
     return Filter.of(Compare(attribute, "=", value))
+
+
+def own(root: Node) -> Filter:
+    return Filter(root, f"own {root!r}", own=True)
 
 
 def join(connective: type[And] | type[Or], parts: Iterable[Node]) -> Node:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from espalier.arrays import Floats, Ints, frozen
+from espalier.arrays import Bools, Floats, Ints, frozen, spread
 from espalier.errors import Damaged
 from espalier.models.base import Placement
 from espalier.models.builtin.content import LEAST_WEIGHT, MAX_TERMS, Content, SparseRows
@@ -55,6 +55,9 @@ class BuiltinPlacement(Placement):
             np.concatenate([self.vectors, other.vectors]),
         )
         return replace(super().extend(other), inputs=inputs, vectors=vectors)
+
+    def spread(self, at: Bools) -> Self:
+        return replace(super().spread(at), inputs=spread(self.inputs, at))
 
     def check(self, known: int, vocabulary: int) -> None:
         """A placement is stored apart from its model, and kernels follow its indexes unchecked."""

@@ -1,0 +1,148 @@
+"""One filter's eligible products, evaluated once on the catalog and kept as a bitmap in each trie's order."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from espalier.arrays import Bools, Ints
+from espalier.catalog.columns import Rows
+from espalier.catalog.filters.evaluate import Predicate
+from espalier.catalog.filters.tree import Filter
+from espalier.catalog.schema import PARENT
+from espalier.catalog.strings import with_room
+from espalier.catalog.table import Catalog
+from espalier.catalog.values import SECOND
+from espalier.index.bitmap import Bitmap
+from espalier.index.order import Order
+from espalier.jit import brief_kernel
+
+HORIZON = 600 * SECOND  # How far ahead a mask lists the rows that now() will pass.
+
+
+class Mask:
+    """A product is eligible if it is available, and one of its offers is both available and passes.
+
+    It is patched as rows change and time passes.
+    """
+
+    def __init__(self, filter: Filter | None, catalog: Catalog, orders: Sequence[Order], now: int) -> None:
+        self.revision = catalog.journal.revision  # Before the scan, so that changes during it are patched.
+        self.filter, self._catalog = filter, catalog
+        self.predicate = Predicate(filter, catalog)
+        self.fields = self.predicate.attributes | {"available", PARENT}
+        self.now, self.horizon = now, now + HORIZON
+        self.upcoming: list[Ints] = []  # int64 [2, n]: a time up to the horizon, and a row to retest then.
+        self.charged = 0  # The bytes that the cache has counted for it.
+
+        self._own, self._variants = filter is not None and filter.own, catalog.variants
+        scanned = slice(0, len(catalog) if self._variants else max(order.span for order in orders))
+        eligible = self._offered(scanned)
+        self._offers = np.zeros(0, np.uint8)  # A bit for each row as an offer, if there are variants.
+        if self._variants and not self._own:
+            self._offers = np.packbits(eligible, bitorder="little")
+            eligible = self._variants.any_offer(eligible) & catalog.available[scanned]
+        self.bitmaps = {order: Bitmap(order.permute(eligible)) for order in orders}
+        self._watch(scanned)
+
+    @property
+    def nbytes(self) -> int:
+        overhead = 2048 + 16 * len(self.filter.key if self.filter else "")  # The tree and its closures.
+        arrays = [*(bitmap.words for bitmap in self.bitmaps.values()), *self.upcoming, self._offers]
+        return sum(array.nbytes for array in arrays) + overhead
+
+    def first_offers(self, products: Ints) -> Ints:
+        """The row of each product's first offer by ID that is available and passes, or -1."""
+        offers, places = self._catalog.offers(products)
+        passing = _bits(self._offers, offers)
+        return self._catalog.id_column.pool.least(offers[passing], places[passing], len(products))
+
+    def within(self, rows: Ints) -> Self:
+        """A copy, which is not patched, that admits only these variants and the offers of these products."""
+        offers, _ = self._catalog.offers(rows)
+        offers = offers[_bits(self._offers, offers)]
+        products, narrow = self._catalog.products(offers), copy.copy(self)
+        narrow._offers, narrow.bitmaps = np.zeros_like(self._offers), {}
+        _set_bits(narrow._offers, offers, np.ones(len(offers), np.bool_))
+        for order, bitmap in self.bitmaps.items():
+            named = np.zeros(order.size, np.bool_)
+            named[order.position_array(products[order.holds(products)])] = True
+            narrow.bitmaps[order] = bitmap.without(Bitmap(~named))
+        return narrow
+
+    def is_patchable(self, now: int, margin: int = 0) -> bool:
+        in_time = not self.predicate.clocks or self.now <= now <= self.horizon - margin
+        return (
+            in_time
+            and self.predicate.schema is self._catalog.schema
+            and self._variants is self._catalog.variants
+        )
+
+    def follow(self) -> bool:
+        """Retest the rows that changed. False if the journal no longer has them."""
+        journal = self._catalog.journal
+        if journal.touched(self.fields, self.revision):
+            if (rows := journal.rows(self.revision)) is None:
+                return False
+            self._retest(rows)
+            self._watch(rows)
+        self.revision = journal.revision
+        return True
+
+    def advance(self, now: int) -> None:
+        """Retest the rows whose time now() has reached."""
+        self.now = now
+        if self.upcoming:
+            upcoming = np.concatenate(self.upcoming, axis=1)
+            times, rows = upcoming
+            if len(due := rows[times <= now]):
+                self._retest(due)
+            later = times >= now  # A row that equals the bound changes again just after.
+            self.upcoming = [upcoming[:, later]] if later.any() else []
+
+    def _retest(self, rows: Ints) -> None:
+        catalog = self._catalog
+        if self._variants and not self._own:
+            rows = np.union1d(rows, catalog.products(rows))
+            offers, places = catalog.offers(rows)
+            offered = self._offered(offers)
+            if 8 * len(self._offers) < len(catalog):
+                self._offers = with_room(self._offers, len(catalog) // 8)
+            _set_bits(self._offers, offers, offered)
+            eligible = np.bincount(places[offered], minlength=len(rows)) > 0
+            eligible &= catalog.available[rows] & catalog.is_product(rows)
+        else:
+            eligible = self._offered(rows)
+        for order, bitmap in self.bitmaps.items():
+            bitmap.assign(order.position_array(rows), eligible)
+
+    def _offered(self, rows: Rows) -> Bools:
+        offered = self.predicate.test(rows, self.now)
+        if not self._own:
+            offered &= self._catalog.available[rows]
+        return offered
+
+    def _watch(self, rows: Rows) -> None:
+        for column, offset in self.predicate.clocks:
+            cells = column.at(rows)
+            near = ((cells >= self.now + offset) & (cells <= self.horizon + offset)).nonzero()[0]
+            if len(near):
+                self.upcoming.append(
+                    np.stack([cells[near] - offset, near if isinstance(rows, slice) else rows[near]])
+                )
+
+
+@brief_kernel
+def _bits(bits: Ints, rows: Ints) -> Bools:
+    """A row past the end has arrived since, with nothing that would make it pass."""
+    found = np.zeros(len(rows), np.bool_)
+    for i, row in enumerate(rows):
+        found[i] = row >> 3 < len(bits) and bits[row >> 3] >> (row & 7) & 1
+    return found
+
+
+@brief_kernel
+def _set_bits(bits: Ints, rows: Ints, flags: Bools) -> None:
+    for i, row in enumerate(rows):
+        bits[row >> 3] = bits[row >> 3] & ~(1 << (row & 7)) | flags[i] << (row & 7)
