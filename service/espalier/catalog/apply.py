@@ -73,6 +73,12 @@ def refuse_second_level(catalog: Catalog, changes: Sequence[Change]) -> None:
     for id, row in zip(named, catalog.rows(named), strict=True):
         if parents[id] if id in parents else row >= 0 and not catalog.is_product(np.array([row]))[0]:
             raise InvalidInput(f"{PARENT}: {shown(id)} is a variant, so it cannot have variants")
+    rows = catalog.rows([id for id, parent in parents.items() if parent is not None])
+    offers, places = catalog.offers(rows := rows[rows >= 0])
+    theirs = offers[(offers != rows[places]) & ~catalog.deleted[offers]]
+    for id, product in zip(catalog.ids(theirs), catalog.ids(catalog.products(theirs)), strict=True):
+        if id not in parents:
+            raise InvalidInput(f"{PARENT}: {shown(product)} has the variant {shown(id)}, so it cannot be one")
 
 
 def _adds_item(catalog: Catalog, row: int, change: Change) -> bool:

@@ -138,7 +138,8 @@ def _bits(bits: Ints, rows: Ints) -> Bools:
     """A row past the end has arrived since, with nothing that would make it pass."""
     found = np.zeros(len(rows), np.bool_)
     for i, row in enumerate(rows):
-        found[i] = row >> 3 < len(bits) and bits[row >> 3] >> (row & 7) & 1
+        if row >> 3 < len(bits):
+            found[i] = bits[row >> 3] >> (row & 7) & 1
     return found
 
 

@@ -121,7 +121,7 @@ def _from_arrays(table: pa.Table, mapped: NDArray[np.uint8]) -> Catalog:
 
 
 def _variants(parents: NDArray[Any], split: NDArray[Any], size: int) -> Variants:
-    if (parents.dtype, split.dtype) != (np.int32, np.uint8) or not size <= len(parents) == len(split):
+    if parents.dtype != np.int32 or split.dtype != np.uint8 or not size <= len(parents) == len(split):
         raise ValueError("the variants' arrays have the wrong type or length")
     if ((parents[:size] < -1) | (parents[:size] >= size) | (split[:size] > 1)).any():
         raise ValueError("a variant's product is not in the catalog")

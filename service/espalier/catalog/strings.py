@@ -158,7 +158,7 @@ class StringPool:
         return signs
 
     def least(self, codes: Ints, groups: Ints, count: int) -> Ints:
-        """For each of `count` groups, which of its int64 `codes` has the lowest string, or -1 if it has none."""
+        """For each of `count` groups, which of its int64 `codes` has the lowest string, or -1."""
         least = np.full(count, -1)
         _least(self._data, self._offsets, codes, groups, least)
         return least

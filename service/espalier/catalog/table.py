@@ -62,7 +62,7 @@ class Catalog:
 
     @classmethod
     def from_arrow(cls, table: pa.Table) -> Self:
-        """Items from a text column `id`, attributes, and perhaps `_parent` and `available`, where null is true."""
+        """From a text column `id`, attributes, and perhaps `_parent` and `available`, where null is true."""
         schema = Schema.of(table)
         columns = {name: read_column(table, name, kind) for name, kind in schema.items()}
         available = np.ones(len(table), np.bool_)

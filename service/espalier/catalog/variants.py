@@ -16,7 +16,7 @@ from espalier.jit import brief_kernel, kernel
 class Variants:
     """The arrays are by row, and may have room to spare. One thread writes, and others may read meanwhile.
 
-    Each product's variants form a linked list, so a change to one costs what its product has, not the catalog.
+    Each product's variants form a linked list, so a change costs no more as the catalog grows.
     """
 
     def __init__(self, parents: Ints, split: Bools, size: int) -> None:
@@ -81,13 +81,14 @@ def _link(parents: Ints, first: Ints, following: Ints) -> None:
 
 @brief_kernel
 def _move(parents: Ints, first: Ints, following: Ints, row: int, parent: int) -> None:
-    if (old := parents[row]) >= 0:
-        if (before := first[old]) == row:
-            first[old] = following[row]
-        else:
-            while following[before] != row:
-                before = following[before]
-            following[before] = following[row]
+    old = parents[row]
+    if old >= 0 and first[old] == row:
+        first[old] = following[row]
+    elif old >= 0:
+        before = first[old]
+        while following[before] != row:
+            before = following[before]
+        following[before] = following[row]
     parents[row], following[row] = parent, -1
     if parent >= 0:
         following[row], first[parent] = first[parent], row
@@ -96,14 +97,17 @@ def _move(parents: Ints, first: Ints, following: Ints, row: int, parent: int) ->
 @brief_kernel
 def _offers(parents: Ints, split: Bools, first: Ints, following: Ints, rows: Ints) -> tuple[Ints, Ints]:
     """It keeps the GIL, as `_move` does, so it never sees a list that is half changed."""
-    offers, places = [0][:0], [0][:0]
+    offers, places = [], []
     for place, row in enumerate(rows):
-        own = parents[row] >= 0 or not split[row]
-        offer = row if own else first[row]
+        if parents[row] >= 0 or not split[row]:
+            offers.append(row)
+            places.append(place)
+            continue
+        offer = np.int64(first[row])
         while 0 <= offer < len(following):  # Past the end if the arrays have just grown.
             offers.append(offer)
             places.append(place)
-            offer = -1 if own else following[offer]
+            offer = following[offer]
     return np.array(offers), np.array(places)
 
 
@@ -111,8 +115,11 @@ def _offers(parents: Ints, split: Bools, first: Ints, following: Ints, rows: Int
 def _any_offer(parents: Ints, split: Bools, flags: Bools) -> Bools:
     found = np.zeros(len(flags), np.bool_)
     for row in range(len(flags)):
-        if (parent := parents[row]) < 0:
-            found[row] |= flags[row] and not split[row]
-        elif parent < len(flags) and flags[row]:  # Past the end if the row has just changed.
-            found[parent] |= parents[parent] < 0
+        parent = parents[row]
+        if not flags[row] or parent >= len(flags):  # Past the end if the row has just changed.
+            continue
+        if parent < 0 and not split[row]:
+            found[row] = True
+        elif parent >= 0 and parents[parent] < 0:
+            found[parent] = True
     return found

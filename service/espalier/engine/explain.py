@@ -45,7 +45,7 @@ def explain(snapshot: Snapshot, request: Request, item_id: str) -> Explanation:
 def _reasons(
     snapshot: Snapshot, request: Request, row: int, product: int, offers: Ints
 ) -> tuple[list[str], Ints]:
-    """Why the item is not eligible, and its offers that come nearest: each test keeps those that pass it, if any do."""
+    """Why the item is not eligible, and the offers that are left. A test that all fail removes none."""
     catalog, state, named = snapshot.catalog, snapshot.state(row, request.retriever), request.asked.candidates
     offers = offers[snapshot.masks.passes(request.key_filter, offers)]
     candidates = catalog.rows(named or [])

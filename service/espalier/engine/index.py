@@ -39,7 +39,7 @@ class Index:
     def build(
         cls, model: Model, catalog: Catalog, placement: Placement | None = None, by_id: Ints | None = None
     ) -> Self:
-        """`placement` is by default the model's. `by_id` lists the products in order of ID, if that is known."""
+        """`placement` is by default the model's. `by_id` lists the products in order of ID, if known."""
         if placement is None:
             placement = place(model, catalog, np.arange(len(catalog)))
         # Starting from ID order puts items that share a SID in the order in which ties are settled.
@@ -85,7 +85,7 @@ class Index:
 
 
 def place(model: Model, catalog: Catalog, rows: Ints, taken: Ints | None = None) -> Placement:
-    """Place the products among `rows`, by their `_sid` or their content, clear of the SIDs that are `taken`."""
+    """Place the products among `rows`, by `_sid` or content, clear of the SIDs that are `taken`."""
     is_product = catalog.is_product(rows)
     given = given_sids(catalog, rows[is_product], model.sid_map, len(model.vocab_sizes))
     placement = model.place(catalog.to_arrow(rows[is_product]), taken, given)

@@ -44,7 +44,7 @@ class Request:
     def filters(self, catalog: Catalog) -> list[Filter | None]:
         """Those whose masks it needs: its own, then its slots', then its boosts'.
 
-        One variant must pass both a boost and the request. Without variants, requests can share a boost's mask.
+        One variant must pass both a boost and the request. Without variants, a boost's mask is shared.
         """
         whole = all_of(self.key_filter, self.filter)
         boosts = (
