@@ -17,6 +17,7 @@ FULL, QUICK = (1000, 1_000_000), (10, 5000)  # Faults, and pages.
 HEADLINES = {
     "acknowledged changes lost": ("lost change", "stale item", "lost event", "lost erasure"),
     "ineligible items": ("sold-out item", "item outside the filter", "item from the history"),
+    "wrong variants": ("wrong variant", "variant as an item"),
     "short pages": ("short page",),
 }
 

@@ -33,6 +33,7 @@ class Run:
         for url in self._urls:
             catalog = cluster.wait_until(partial(shop.catalog, url), url, seconds=FIRST_START_SECONDS)
         shop.open(catalog, self._seed)
+        cluster.wait_until(partial(shop.add_variants, self._urls[0], self._seed), "the variants")
         shop.counts.clear()
         with ThreadPoolExecutor(64) as threads:
             steps = [(shop.recommend, self._page_pause)]

@@ -20,11 +20,13 @@ import msgspec
 
 from benchmarks.faults.history import MARKER, History
 from benchmarks.faults.turns import Turns
-from loadtest.ledger import Item, Ledger
+from benchmarks.faults.variants import VariantLedger
+from loadtest.ledger import Item
 from loadtest.traffic import Fields, Traffic
 
 PAGES_A_CALL = 64
 USERS, NEW_ITEMS = 250, 100
+SPLIT_EVERY = 4  # One product in so many has variants.
 LONGEST_HISTORY = 100  # Well within what the service keeps.
 TIMEOUT_SECONDS, HANG_UP_SECONDS = 60, 0.002
 # What the API promises while something is down. Any other error is a violation.
@@ -51,10 +53,22 @@ class Shop:
         self._user_turns, self._markers = Turns(self._histories), itertools.count()
 
     def open(self, catalog: dict[str, Any], seed: int) -> None:
-        self._ledger = Ledger({id: Item(item["fields"], item["available"]) for id, item in catalog.items()})
-        self._traffic = Traffic({id: item["fields"] for id, item in catalog.items()}, seed)
         self._first_ids = sorted(catalog)
-        self._item_turns = Turns([*catalog, *(f"new-{number}" for number in range(NEW_ITEMS))])
+        items = {id: Item(item["fields"], item["available"]) for id, item in catalog.items()}
+        self._ledger = VariantLedger(items, self._first_ids[::SPLIT_EVERY])
+        self._traffic = Traffic({id: item["fields"] for id, item in catalog.items()}, seed)
+        new = [f"new-{number}" for number in range(NEW_ITEMS)]
+        self._item_turns = Turns([*catalog, *self._ledger.parents, *new])
+
+    def add_variants(self, url: str, seed: int) -> bool:
+        """Before any other write. Each product's first variant by ID is left to arrive during the run."""
+        draws, ledger = random.Random(seed), self._ledger
+        changes = [self._variant(id, draws) for ids in ledger.variants.values() for id in ids[1:]]
+        if answer := self.call("POST", f"{url}/v1/items", {"items": changes}):
+            ledger.split_at = moment(answer["feed_position"])
+            ledger.sending(changes)
+            ledger.acknowledge(changes, answer["feed_position"], ledger.split_at)
+        return bool(answer)
 
     def close(self) -> None:
         self._http.close()
@@ -114,8 +128,9 @@ class Shop:
                 if least and as_of < moment(least):
                     self.note([("page behind min_feed_position", least)], where)
                 self.note(self._ledger.violations(ask, page, as_of), where)
-                self._on_show.extend(item["id"] for item in page["items"][:1])
+                self._on_show.extend(item["variant_id"] or item["id"] for item in page["items"][:1])
                 self.counts["pages checked"] += 1
+                self.counts["variants checked"] += sum(bool(item["variant_id"]) for item in page["items"])
         return True
 
     def change_items(self, url: str, draws: random.Random) -> bool:
@@ -131,6 +146,8 @@ class Shop:
             for change in changes:
                 self._item_turns.end(change["id"], bool(answer))
                 self.counts["changes acknowledged" if answer else "changes in doubt"] += 1
+                if answer and change["id"] in self._ledger.parents:
+                    self.counts["variants' changes acknowledged"] += 1
         return bool(answer)
 
     def change_history(self, url: str, draws: random.Random) -> bool:
@@ -212,12 +229,19 @@ class Shop:
         price = round(draws.lognormvariate(3.2, 0.8), 2)
         if item is None or item.deleted or item.since == math.inf:
             # All of it is sent, so that it ends the same whatever became of the change before.
+            if id in self._ledger.parents:
+                return self._variant(id, draws)
             like = item or self._ledger.items[draws.choice(self._first_ids)]
             return {"id": id, **like.fields, "available": True, "price": price}
         if not item.available:
             return {"id": id, "available": True}
         (change,) = draws.choices([{"available": False}, {"price": price}, {"_delete": True}], [45, 50, 5])
         return {"id": id, **change}
+
+    def _variant(self, id: str, draws: random.Random) -> Fields:
+        """Half of them take their product's price."""
+        price = draws.choice([None, round(draws.lognormvariate(3.2, 0.8), 2)])
+        return {"id": id, "_parent": self._ledger.parents[id], "available": True, "price": price}
 
     def _refused(self, problem: dict[str, Any], url: str) -> None:
         if problem["code"] in REFUSALS:

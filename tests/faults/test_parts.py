@@ -13,7 +13,10 @@ from benchmarks.faults.history import History
 from benchmarks.faults.node import Node
 from benchmarks.faults.plan import OPENING, Fault, rounds
 from benchmarks.faults.turns import LATE_SECONDS, Turns
+from benchmarks.faults.variants import VariantLedger
+from loadtest.ledger import Item
 from loadtest.stack import Container, free_ports, wait_until
+from loadtest.traffic import Ask, Filter
 
 
 @pytest.fixture
@@ -99,3 +102,52 @@ def test_a_key_waits_for_an_audit_and_after_a_failure_until_its_write_cannot_lan
     assert turns.begin_audit(100 + LATE_SECONDS - 1) == set()
     turns.release(turns.begin_audit(100 + LATE_SECONDS))
     assert (turns.take(draws), turns.take(draws)) == ("failed", None)
+
+
+@pytest.fixture
+def ledger():
+    """Under a price of 10, A offers A/M at its own price and then A/S at the product's. B has no variants."""
+    ledger = VariantLedger({id: Item({"price": 5}, available=True) for id in "AB"}, ["A"])
+    prices = {"A/L": 50, "A/M": 7, "A/S": None}
+    changes = [{"id": id, "_parent": "A", "available": True, "price": price} for id, price in prices.items()]
+    ledger.sending(changes)
+    ledger.acknowledge(changes, "1-0", now=1)
+    ledger.split_at = 1
+    return ledger
+
+
+def judged(ledger, *offers, k=1, as_of=9):
+    items = [{"id": id, "variant_id": variant, "fields": {"price": price}} for id, variant, price in offers]
+    ask = Ask([], k, Filter("price < 10", {}, lambda item: item["price"] < 10))
+    return [kind for kind, _ in ledger.violations(ask, {"items": items, "exhausted": len(items) < k}, as_of)]
+
+
+def test_a_page_must_offer_the_first_variant_that_passes(ledger):
+    assert judged(ledger, ("A", "A/M", 7), ("B", None, 5), k=9) == []
+    assert judged(ledger, ("A", None, 5), as_of=0) == []
+    for offer in [("A", "A/S", 5), ("A", None, 5), ("B", "A/M", 7)]:
+        assert judged(ledger, offer) == ["wrong variant"]
+    assert judged(ledger, ("A", "A/L", 50)) == ["item outside the filter"]
+    assert judged(ledger, ("A", "A/M", 5)) == ["stale item"]
+    assert judged(ledger, ("A/M", None, 7)) == ["variant as an item"]
+    assert judged(ledger, ("B", None, 5), k=9) == ["short page"]
+
+
+def test_a_variants_stock_binds_once_it_is_acknowledged(ledger):
+    ledger.sending(changes := [{"id": "A/M", "available": False}])
+    assert judged(ledger, ("A", "A/M", 7)) == judged(ledger, ("A", "A/S", 5)) == []
+    ledger.acknowledge(changes, "2-0", now=2)
+    assert (judged(ledger, ("A", "A/M", 7)), judged(ledger, ("A", "A/S", 5))) == (["sold-out item"], [])
+    ledger.sending([{"id": "A", "price": 6}])
+    assert judged(ledger, ("A", "A/M", 7)) == ["sold-out item"]
+
+
+def test_a_listing_must_keep_a_variant_with_its_product(ledger):
+    prices = {"A": 5, "B": 5, "A/L": 50, "A/M": 7, "A/S": 5}
+    listed = {
+        id: {"available": True, "fields": {"price": price}, "parent": "A" if "/" in id else None}
+        for id, price in prices.items()
+    }
+    assert list(ledger.lost_changes(listed, 9)) == []
+    for wrong in ({"parent": None}, {"available": False}, {"fields": {"price": None}}):
+        assert len(list(ledger.lost_changes(listed | {"A/S": listed["A/S"] | wrong}, 9))) == 1

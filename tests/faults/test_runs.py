@@ -26,7 +26,9 @@ def test_nothing_is_lost_and_no_page_is_wrong_under_faults(tmp_path):
     assert (status, report["violations"]["all"]) == (0, 0)
     assert set(report["faults"]) == {"all", "kill", "pause", "cut", "failover", "skew", "full disk"}
     assert report["traffic"]["pages checked"] >= 5000
-    assert all(report["traffic"][f"{what} acknowledged"] for what in ("changes", "event calls", "erasures"))
+    assert report["traffic"]["variants checked"] >= 1000
+    for what in ("changes", "variants' changes", "event calls", "erasures"):
+        assert report["traffic"][f"{what} acknowledged"]
 
 
 def test_it_finds_the_writes_that_a_failover_loses_when_no_replica_confirms_them(tmp_path):
