@@ -109,7 +109,7 @@ class Reference:
             | {"product": each["_parent"] or id, "variant": each["_parent"] and each["id"]}
             | {
                 "available": each["available"] and product["available"],
-                "hidden": each["deleted"] and each is not item,
+                "hidden": each["deleted"] and not item["deleted"],
             }
             for each in (members if id in self.split else [item] * (id in self.items))
         ]

@@ -67,7 +67,10 @@ def is_superseded(catalog: Catalog, row: int, change: Change, time: int, sid_map
 
 
 def refuse_second_level(catalog: Catalog, changes: Sequence[Change]) -> None:
-    """A variant of a variant is never eligible, so a sender who can be told is."""
+    """A variant of a variant is never eligible, so a sender who can be told is.
+
+    A refusal names only IDs that the sender gave, since its key may hide the others.
+    """
     parents = {change.id: change.fields[PARENT] for change in changes if PARENT in change.fields}
     named = [parent for parent in parents.values() if isinstance(parent, str)]
     for id, row in zip(named, catalog.rows(named), strict=True):
@@ -78,7 +81,7 @@ def refuse_second_level(catalog: Catalog, changes: Sequence[Change]) -> None:
     theirs = offers[(offers != rows[places]) & ~catalog.deleted[offers]]
     for id, product in zip(catalog.ids(theirs), catalog.ids(catalog.products(theirs)), strict=True):
         if id not in parents:
-            raise InvalidInput(f"{PARENT}: {shown(product)} has the variant {shown(id)}, so it cannot be one")
+            raise InvalidInput(f"{PARENT}: {shown(product)} has variants, so it cannot be one")
 
 
 def _adds_item(catalog: Catalog, row: int, change: Change) -> bool:

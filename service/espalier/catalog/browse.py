@@ -11,7 +11,7 @@ from espalier.arrays import Bools, Ints
 from espalier.catalog.columns import TextColumn
 from espalier.catalog.filters.evaluate import Predicate
 from espalier.catalog.filters.tree import Filter
-from espalier.catalog.schema import Kind
+from espalier.catalog.schema import VARIANT_ID, Kind
 from espalier.catalog.strings import END
 from espalier.catalog.table import Catalog
 from espalier.catalog.values import is_text, now_micros
@@ -32,15 +32,17 @@ def find_items(
     """A page of rows, and the cursor of the next page if there is one. Safe on any thread.
 
     An item matches when it is not deleted, passes `filter`, and has each word of `query`, in any case,
-    within its ID or one of its text or list `attributes` (by default all). A cursor holds the last ID,
-    so it stays good through changes and swaps.
+    within its ID or one of its text or list `attributes` (by default all). A variant is also found by
+    its product's ID, and by what it takes from its product. A cursor holds the last ID, so it stays good
+    through changes and swaps.
     """
     if len(query) > MOST_QUERY_CHARACTERS:
         raise LimitExceeded(f"q is longer than the limit of {MOST_QUERY_CHARACTERS} characters")
     if not is_text(query) or limit < 1:
         raise InvalidInput("q must be text, and limit at least 1")
     words, after = list(dict.fromkeys(query.split())), _read_cursor(cursor)
-    columns = map(catalog.column, ["id", *catalog.schema.only(attributes)])
+    named = ["id", VARIANT_ID] if catalog.variants else ["id"]
+    columns = map(catalog.column, [*named, *catalog.schema.only(attributes)])
     searched = [column for column in columns if isinstance(column, TextColumn)]
     ids, passes, now, size = catalog.id_column, Predicate(filter, catalog).passes, now_micros(), len(catalog)
 
@@ -53,7 +55,9 @@ def find_items(
         if len(best) > limit:  # Only an earlier ID can still get on the page, which spares most of the text.
             rows = rows[ids.pool.compare(rows, ids.pool.get(best[-1:])[0]) < 0]
         for word in words:
-            rows = rows[np.any([_mentions(column, rows, word) for column in searched], axis=0)]
+            products = catalog.products(rows) if catalog.variants else None
+            found = [_mentions(column, column.filled(rows, products), word) for column in searched]
+            rows = rows[np.any(found, axis=0)]
         if len(rows):
             rows = np.concatenate([best, rows])
             best = rows[pc.bottom_k_unstable(ids.strings(rows), limit + 1).to_numpy()]
@@ -61,8 +65,7 @@ def find_items(
     return page, _write_cursor(ids.pool.get(page[-1:])[0]) if len(best) > limit else None
 
 
-def _mentions(column: TextColumn, rows: Ints, word: str) -> Bools:
-    codes = column.at(rows)
+def _mentions(column: TextColumn, codes: Ints, word: str) -> Bools:
     by_code = len(codes) > 2 * len(column.pool)
     strings = column.pool.to_arrow() if by_code else column.strings(codes)
     if column.kind is Kind.LIST:

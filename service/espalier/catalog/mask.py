@@ -37,7 +37,8 @@ class Mask:
         self.charged = 0  # The bytes that the cache has counted for it.
 
         self._own, self._variants = filter is not None and filter.own, catalog.variants
-        scanned = slice(0, len(catalog) if self._variants else max(order.span for order in orders))
+        by_offer = self._variants is not None and not self._own
+        scanned = slice(0, len(catalog) if by_offer else max(order.span for order in orders))
         eligible = self._offered(scanned)
         self._offers = np.zeros(0, np.uint8)  # A bit for each row as an offer, if there are variants.
         if self._variants and not self._own:
@@ -54,14 +55,12 @@ class Mask:
 
     def first_offers(self, products: Ints) -> Ints:
         """The row of each product's first offer by ID that is available and passes, or -1."""
-        offers, places = self._catalog.offers(products)
-        passing = _bits(self._offers, offers)
-        return self._catalog.id_column.pool.least(offers[passing], places[passing], len(products))
+        offers, places = self._catalog.offers(products, self._offers)
+        return self._catalog.id_column.pool.least(offers, places, len(products))
 
     def within(self, rows: Ints) -> Self:
         """A copy, which is not patched, that admits only these variants and the offers of these products."""
-        offers, _ = self._catalog.offers(rows)
-        offers = offers[_bits(self._offers, offers)]
+        offers, _ = self._catalog.offers(rows, self._offers)
         products, narrow = self._catalog.products(offers), copy.copy(self)
         narrow._offers, narrow.bitmaps = np.zeros_like(self._offers), {}
         _set_bits(narrow._offers, offers, np.ones(len(offers), np.bool_))
@@ -131,16 +130,6 @@ class Mask:
                 self.upcoming.append(
                     np.stack([cells[near] - offset, near if isinstance(rows, slice) else rows[near]])
                 )
-
-
-@brief_kernel
-def _bits(bits: Ints, rows: Ints) -> Bools:
-    """A row past the end has arrived since, with nothing that would make it pass."""
-    found = np.zeros(len(rows), np.bool_)
-    for i, row in enumerate(rows):
-        if row >> 3 < len(bits):
-            found[i] = bits[row >> 3] >> (row & 7) & 1
-    return found
 
 
 @brief_kernel

@@ -135,9 +135,9 @@ class Catalog:
         """The product of each row, which for a product is itself."""
         return self.variants.products(rows) if self.variants else rows
 
-    def offers(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The offers that `rows` stand for, and for each its place in `rows`."""
-        return self.variants.offers(rows) if self.variants else (rows, np.arange(len(rows)))
+    def offers(self, rows: Ints, among: Ints | None = None) -> tuple[Ints, Ints]:
+        """As `Variants.offers`. Without variants, each row is its own offer, and `among` is not read."""
+        return self.variants.offers(rows, among) if self.variants else (rows, np.arange(len(rows)))
 
     def rows(self, ids: Sequence[str]) -> Ints:
         """The int64 row of each ID, or -1. A deleted item still has its row."""
@@ -163,6 +163,11 @@ class Catalog:
         return [
             cell if there else None for cell, there in zip(cells.tolist(), column.present(cells), strict=True)
         ]
+
+    def set_by_variants(self, name: str) -> bool:
+        """Whether a variant that is not deleted has its own value of this attribute."""
+        column, rows = self._attribute(name), slice(0, len(self))
+        return bool((column.present(column.at(rows)) & ~self.is_product(rows) & ~self._deleted[rows]).any())
 
     def id_rank(self) -> Ints:
         """Each row's int32 place in the order of ID bytes."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from espalier.arrays import Bools, Ints
 from espalier.catalog.strings import with_room, writable
-from espalier.jit import brief_kernel, kernel
+from espalier.jit import brief_kernel, inline, kernel
 
 
 class Variants:
@@ -37,9 +37,7 @@ class Variants:
 
     def take(self, rows: Ints) -> Self:
         """For a catalog of `rows`, which hold the product of each variant among them."""
-        moved_to = np.full(
-            len(self.parents) + 1, -1, np.int32
-        )  # A product's -1 lands on the extra last place.
+        moved_to = np.full(len(self.parents) + 1, -1, np.int32)  # A product's -1 lands on the extra place.
         moved_to[rows] = np.arange(len(rows))
         return type(self)(moved_to[self.parents[rows]], self.split[rows], len(rows))
 
@@ -58,14 +56,17 @@ class Variants:
 
     def products(self, rows: Ints | slice) -> Ints:
         """The product of each row, which for a product is itself."""
-        parents = self.parents[rows]
-        return np.where(
-            parents < 0, np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows, parents
-        )
+        if isinstance(rows, slice):
+            parents = self.parents[rows]
+            return np.where(parents < 0, np.arange(rows.start, rows.stop), parents)
+        return _products(self.parents, rows.astype(np.int64))
 
-    def offers(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The offers that `rows` stand for, and for each its place in `rows`. A variant stands for itself."""
-        return _offers(self.parents, self.split, self._first, self._next, rows.astype(np.int64))
+    def offers(self, rows: Ints, among: Ints | None = None) -> tuple[Ints, Ints]:
+        """The offers that `rows` stand for, and for each its place in `rows`. A variant stands for itself.
+
+        `among` is uint8, with a bit for each row, and leaves out the offers whose bit is not set.
+        """
+        return _offers(self.parents, self.split, self._first, self._next, rows.astype(np.int64), among)
 
     def any_offer(self, flags: Bools) -> Bools:
         """From a flag for each row as an offer, whether each row is a product with a flagged offer."""
@@ -95,18 +96,39 @@ def _move(parents: Ints, first: Ints, following: Ints, row: int, parent: int) ->
 
 
 @brief_kernel
-def _offers(parents: Ints, split: Bools, first: Ints, following: Ints, rows: Ints) -> tuple[Ints, Ints]:
+def _products(parents: Ints, rows: Ints) -> Ints:
+    """In place."""
+    for i, row in enumerate(rows):
+        if parents[row] >= 0:
+            rows[i] = parents[row]
+    return rows
+
+
+@inline
+def _is_among(bits: Ints | None, row: int) -> bool:
+    """A row past the end has arrived since the bits were set, with nothing that would make it pass."""
+    if bits is None:
+        return True
+    return bool(row >> 3 < len(bits) and bits[row >> 3] >> (row & 7) & 1 == 1)
+
+
+@brief_kernel
+def _offers(
+    parents: Ints, split: Bools, first: Ints, following: Ints, rows: Ints, among: Ints | None
+) -> tuple[Ints, Ints]:
     """It keeps the GIL, as `_move` does, so it never sees a list that is half changed."""
     offers, places = [], []
     for place, row in enumerate(rows):
         if parents[row] >= 0 or not split[row]:
-            offers.append(row)
-            places.append(place)
+            if _is_among(among, row):
+                offers.append(row)
+                places.append(place)
             continue
         offer = np.int64(first[row])
         while 0 <= offer < len(following):  # Past the end if the arrays have just grown.
-            offers.append(offer)
-            places.append(place)
+            if _is_among(among, int(offer)):
+                offers.append(offer)
+                places.append(place)
             offer = following[offer]
     return np.array(offers), np.array(places)
 

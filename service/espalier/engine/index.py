@@ -25,7 +25,7 @@ class Index:
     model: Model
     trie: Trie
     order: Order
-    placement: Placement  # By catalog row. It does not cover the rows that have arrived since.
+    placement: Placement  # By catalog row. It may stop before the variants, and the rows that came since.
     id_rank: Ints  # int32, by trie position: the order of IDs by their bytes, which settles ties.
 
     def __post_init__(self) -> None:
@@ -55,7 +55,7 @@ class Index:
 
     @cached_property
     def unplaced(self) -> Ints:
-        """The rows that have no SID: variants, and the products that the model could not place."""
+        """The rows that the placement covers, and gives no SID."""
         return np.flatnonzero(~self.placement.placed)
 
     def placed(self, row: int) -> bool:
@@ -99,14 +99,18 @@ def sorted_for_default(
 
     Any order of rows gives the same pages. In this one, the retriever that answers most requests has no
     scattered reads to make at a filter's first use. The rows that are `dropped` must be in no trie.
+
+    Variants come last, together by product, and the placements stop before them.
     """
     first = next(iter(indexes.values())).order.rows()
     rest = np.ones(len(catalog), np.bool_) if dropped is None else ~dropped
     rest[first] = False
-    rows = np.concatenate([first, np.flatnonzero(rest)])
-    moved_to = np.empty(len(catalog), np.int64)
+    is_product = catalog.is_product(slice(0, len(catalog)))
+    rows, variants = np.append(first, np.flatnonzero(rest & is_product)), np.flatnonzero(rest & ~is_product)
+    moved_to = np.full(len(catalog), -1)
     moved_to[rows] = np.arange(len(rows))
-    return catalog.take(rows), {
+    variants = variants[np.argsort(moved_to[catalog.products(variants)], kind="stable")]
+    return catalog.take(np.append(rows, variants)), {
         name: replace(index, order=Order(moved_to[index.order.rows()]), placement=index.placement.take(rows))
         for name, index in indexes.items()
     }

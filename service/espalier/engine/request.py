@@ -78,8 +78,8 @@ class Request:
         self.mask, *others = masks
         self.slot_masks, self.boost_masks = others[: len(self.slot_filters)], others[len(self.slot_filters) :]
         for number, cap in enumerate(asked.caps if catalog.variants else ()):
-            valued = IsNull(cap.attribute, negated=True)
-            if not len(self.retriever.mask(own(valued))) and len(self.retriever.mask(Filter.of(valued))):
+            valued = self.retriever.mask(own(IsNull(cap.attribute, negated=True)))
+            if not len(valued) and catalog.set_by_variants(cap.attribute):
                 cause = f"only variants have {shown(cap.attribute)}, and a cap counts products"
                 raise InvalidInput(cause).at(f"caps[{number}].attribute")
 

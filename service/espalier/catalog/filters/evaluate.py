@@ -66,11 +66,15 @@ class Predicate:
         return self._test(Offers(rows, variants.products(rows) if variants else None), now)
 
     def passes(self, rows: Ints, now: int) -> Bools:
-        """As `test`, but a product that has had variants passes if one of them does that is not deleted."""
+        """As `test`, but a product that has had variants passes if one of them does.
+
+        A deleted variant counts only for a deleted product, which a history may still name.
+        """
         if self._catalog.variants is None or not self.attributes:
             return self.test(rows, now)
         offers, places = self._catalog.offers(rows)
-        counted = (offers == rows[places]) | ~self._catalog.deleted[offers]
+        deleted = self._catalog.deleted
+        counted = deleted[rows[places]] | ~deleted[offers]
         return np.bincount(places[self.test(offers, now) & counted], minlength=len(rows)) > 0
 
 
