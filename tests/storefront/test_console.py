@@ -154,6 +154,44 @@ def test_a_sold_out_item_leaves_whoever_marks_it(visit, client):
     expect(why).to_contain_text("Shown at position 1.")
 
 
+def test_a_page_names_the_variant_on_offer_and_sells_out_that_one(visit, client):
+    """The product is a new one, since one that has had variants never stands alone again."""
+    fields = client.item("item-7").fields | {"title": "Linen smock", "brand": "Smocks"}
+    large, medium = "ZQ-L", f"ZQ-M{MARKUP}"
+    client.write_items(
+        [{"id": "smock", "available": True, **fields}]
+        + [{"id": id, "_parent": "smock", "available": True} for id in (large, medium)]
+    )
+    page = visit()
+    page.locator("#filter").fill("brand = 'Smocks'")
+    page.get_by_label("Search the catalog").fill("linen smock")
+    expect(page.locator("#page .variant")).to_have_text([f"On offer: {large}"])
+    expect(page.locator("#found .variant")).to_have_text(["Variant of smock"] * 2)
+    expect(ask_why(page, medium)).to_contain_text(f"its product is shown at position 1, as {large}.")
+    press(page, "Close")
+
+    press(page.locator("#page"), "Mark sold out")
+    expect(page.locator("#toast")).to_contain_text(f"Linen smock ({large})")
+    expect(page.locator("#page .variant")).to_have_text([f"On offer: {medium}"])
+    expect(page.locator("#found li").first).to_contain_text("sold out")
+    assert [client.item(id).available for id in ("smock", large, medium)] == [True, False, True]
+
+    press(page.locator("#page"), "Why?")
+    why = page.locator("#why")
+    expect(why).to_contain_text(f"Shown at position 1, as {medium}.")
+    expect(why.locator("h3")).to_have_text(["Variant on offer", "Product"])
+    expect(page.locator("img:not(h1 img)")).to_have_count(0)
+    press(why, "Mark sold out")
+    expect(why).to_contain_text("No variant of it is in stock.")
+    press(page, "Close")
+    expect(page.locator("#page li")).to_have_count(0)
+    press(page, "Undo")
+    expect(page.locator("#page .variant")).to_have_text([f"On offer: {medium}"])
+    client.write_items([{"id": "smock", "_delete": True}])
+    expect(ask_why(page, medium)).to_contain_text("Its product is not in the catalog.")
+    client.write_items([{"id": id, "_delete": True} for id in (large, medium)])
+
+
 def test_a_title_that_is_a_script_stays_text_and_fits_a_phone(visit, client):
     (item,) = client.recommend(RecommendRequest(k=1, fields=["title", "brand"])).items
     client.write_items([{"id": item.id, "title": SCRIPT, "brand": MARKUP + "w" * 300}])

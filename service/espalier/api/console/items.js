@@ -19,6 +19,15 @@ export const shownFields = () => [nameAttribute(), ...detailAttributes()].filter
 
 export const nameOf = (item) => item.fields[nameAttribute()] || item.id;
 
+/** What is sold: the variant that a page offers, or else the item itself. */
+export const offerOf = (item) => item.variant_id ?? item.id;
+
+/** Variants share their product's name, so what acts on one gives its ID too. */
+export function labelOf(item) {
+  const variant = item.variant_id ?? (item.parent && item.id);
+  return variant && variant !== nameOf(item) ? `${nameOf(item)} (${variant})` : nameOf(item);
+}
+
 export const spelled = (value) => (Array.isArray(value) ? value.join(", ") : String(value ?? "—"));
 
 export function describe(item, ...badges) {
@@ -26,16 +35,18 @@ export function describe(item, ...badges) {
     .filter((name) => (item.fields[name] ?? "") !== "")
     .map((name) => (state.attributes[name] === "text" ? "" : `${name} `) + spelled(item.fields[name]));
   const line = [nameOf(item) !== item.id && item.id, ...details].filter(Boolean).join(" · ");
+  const relation = item.variant_id ? ["On offer: ", item.variant_id] : item.parent && ["Variant of ", item.parent];
   return el(
     "div.item",
     {},
     el("div", {}, el("bdi.name", { title: nameOf(item) }, nameOf(item)), ...badges),
     el("bdi.muted", { title: line }, line),
+    relation && el("span.muted.variant", { title: relation.join("") }, relation[0], el("bdi", {}, relation[1])),
   );
 }
 
 export function addButton(item) {
-  return button("Add", `Add to history: ${nameOf(item)}`, `add ${item.id}`, () => {
+  return button("Add", `Add to history: ${labelOf(item)}`, `add ${item.id}`, () => {
     state.history.push(item);
     emit("history");
   });
@@ -44,16 +55,16 @@ export function addButton(item) {
 export function stockButton(item, available) {
   const text = available ? "Mark sold out" : "Restock";
   const change = () => setStock(item, !available);
-  return may("write") && button(text, `${text}: ${nameOf(item)}`, `stock ${item.id}`, change);
+  return may("write") && button(text, `${text}: ${labelOf(item)}`, `stock ${offerOf(item)}`, change);
 }
 
 async function setStock(item, available) {
-  const { answer, problem } = await call("items", { items: [{ id: item.id, available }] });
+  const { answer, problem } = await call("items", { items: [{ id: offerOf(item), available }] });
   if (problem) return toast(problem.detail);
   state.written = answer.feed_position;
-  emit("stock", { id: item.id, available });
+  emit("stock", { id: offerOf(item), available });
   toast(
-    el("bdi.name", {}, nameOf(item)),
+    el("bdi.name", {}, labelOf(item)),
     el("span", {}, available ? "is back in stock." : "is sold out."),
     button("Undo", "Undo", "undo", () => setStock(item, !available)),
   );

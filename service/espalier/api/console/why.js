@@ -2,7 +2,7 @@
 
 import { call, latestOnly } from "./api.js";
 import { button, byId, el, facts, meter, note, show } from "./dom.js";
-import { nameOf, spelled, stockButton } from "./items.js";
+import { labelOf, nameOf, spelled, stockButton } from "./items.js";
 import { readRequest } from "./request.js";
 import { on, state } from "./state.js";
 
@@ -18,8 +18,9 @@ const REASONS = {
 
 const fetchExplanation = latestOnly();
 let subject;
+let turns = 0;
 
-export const whyButton = (item) => button("Why?", `Why? ${nameOf(item)}`, `why ${item.id}`, () => ask(item.id));
+export const whyButton = (item) => button("Why?", `Why? ${labelOf(item)}`, `why ${item.id}`, () => ask(item.id));
 
 async function ask(id) {
   subject = id;
@@ -29,39 +30,60 @@ async function ask(id) {
   await explain(id);
 }
 
+async function fetchItem(id) {
+  const { answer } = await call(`items/${encodeURIComponent(id)}`);
+  return answer?.id === id ? answer : null; // A browser resolves an ID such as "..", and so asks for something else.
+}
+
 async function explain(id) {
+  const turn = ++turns;
   const typed = readRequest();
   if (!typed) return show(byId("why-body"), note("The request has a fault. Mend it, and ask again.", "bad"));
   const request = { ...typed, min_feed_position: state.written };
-  const [told, { answer: page, problem }, { answer: item }] = await Promise.all([
+  const [told, { answer: page, problem }, item] = await Promise.all([
     fetchExplanation("explain", { ...request, item_id: id }),
     call("recommend", request),
-    call(`items/${encodeURIComponent(id)}`),
+    fetchItem(id),
   ]);
-  if (!told || id !== subject) return;
+  if (!told) return;
+  const place = page?.items.findIndex((each) => each.id === (item?.parent ?? id));
+  // A slot may offer another variant than the one that explain names.
+  const variant = page?.items[place]?.variant_id ?? told.answer?.variant_id;
+  const [product, offer] = await Promise.all([
+    item?.parent && fetchItem(item.parent),
+    variant && !item?.parent && fetchItem(variant),
+  ]);
+  if (turn !== turns) return;
   if (told.problem ?? problem) return show(byId("why-body"), note((told.problem ?? problem).detail, "bad"));
-  const known = item?.id === id; // A browser resolves an ID such as "..", and so asks for something else.
-  show(byId("why-title"), known ? nameOf(item) : id);
+  show(byId("why-title"), item ? labelOf(item) : id);
   show(
     byId("why-body"),
-    verdict(told.answer, page, request),
+    told.answer.eligible ? verdict(told.answer, page, request, place, variant) : refusal(told.answer, item, product),
     told.answer.sid.length > 0 && levels(told.answer),
-    known && attributes(item),
+    offer && attributes(offer, "Variant on offer"),
+    item && attributes(item, offer ? "Product" : "Attributes"),
   );
 }
 
 const boosted = ({ score, boost }) => (score ?? -Infinity) + Math.log(boost);
 
-function verdict(told, page, request) {
-  if (!told.eligible) {
-    return note(`Not eligible. ${told.reasons.map((reason) => REASONS[reason] ?? reason).join(" ")}`, "bad");
+/** An item that is itself in stock is unavailable through its product or its variants. */
+function refusal(told, item, product) {
+  const reasons = { ...REASONS };
+  if (item?.available) reasons.unavailable = item.parent ? "Its product is sold out." : "No variant of it is in stock.";
+  if (item?.parent && !product) Object.assign(reasons, { unplaced: "Its product is not in the catalog.", unavailable: "" });
+  return note(`Not eligible. ${told.reasons.map((reason) => reasons[reason] ?? reason).join(" ")}`, "bad");
+}
+
+function verdict(told, page, request, place, variant) {
+  if (place < 0) {
+    const offer = variant ? ` The variant on offer would be ${variant}.` : "";
+    return note(`Eligible, but not shown. ${whyLeftOut(told, page, request)}${offer}`, "warn");
   }
-  const place = page.items.findIndex((item) => item.id === told.item_id);
-  if (place >= 0) {
-    const how = page.items[place].source === "slot" ? ", in a slot" : "";
-    return note(`Shown at position ${place + 1}${how}.`, "good");
-  }
-  return note(`Eligible, but not shown. ${whyLeftOut(told, page, request)}`, "warn");
+  const { id, source } = page.items[place];
+  const where = `at position ${place + 1}${source === "slot" ? ", in a slot" : ""}`;
+  if (![id, variant].includes(told.item_id)) return note(`Eligible, but its product is shown ${where}, as ${variant}.`, "warn");
+  return note(`Shown ${where}${variant ? `, as ${variant}` : ""}.`, "good");
 }
 
 function whyLeftOut(told, page, request) {
@@ -90,9 +112,10 @@ function levels({ sid, level_scores: scores, score, boost }) {
   );
 }
 
-function attributes(item) {
-  const pairs = Object.entries({ id: item.id, ...item.fields }).map(([name, value]) => [name, spelled(value)]);
-  const header = el("header", {}, el("h3", {}, "Attributes"), stockButton(item, item.available));
+function attributes(item, title) {
+  const values = { id: item.id, ...(item.parent && { "variant of": item.parent }), ...item.fields };
+  const pairs = Object.entries(values).map(([name, value]) => [name, spelled(value)]);
+  const header = el("header", {}, el("h3", {}, title), stockButton(item, item.available));
   return el("section", {}, header, el("dl.facts", {}, facts(pairs)));
 }
 
