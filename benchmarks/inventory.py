@@ -1,4 +1,4 @@
-"""A worker under steady requests and 1,000 stock changes a second, through 50 swaps; and builds at scale.
+"""A worker under steady requests and 1,000 stock changes a second, through 50 swaps; builds; and variants.
 
 The worker has one core. Redis, the load and the builder share another, and the builder rests while
 the load runs.
@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 import structlog
 import uvloop
 
-from benchmarks import harness, workloads
+from benchmarks import harness, variants, workloads
 from benchmarks.stock_traffic import Traffic, Window, after
 from espalier.catalog.table import Catalog
 from espalier.feed.redis_client import RedisClient
@@ -245,14 +245,14 @@ def builds(sizes: tuple[int, int], rounds: int) -> list[Figures]:
 
 def main() -> None:
     flags = harness.parser(__doc__)
-    flags.add_argument("--only", choices=["live", "builds"], help="run one half")
+    flags.add_argument("--only", choices=["live", "builds", "variants"], help="run one part")
     flags.add_argument("--swaps", type=int, default=50)
     options = flags.parse_args()
     size = 100_000 if options.quick else 1_000_000
     harness.use_one_core()
     quiet_log()
     sections, ratios = {}, {}
-    if options.only != "live":
+    if options.only in (None, "builds"):
         sizes = (size // 5, 2 * size) if options.quick else (size, 10 * size)
         small, large = builds(sizes, rounds=2)
         sections |= {f"build of {sizes[0]:,}": small, f"build of {sizes[1]:,}": large}
@@ -261,7 +261,7 @@ def main() -> None:
             "build_growth_over_sort": growth["build_seconds"] / growth["sort_seconds"],
             "build_memory_growth_over_items": growth["build_peak_extra_mib"] * sizes[0] / sizes[1],
         }
-    if options.only != "builds":
+    if options.only in (None, "live"):
         got = sections["live"] = live(size, options.swaps, options.quick)
         ratios |= {
             "errors": got.pop("errors"),
@@ -271,6 +271,9 @@ def main() -> None:
             "throughput_changing_over_quiet": got["peak_changing_per_second"] / got["peak_quiet_per_second"],
             "rss_last_over_first": got["rss_last_swap_mib"] / got["rss_first_swap_mib"],
         }
+    if options.only in (None, "variants"):
+        sections["variants"], more = variants.measure(size // 5, rounds=60 if options.quick else 400)
+        ratios |= more
     harness.report(sections, ratios, options.json)
 
 
