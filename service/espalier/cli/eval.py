@@ -67,7 +67,7 @@ def command(
             f"{folder} is an imported model, with no record of what it was trained on; pass --unseen if that "
             f"left out {TESTED[tested]}"
         )
-    log, catalog = read_log(events, items, files)
+    log, catalog = read_log(events, items, files, model.ids)
     check_known(log, model.ids, folder)
     trial = Trial.of(EventLog.of(log, catalog), tested, cold, sample)
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from espalier.api.client import Client
     from espalier.events.messages import Event
     from espalier.files import FileOptions
+    from espalier.files.events import EventFile
 
 app = typer.Typer(help="Load and erase stored histories.", no_args_is_help=True)
 
@@ -44,11 +45,12 @@ def push(
     import pyarrow.compute as pc
 
     from espalier.api.client import Client
-    from espalier.files import read_events
+    from espalier.files.events import read_event_file
 
     with Client(url, key) as client:
         client.add_events([])  # A wrong address or key shows before a long file is read.
-        table = read_events(file, files)
+        log = read_event_file(file, files)
+        table = _with_catalog_ids(client, log)
         _check(table, file)
         if not allow_unknown_items:
             _check_items(client, table, file)
@@ -78,6 +80,24 @@ def erase(
     with Client(url, key) as client:
         client.erase_user(user)
     typer.echo("Erased.")
+
+
+def _with_catalog_ids(client: "Client", log: "EventFile") -> "pa.Table":
+    """The service takes a variant for its product, but knows no item by its SKU or its title."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from espalier.files.matching import SKU_NAMES, catalog_ids
+
+    table = log.positive()
+    try:
+        if log.layout != "shopify" and client.schema().keys().isdisjoint(SKU_NAMES):
+            return table
+        catalog = pq.read_table(pa.BufferReader(client.export()))
+    except EspalierError as error:  # Pushing needs no right to read the catalog.
+        typer.echo(f"The file's items were not looked up by SKU: {error}", err=True)
+        return table
+    return table.set_column(1, "item", catalog_ids(log, table["item"], catalog))
 
 
 def _check(table: "pa.Table", file: Path) -> None:

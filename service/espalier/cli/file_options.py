@@ -21,6 +21,11 @@ class _Flag(NamedTuple):
 Flags = Mapping[str, _Flag]  # By field of FileOptions.
 
 _ANY_FILE: Flags = {
+    "layout": _Flag(
+        Literal["auto", "plain", "shopify", "woocommerce", "magento", "merchant", "ga4"],
+        "Whose export the file is. By default, its header tells.",
+        None,
+    ),
     "types": _Flag(
         list[str],
         "Overrides a guess, as in size=text,tags=list. Types: number, text, boolean, time, list.",
@@ -32,6 +37,8 @@ _ANY_FILE: Flags = {
 }
 ITEM_FLAGS: Flags = {
     "id_column": _Flag(str, "The item file's ID column, if it is not id, item_id or sku."),
+    "parent_column": _Flag(str, "The column that names a variant's product, such as item_group_id."),
+    "status_column": _Flag(str, "The column that says whether an item is published, or none."),
     "available_column": _Flag(str, "The column that says whether an item is in stock, or how many are."),
     **_ANY_FILE,
 }
@@ -40,6 +47,8 @@ EVENT_FLAGS: Flags = {
     "item_column": _Flag(str, "The event file's item column, if it is not item_id, product_id or sku."),
     "time_column": _Flag(str, "The event file's time column, or '' to take file order for time order."),
     "quantity_column": _Flag(str, "The column in which 0 or less marks a return, or '' for none."),
+    "type_column": _Flag(str, "The column of event types, if it is not event_type or event_name."),
+    "event_types": _Flag(list[str], "Renames event types, as in buy=purchase,2=cart.", "NAME=TYPE"),
     "where": _Flag(str, "Keeps only the events that pass a filter, such as 'price > 0'.", "FILTER"),
     **_ANY_FILE,
 }
@@ -58,7 +67,11 @@ def file_flags(*groups: Flags, environment: bool = False) -> Callable[[Command],
             from espalier.files import FileOptions
 
             given = {name: value for name in flags if (value := arguments.pop(name, None)) is not None}
-            given["types"] = _parse_types(given.get("types", []))
+            given["types"] = {
+                name: kind.lower()
+                for name, kind in _pairs(given.get("types", []), "--types", "size=text").items()
+            }
+            given["event_types"] = _pairs(given.get("event_types", []), "--event-types", "buy=purchase")
             return command(**arguments, files=FileOptions(**given))
 
         own = [each for each in inspect.signature(command).parameters.values() if each.name != "files"]
@@ -77,11 +90,11 @@ def _parameter(name: str, flag: _Flag, environment: bool) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _parse_types(flags: list[str]) -> dict[str, str]:
+def _pairs(flags: list[str], flag: str, example: str) -> dict[str, str]:
     types = {}
     for pair in ",".join(flags).split(",") if flags else ():
         name, _, kind = pair.rpartition("=")
         if not name.strip():
-            raise InvalidInput(f"--types takes NAME=TYPE, such as size=text, not {pair!r}")
-        types[name.strip()] = kind.strip().lower()
+            raise InvalidInput(f"{flag} takes NAME=TYPE, such as {example}, not {pair!r}")
+        types[name.strip()] = kind.strip()
     return types

@@ -11,6 +11,7 @@ from espalier.errors import EspalierError
 # Each module has a function `command`, or a group `app`. They keep heavy imports inside their functions.
 _COMMANDS = (
     "demo",
+    "check",
     "train",
     "eval",
     "import-model",

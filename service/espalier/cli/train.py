@@ -29,6 +29,10 @@ def command(
     events: EventsFile,
     items: ItemsFile = None,
     out: Annotated[Path, typer.Option(help="The model folder to write.")],
+    save_items: Annotated[
+        Path | None,
+        typer.Option(help="With no --items, write the log's items, titles and prices here, to serve."),
+    ] = None,
     sids: Annotated[Path | None, typer.Option(help="Your own SIDs, in place of learned ones.")] = None,
     previous: Annotated[
         Path | None, typer.Option("--from", help="A model to refresh. Its items keep their SIDs.")
@@ -58,6 +62,9 @@ def command(
     files: "FileOptions",
 ) -> None:
     """Train a model on an event log. A model that is in --out stays until the run has finished."""
+    import pyarrow as pa
+
+    from espalier.files import write_items
     from espalier.files.sheet import snake_case
     from espalier.folders import MANIFEST, check_replaceable
     from espalier.models.folder import KIND
@@ -81,7 +88,14 @@ def command(
         else tuple(filter(None, map(snake_case, text_columns.split(",")))),
         embedding_column=embedding_column and snake_case(embedding_column),
     )
-    log, catalog = read_log(events, items, files, partial=previous is not None)
+    if save_items and (items or previous):
+        raise InvalidInput(
+            "--save-items writes the items of the event log, so it cannot go with --items or --from"
+        )
+    known = origin.ids if origin is not None and previous else None
+    log, catalog = read_log(events, items, files, known, partial=previous is not None)
+    if save_items:
+        write_items(pa.table({"id": log["item"].unique()}) if catalog is None else catalog, save_items)
     if origin is not None and (source := sids or previous):
         check_known(log, origin.ids, source)
 
@@ -110,18 +124,37 @@ def command(
 
 
 def read_log(
-    events: Path, items: Path | None, files: "FileOptions", *, partial: bool = False
+    events: Path,
+    items: Path | None,
+    files: "FileOptions",
+    known: "pa.Array | Sequence[str] | None" = None,
+    *,
+    partial: bool = False,
 ) -> "tuple[pa.Table, pa.Table | None]":
-    """The events, and the item table that goes with them. A `partial` one may list new items alone."""
-    from espalier.files import read_events, read_items
-    from espalier.files.matching import check_items_match
+    """The events, each of a product, and the table of products. A `partial` one may list new items alone.
 
-    log = read_events(events, files)
+    With no item file, the log describes the items, but for those that a model has `known` by other content.
+    """
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    from espalier.files import logged_items
+    from espalier.files.events import read_event_file
+    from espalier.files.items import read_item_file
+    from espalier.files.matching import check_items_match, with_products
+    from espalier.files.variants import products_alone
+
+    file = read_event_file(events, files, logged_items.COLUMNS if items is None else ())
+    log = file.positive()
     if items is None:
-        return log, None
-    catalog = read_items(items, files)
-    check_items_match(items, files, catalog["id"], log["item"], partial=partial)
-    return log, catalog
+        drawn = logged_items.logged_items(file)
+        if known is not None:
+            drawn = drawn.filter(pc.invert(pc.is_in(drawn["id"], pa.array(known).cast(pa.string()))))
+        return log, drawn if len(drawn) and drawn.num_columns > 1 else None
+    catalog = read_item_file(items, files)
+    log = with_products(file, log, catalog)
+    check_items_match(catalog, log["item"], partial=partial)
+    return log, products_alone(catalog.table)
 
 
 def check_known(log: "pa.Table", ids: "pa.Array | Sequence[str]", source: Path) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from espalier.arrays import Bools
 from espalier.catalog.schema import Kind, Schema, shown
 from espalier.catalog.stock import (
     DISCONTINUED_NAMES,
@@ -23,9 +24,12 @@ from espalier.files.numbers import looks_like_number
 from espalier.files.sheet import Role, Sheet, SheetColumn, flags, letters, matches
 from espalier.files.times import looks_like_time
 
-NO_COLUMN = "none"  # What --available-column takes for a file that does not give stock.
+NO_COLUMN = "none"  # What --available-column and --status-column take for a file with no such column.
 
 _STATUS_NAMES = ("available", "availability", "is_available", "in_stock", "is_in_stock", "stock_status")
+_PUBLISHED = rf"{YES}|1(?:\.0+)?|publish(?:ed)?"
+# WooCommerce writes -1 for a draft and 2 for a product under review, and Magento 2 for a disabled one.
+_UNPUBLISHED = rf"{NO}|(?:0|-1|2)(?:\.0+)?|draft|archived|unlisted|unpublished|private|pending|future|hidden"
 _ABOUT_STOCK = re.compile(
     r"stock(?!ing)|inventor|on_?hand|sold_?out|avail|remaining|(^|_)(qty|quantity|oos|qoh|soh)(_|$)"
     r"|bestand|lager|vorr[aä]t|verf[uü]gbar|ausverkauft|voorraad|disponib|existencia|estoque|giacenz|magazyn"
@@ -55,7 +59,7 @@ def read_availability(sheet: Sheet, stock: SheetColumn | None, headers: Mapping[
     """True, false, or null where the file is silent. `headers` gives each attribute's column."""
     available = pa.chunked_array([pa.nulls(len(sheet.rows), pa.bool_())])
     if stock is not None:
-        available = _in_stock(stock)
+        available = in_stock(stock)
         if sheet.options.available_column is None and letters(stock.header) not in map(
             letters, _STATUS_NAMES
         ):
@@ -65,7 +69,7 @@ def read_availability(sheet: Sheet, stock: SheetColumn | None, headers: Mapping[
         column = sheet.column(headers[name])
         dated = looks_like_time(trimmed(column).cells).any()
         if not dated and (sheet.options.available_column is None or _reads_as_stock(column)):
-            available = pc.if_else(flags(pc.invert(_in_stock(column))), False, available)
+            available = pc.if_else(flags(pc.invert(in_stock(column))), False, available)
     return available
 
 
@@ -76,7 +80,7 @@ def refuse_unread_stock(sheet: Sheet, headers: Mapping[str, str]) -> None:
         if name in DISCONTINUED_NAMES or pa.types.is_nested(column.cells.type):
             continue
         if _ABOUT_STOCK.search(name) and not _NOT_A_LEVEL.search(name):
-            suspect = _reads_as_stock(column) and bool(flags(pc.invert(_in_stock(column))).any())
+            suspect = _reads_as_stock(column) and bool(flags(pc.invert(in_stock(column))).any())
         else:
             sample = trimmed(column.holding(column.cells[:10_000]))
             suspect = bool(matches(sample.cells, OUT_OF_STOCK).any()) and _reads_as_stock(sample)
@@ -87,13 +91,24 @@ def refuse_unread_stock(sheet: Sheet, headers: Mapping[str, str]) -> None:
             )
 
 
+def is_unpublished(status: SheetColumn) -> Bools:
+    """The rows whose status keeps them out of the shop. A blank does not."""
+    status = trimmed(status)
+    no = matches(status.cells, _UNPUBLISHED)
+    status.refuse(
+        flags(status.cells.is_valid()) & ~no & ~matches(status.cells, _PUBLISHED),
+        "is not a status such as active or draft (--status-column names the column that gives it)",
+    )
+    return no
+
+
 def _reads_as_stock(column: SheetColumn) -> bool:
     text = trimmed(column).cells.drop_null()
     words = matches(text, f"{YES}|{NO}|{IN_STOCK}|{OUT_OF_STOCK}|{MISSING}")
     return bool((words | looks_like_number(text)).all())
 
 
-def _in_stock(column: SheetColumn) -> pa.ChunkedArray:
+def in_stock(column: SheetColumn) -> pa.ChunkedArray:
     try:
         values = as_kind(column, Kind.BOOLEAN)
     except InvalidInput as error:

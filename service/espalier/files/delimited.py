@@ -20,10 +20,11 @@ from espalier.errors import InvalidInput
 from espalier.files.options import FileOptions
 from espalier.files.sheet import Origin, Role, Sheet, counted, log, not_text
 
+MAX_COLUMNS = 10_000
+MAX_TITLE_ROWS = 50
+
 _SEPARATORS = ",;\t|"
 _MAX_CELL_CHARACTERS = 1 << 24
-_MAX_COLUMNS = 10_000
-_MAX_TITLE_ROWS = 50
 _HEADER_CHARACTERS = 1 << 16  # Of a line that may be the header. The rest is not searched for the keys.
 _BATCH_ROWS = 1 << 13
 
@@ -35,18 +36,33 @@ def read_delimited(
     lines: Iterable[str],
     keys: Sequence[Role],
     wanted: Callable[[str], bool],
+    fewest_cells: Callable[[Sequence[str]], int],
 ) -> Sheet:
     """`lines` is the whole file, and `sample` its start."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
     above, separator = _find_header(sample, keys)
-    records = _records(path, islice(lines, above, None), _dialect(sample[above:], separator), above)
+    dialect = _dialect(sample[above:], separator)
+    records = _records(path, islice(lines, above, None), dialect, above, fewest_cells)
+    origin = Origin.SEMICOLONS if separator == ";" else Origin.DELIMITED
+    return read_rows(path, options, origin, records, above, keys, wanted)
+
+
+def read_rows(
+    path: Path,
+    options: FileOptions,
+    origin: Origin,
+    records: Iterator[list[str]],
+    above: int,
+    keys: Sequence[Role],
+    wanted: Callable[[str], bool],
+) -> Sheet:
+    """`records` starts at the header, which has `above` rows over it."""
     header = next(records, [])
     if "\0" in "".join(header):  # Valid UTF-8, but no header of a text file.
         raise not_text(path, options.encoding)
-    if len(header) > _MAX_COLUMNS:
-        raise InvalidInput(f"{path} has {len(header):,} columns; the limit is {_MAX_COLUMNS:,}")
+    if len(header) > MAX_COLUMNS:
+        raise InvalidInput(f"{path} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}")
     headers = _distinct(path, header)
-    origin = Origin.SEMICOLONS if separator == ";" else Origin.DELIMITED
     if not all(key.find(headers) for key in keys):  # The caller says which is missing.
         records = iter(())
     cells, rows = _read_body(
@@ -58,10 +74,10 @@ def read_delimited(
 def _find_header(sample: list[str], keys: Sequence[Role]) -> tuple[int, str]:
     """The lines above the header, and its separator. It is the first full row that names the keys."""
     rows = []
-    for line in sample[: _MAX_TITLE_ROWS + 5]:
+    for line in sample[: MAX_TITLE_ROWS + 5]:
         splits = {separator: _filled_cells(line, separator) for separator in _SEPARATORS}
         rows.append(sorted(splits.items(), key=lambda split: -len(split[1])))
-    for above, splits_by_width in enumerate(rows[:_MAX_TITLE_ROWS]):
+    for above, splits_by_width in enumerate(rows[:MAX_TITLE_ROWS]):
         for separator, header in splits_by_width:
             below = [dict(row)[separator] for row in rows[above + 1 : above + 6]]
             full = len(header) > 2 or all(len(row) <= 2 * len(header) for row in below)
@@ -96,10 +112,24 @@ def _dialect(sample: list[str], separator: str) -> dict[str, Any]:
     return standard  # The parser will name the row that is at fault.
 
 
-def _records(path: Path, lines: Iterable[str], dialect: dict[str, Any], row: int) -> Iterator[list[str]]:
+def _records(
+    path: Path,
+    lines: Iterable[str],
+    dialect: dict[str, Any],
+    row: int,
+    fewest_cells: Callable[[Sequence[str]], int],
+) -> Iterator[list[str]]:
+    """The header and the rows. A row of `fewest_cells` or more is filled up, unless the file ends in it."""
+    line = ""
+    reader = csv.reader((line := each for each in lines), **dialect)
     try:
-        for record in csv.reader(lines, **dialect):
+        header = next(reader, [])
+        row, width, fewest = row + 1, len(header), fewest_cells(header)
+        yield header
+        for record in reader:
             row += 1
+            if fewest <= len(record) < width and line.endswith(("\n", "\r")):
+                record += [""] * (width - len(record))
             yield record
     except csv.Error as error:
         problem = f"a quote is not closed, or is not doubled inside a quoted cell ({error})"

@@ -1,5 +1,6 @@
 """The rows of an event file that do not say that someone took an item: returns, guests and placeholders."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -21,9 +22,10 @@ QUANTITY_NAMES = (
     ),
     *("menge", "anzahl", "aantal", "antal", "quantité", "quantite", "cantidad", "quantità", "quantidade"),
 )
-TYPE = Role("", None, ("event_type", "event_name", "event", "action", "transaction_type", "type"))
+TYPE_NAMES = ("event_type", "event_name", "event", "action", "transaction_type", "type")
 STATUS = Role("", None, ("order_status", "status"))
 
+_GA4_TYPES = {"view_item": "view", "add_to_cart": "cart", "refund": "return"}
 _NO_VALUE = r"|null|\\N|nan|none|undefined|#?n/a|<na>|\((?:not set|none|null|blank)\)"
 _GUEST = (
     r"na|nil|-+|\?+|-1(?:\.0)?|0{8}(?:-0+)+|[(<\[]?(?:guest|anonymous|anon|unknown|unregistered|not.?logged.?in"
@@ -38,16 +40,33 @@ _UNDONE = (
 _BROWSING = r".*(?:view|click|visit|select|detail|cart|wish|like).*"
 
 
-def without_returns(sheet: Sheet, quantity: SheetColumn | None) -> Sheet:
-    """Only a quantity's sign is read, so its decimal mark and its unit need no flag."""
+def event_types(column: SheetColumn) -> pa.ChunkedArray:
+    """Each row's type under our name for it, if we have one. A blank is null."""
+    text = as_text(column)
+    distinct = text.unique().drop_null()
+    names = {**_GA4_TYPES, **column.sheet.options.event_types}
+    types = [names.get(name.strip(), name.strip()) or None for name in distinct.to_pylist()]
+    return pa.array(types, pa.string()).take(pc.index_in(text, distinct))
+
+
+def is_negative_type(type: SheetColumn) -> Bools:
+    """The events that undo an earlier one or speak against an item, which no model learns as a choice."""
+    return _spelled(type, f"{_UNDONE}|dislike")
+
+
+def without_returns(sheet: Sheet, quantity: SheetColumn | None, type: SheetColumn | None) -> Sheet:
+    """Only a quantity's sign is read, so its decimal mark and its unit need no flag.
+
+    A row whose type says that it is a return is an event of that type, and stays.
+    """
     if quantity is not None:
-        nothing = _spelled(quantity, _ZERO)
-        if (type := sheet.optional(TYPE)) is not None:
+        nothing, negative = _spelled(quantity, _ZERO), _spelled(quantity, _NEGATIVE)
+        if type is not None:
             nothing &= ~_spelled(type, _BROWSING)  # A view has no quantity, and some logs write that as 0.
-        sheet = sheet.skip(nothing | _spelled(quantity, _NEGATIVE), "with a quantity of 0 or less")
-    for role in (TYPE, STATUS):
-        if (column := sheet.optional(role)) is not None:
-            sheet = sheet.skip(_spelled(column, _UNDONE), "of returns or cancellations")
+        typed = type is not None and is_negative_type(type)
+        sheet = sheet.skip((nothing | negative) & np.logical_not(typed), "with a quantity of 0 or less")
+    if (status := sheet.optional(STATUS)) is not None:
+        sheet = sheet.skip(_spelled(status, _UNDONE), "of returns or cancellations")
     return sheet
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from espalier.catalog.schema import PARENT
 from espalier.errors import InvalidInput
 from espalier.files.cells import NO_BREAK, split_list
 from espalier.files.sources import EXPORT_MARK, as_cell
@@ -56,10 +57,7 @@ def _write(table: pa.Table, format: str, file: Any) -> None:
     else:
         writer = csv.writer(text, delimiter="," if format == ".csv" else "\t")
         writer.writerow(map(_inert, table.column_names))
-        writer.writerows(
-            [_inert(value) if name == "id" else _cell(value, name, table) for name, value in item.items()]
-            for item in _items(table)
-        )
+        writer.writerows([_cell(item, name, table) for name in item] for item in _items(table))
     text.detach()
 
 
@@ -72,8 +70,12 @@ def _iso(time: datetime) -> str:
     return time.isoformat().replace("+00:00", "Z")
 
 
-def _cell(value: object, name: str, table: pa.Table) -> str | None:
-    match value:
+def _cell(item: dict[str, Any], name: str, table: pa.Table) -> str | None:
+    match value := item[name]:
+        case str() if name in ("id", PARENT):
+            return _inert(value)
+        case [] if item.get(PARENT) is not None:  # A variant's blank cell stands for its product's list.
+            return "[]"
         case None:
             return "null" if pa.types.is_list(table.schema.field(name).type) else None
         case str():

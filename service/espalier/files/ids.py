@@ -16,7 +16,7 @@ from espalier.files.options import FileOptions
 from espalier.files.sheet import Origin, Role, Sheet, SheetColumn, blank, flags, matches
 from espalier.files.sources import read_sheet
 
-_ID_NAMES = ("id", "item_id", "sku", "product_id", "asin")
+_ID_NAMES = ("id", "item_id", "sku", "product_id", "asin", "movie_id")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|summe|gesamt", re.IGNORECASE)
 _DAMAGE = {
     "has a space at one end": r"(?s)\s.*|.*\s",
@@ -30,15 +30,18 @@ def id_role(options: FileOptions) -> Role:
 
 
 def read_item_rows(path: Path, options: FileOptions) -> SheetColumn:
-    """The ID column of a file's items, each once. Its sheet holds their other cells."""
     key = id_role(options)
-    sheet = read_sheet(path, options, [key])
+    return item_rows(read_sheet(path, options, [key]), key)
+
+
+def item_rows(sheet: Sheet, key: Role) -> SheetColumn:
+    """The ID column of a file's items, each once. Its sheet holds their other cells."""
     if sheet.headers:
         sheet = sheet.skip(blank(as_text(sheet.required(key))), "with no ID")
     if not len(sheet.rows):
-        raise InvalidInput(f"{path} holds no items")
+        raise InvalidInput(f"{sheet.path} holds no items")
     sheet = sheet.skip(_total_row(sheet), "of totals")
-    return sheet.skip(_repeated_rows(sheet.required(key)), "like an earlier one").required(key)
+    return sheet.skip(repeated_rows(sheet.required(key)), "like an earlier one").required(key)
 
 
 def as_ids(column: SheetColumn) -> pa.ChunkedArray:
@@ -62,7 +65,7 @@ def _total_row(sheet: Sheet) -> Bools:
     return totals
 
 
-def _repeated_rows(column: SheetColumn) -> Bools:
+def repeated_rows(column: SheetColumn) -> Bools:
     """Rows that copy an earlier one. Two different rows for one ID are refused: either could be right."""
     sheet, ids = column.sheet, as_text(column)
     first = pc.index_in(ids, ids).to_numpy()

@@ -1,7 +1,7 @@
 """Item files: a catalog, or a file of changes to one."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.arrays import Bools
-from espalier.catalog.schema import BUILT_IN, Kind, Schema, shown, suggestion
-from espalier.catalog.stock import quantity_behind
+from espalier.catalog.schema import BUILT_IN, PARENT, Kind, Schema, shown
+from espalier.catalog.stock import is_negative, quantity_behind
+from espalier.files.attributes import attribute_names, check_types, inheriting, listed_attributes
 from espalier.files.availability import (
     NO_COLUMN,
     find_stock,
@@ -18,37 +19,80 @@ from espalier.files.availability import (
     read_availability,
     refuse_unread_stock,
 )
-from espalier.files.cells import as_kind, as_text
-from espalier.files.ids import as_ids, read_item_rows
+from espalier.files.cells import as_kind, as_text, trimmed
+from espalier.files.ids import as_ids, id_role, item_rows
 from espalier.files.kinds import typed
+from espalier.files.layouts import shopify
+from espalier.files.layouts.detect import LISTINGS, PLAIN, item_layout, read_item_sheet, shown_by_header
+from espalier.files.layouts.listing import Listing, status_columns, text_of, unpublished
+from espalier.files.numbers import looks_like_number
 from espalier.files.options import DEFAULTS, FileOptions
-from espalier.files.sheet import Origin, Sheet, SheetColumn, blank, flags, letters, snake_case
+from espalier.files.sheet import (
+    Origin,
+    Role,
+    Sheet,
+    SheetColumn,
+    blank,
+    flags,
+    only_where,
+    places_in,
+    snake_case,
+    taken,
+)
 from espalier.files.sids import codes_in
+from espalier.files.variants import (
+    has_variants,
+    is_variant,
+    lacks_product,
+    read_parents,
+    with_missing_products,
+)
 
 _CONTROLS = {"_delete": Kind.BOOLEAN, "_as_of": Kind.TIME, "_sid": None, "_sid_map": Kind.TEXT}
+
+
+@dataclass(frozen=True)
+class ItemFile:
+    """A table of items, with `available` null where the file is silent, and how it was understood."""
+
+    table: pa.Table
+    layout: str
+    sheet: Sheet
+    chosen: Mapping[str, str | None]  # By role, the header that has it.
+    hidden: Mapping[str, pa.ChunkedArray]  # By the reason, the IDs that are unavailable whatever their stock.
 
 
 def read_items(
     path: Path, options: FileOptions = DEFAULTS, schema: Schema | None = None, *, silence: bool | None = True
 ) -> pa.Table:
-    """A catalog: `id`, `available`, then the attributes. Those that `schema` has are read as its kinds.
+    """A catalog: `id`, `available`, the attributes and, if it has variants, `_parent`.
 
-    `silence` is the availability of an item whose stock the file does not give.
+    Attributes that `schema` has are read as its kinds. `silence` is the availability of an item whose stock
+    the file does not give.
     """
-    key, known = read_item_rows(path, options), schema or Schema()
-    sheet = key.sheet
-    if controls := [header for header in sheet.headers if header in _CONTROLS]:
-        raise sheet.error(f"column {controls[0]!r} belongs in a file of changes, not in a whole catalog")
-    stock = find_stock(sheet, known)
-    table, headers = _item_table(key, stock, known)
-    if stock is None and options.available_column is None:
-        refuse_unread_stock(sheet, headers)
-    if stock is not None and stock.header not in headers.values():
-        quantity = known.stock or quantity_behind(table, headers.keys() - known.keys())
-        table = _with_stock(table, quantity)
+    table = read_item_file(path, options, schema).table
     if silence is None:
         return table
     return table.set_column(1, "available", pc.fill_null(table["available"], silence))
+
+
+def read_item_file(path: Path, options: FileOptions = DEFAULTS, schema: Schema | None = None) -> ItemFile:
+    sheet, known = read_item_sheet(path, options), schema or Schema()
+    if controls := [header for header in sheet.headers if header in _CONTROLS]:
+        raise sheet.error(f"column {controls[0]!r} belongs in a file of changes, not in a whole catalog")
+    layout = _layout(sheet)
+    file = _plain_catalog(sheet, known) if layout == PLAIN else _from_export(sheet, layout, known)
+    table = file.table
+    if options.parent_column is not None:
+        table = with_missing_products(table, Schema.of(table).stock)
+    elif (orphans := lacks_product(table)).any():
+        sheet.notice(
+            f"{orphans.sum():,} variants have no row for their product, and are never recommended; "
+            f"--parent-column {PARENT} makes those products"
+        )
+    if PARENT in table.column_names and not is_variant(table).any():
+        table = table.drop_columns(PARENT)
+    return replace(file, table=table)
 
 
 def read_changes(
@@ -58,10 +102,17 @@ def read_changes(
 
     A blank cell sets nothing, nor does a key that a JSON row lacks. `NULL`, or JSON's null, clears a value.
     """
-    key, known = read_item_rows(path, options), schema or Schema()
+    sheet, known = read_item_sheet(path, options), schema or Schema()
+    if (layout := _layout(sheet)) != PLAIN:
+        return _changes_from_export(_from_export(sheet, layout, known), known)
+    key = item_rows(sheet, id_role(options))
     sheet = key.sheet
-    table, headers = _item_table(key, find_stock(sheet, known), known)
-    if (stock := Schema.of(table).stock) in known and stock != known.stock and not options.available_column:
+    file, headers = _plain_items(key, find_stock(sheet, known), known)
+    table = file.table
+    stock = Schema.of(table).stock
+    if file.chosen["stock"] is None:
+        stock = next((name for name in headers if name in map(snake_case, shopify.QUANTITY)), None)
+    if stock in known and stock != known.stock and not options.available_column:
         raise sheet.error(
             f"the catalog's availability does not follow {shown(stock)}; --available-column {stock} makes it "
             f"do so from now on, and --available-column {NO_COLUMN} sends it as an attribute like any other"
@@ -71,7 +122,7 @@ def read_changes(
             column = sheet.column(name)
             table = table.append_column(name, as_kind(column, kind) if kind else codes_in(column))
     named = {name: flags(table[name].is_valid()) for name in table.column_names[1:]}
-    for name, header in headers.items():
+    for name, header in (headers | ({PARENT: parent} if (parent := file.chosen["parent"]) else {})).items():
         if header in sheet.omitted:
             named[name] = ~np.isin(sheet.rows, sheet.omitted[header])
         else:
@@ -79,56 +130,138 @@ def read_changes(
     return table, named
 
 
-def _item_table(
+def _layout(sheet: Sheet) -> str:
+    layout, options = item_layout(sheet), sheet.options
+    if layout in ("shopify", "magento") and options.parent_column is not None:
+        raise sheet.error(f"a {layout} export names its own variants; --parent-column needs --layout plain")
+    if layout != PLAIN and layout != options.layout:
+        sheet.notice(f"read as --layout {layout}")
+    elif layout == PLAIN != options.layout and (seeming := shown_by_header(sheet)) != PLAIN:
+        sheet.notice(
+            f"read as --layout plain because of --id-column, though it looks like {seeming}: "
+            "drafts, hidden items and variants are not told apart"
+        )
+    return layout
+
+
+def _plain_catalog(sheet: Sheet, known: Schema) -> ItemFile:
+    key = item_rows(sheet, id_role(sheet.options))
+    stock = find_stock(key.sheet, known)
+    if stock is not None and (parent := _parent_column(key.sheet)) is not None:
+        stock = _counted_by_variants(stock, key, parent)
+        key = stock.sheet.column(key.header)
+    file, headers = _plain_items(key, stock, known)
+    if stock is None and sheet.options.available_column is None:
+        refuse_unread_stock(key.sheet, headers)
+    if stock is not None and stock.header not in headers.values() and not any(map(len, file.hidden.values())):
+        quantity = known.stock or quantity_behind(file.table, headers.keys() - known.keys())
+        return replace(file, table=_with_stock(file.table, quantity))
+    return file
+
+
+def _parent_column(sheet: Sheet) -> SheetColumn | None:
+    if sheet.options.parent_column is None:
+        return sheet.column(PARENT) if PARENT in sheet.headers else None
+    return sheet.required(Role("--parent-column", sheet.options.parent_column, ()))
+
+
+def _counted_by_variants(stock: SheetColumn, key: SheetColumn, parent: SheetColumn) -> SheetColumn:
+    """A product's own count says nothing of its variants' counts, but stands in for one that is blank."""
+    text = trimmed(stock).cells
+    if not is_attribute_too(stock, Schema()) or is_negative(stock.name) or not looks_like_number(text).any():
+        return stock
+    ids, parents = as_text(key), as_text(parent)
+    parents = only_where(flags(pc.not_equal(parents, ids)), parents)
+    counts = pc.coalesce(text, taken(text, places_in(parents, ids)))
+    counts = only_where(~has_variants(ids, parents), counts)
+    return stock.sheet.having({stock.header: counts}).column(stock.header)
+
+
+def _plain_items(
     key: SheetColumn, stock: SheetColumn | None, known: Schema
-) -> tuple[pa.Table, dict[str, str]]:
-    """The typed columns, with `available` null where the file is silent, and each attribute's header."""
-    sheet = key.sheet
-    spent = {key.header, *_CONTROLS}
+) -> tuple[ItemFile, dict[str, str]]:
+    """The typed columns, and each attribute's header."""
+    sheet, ids, parent = key.sheet, as_ids(key), _parent_column(key.sheet)
+    if parent is not None and parent.header == key.header:
+        raise sheet.error(
+            f"column {shown(key.header)} cannot be both the ID and the parent; pass --id-column"
+        )
+    parents = text_of(None, sheet) if parent is None else read_parents(parent, ids)
+    variants = flags(parents.is_valid())
+    spent = {key.header, *_CONTROLS, parent and parent.header}
     if stock is not None and not is_attribute_too(stock, known):
         spent.add(stock.header)
-    headers = _attribute_names(sheet, [header for header in sheet.headers if header not in spent], known)
-    _check_types(sheet, headers)
-    columns = {"id": as_ids(key), "available": read_availability(sheet, stock, headers)}
+    left = [header for header in sheet.headers if header not in spent]
+    headers = attribute_names(sheet, left, known, bool(variants.any()))
+    check_types(sheet, headers)
+    status = status_columns(sheet)
+    hidden = unpublished(sheet, status, np.zeros(len(ids), np.bool_))
+    columns = {"id": ids, "available": pc.if_else(hidden, False, read_availability(sheet, stock, headers))}
     if _is_our_json(sheet, known):
         sheet = replace(sheet, origin=Origin.EXPORTED)
-    columns |= {name: typed(sheet.column(header), name, known) for name, header in headers.items()}
+    for name, header in headers.items():
+        columns[name] = inheriting(sheet.column(header), typed(sheet.column(header), name, known), variants)
     by_header = {header: name for name, header in headers.items()}
-    return _with_stock(pa.table(columns), by_header.get(stock.header) if stock else None), headers
+    table = pa.table(columns if parent is None else columns | {PARENT: parents})
+    if stock is not None and not (hidden & ~has_variants(ids, parents)).any():
+        table = _with_stock(table, by_header.get(stock.header))
+    roles = {"ID": key, "parent": parent, "stock": stock, "status": next(iter(status), None)}
+    chosen = {role: column.header if column else None for role, column in roles.items()}
+    return ItemFile(table, PLAIN, sheet, chosen, {"not published": ids.filter(hidden)}), headers
+
+
+def _from_export(sheet: Sheet, layout: str, known: Schema) -> ItemFile:
+    listing = LISTINGS[layout](sheet)
+    ids, parents, stock = listing.key.cells, listing.parents, listing.stock
+    varied, hidden = has_variants(ids, parents), np.logical_or.reduce(list(listing.hidden.values()))
+    # A product with variants has only its status. With no column for that, the file is silent on it.
+    published = pa.scalar(True if listing.status else None, pa.bool_())
+    available = pc.if_else(hidden, False, pc.if_else(varied, published, stock.in_stock))
+    attributes, quantity = listed_attributes(listing, known, varied)
+    table = pa.table({"id": ids, "available": available, **attributes})
+    if parents.null_count < len(parents):
+        table = table.append_column(PARENT, parents)
+    if quantity is not None and _follows(listing, attributes[quantity], hidden & ~varied):
+        table = _with_stock(table, quantity)
+    decides = stock.status or stock.quantity
+    status = ", ".join(column.header for column in listing.status)
+    chosen = {"ID": listing.key.header, "stock": decides.header if decides else None, "status": status}
+    reasons = {reason: ids.filter(rows) for reason, rows in listing.hidden.items()}
+    return ItemFile(table, layout, listing.key.sheet, chosen, reasons)
+
+
+def _follows(listing: Listing, quantity: pa.ChunkedArray, hidden: Bools) -> bool:
+    """Whether a new quantity may set any item's availability.
+
+    It may not if it would bring out a hidden item, or sell out one that the shop sells without stock.
+    """
+    if quantity.type != pa.float64() or quantity.null_count == len(quantity) or hidden.any():
+        return False
+    stock = listing.stock
+    exempt = stock.uncounted is not None and (stock.uncounted & flags(quantity.is_valid())).any()
+    return not exempt and not flags(pc.not_equal(pc.greater(quantity, 0), stock.in_stock)).any()
+
+
+def _changes_from_export(file: ItemFile, known: Schema) -> tuple[pa.Table, dict[str, Bools]]:
+    """An export of some products cannot show that a quantity is right for the whole catalog."""
+    table = file.table.replace_schema_metadata(None)
+    named = {name: flags(table[name].is_valid()) for name in table.column_names[1:]}
+    for name, kind in Schema.of(table).items():
+        if kind is Kind.LIST:
+            named[name] = flags(pc.greater(pc.list_value_length(table[name]), 0))
+    unused = [name for name in Schema.of(table) if name not in known and not named[name].any()]
+    return table.drop_columns(unused), {name: rows for name, rows in named.items() if name not in unused}
 
 
 def _is_our_json(sheet: Sheet, known: Schema) -> bool:
     """Whether every row has the keys of an export of this catalog, in which empty text is not a blank."""
-    exported = list(sheet.headers) == [*BUILT_IN, *list(known)[: len(sheet.headers) - len(BUILT_IN)]]
-    return exported and bool(sheet.omitted) and not any(map(len, sheet.omitted.values()))
+    headers = [header for header in sheet.headers if header != PARENT]
+    exported = headers == [*BUILT_IN, *list(known)[: len(headers) - len(BUILT_IN)]]
+    lacking = (rows for header, rows in sheet.omitted.items() if header != PARENT)
+    return exported and bool(sheet.omitted) and not any(map(len, lacking))
 
 
 def _with_stock(table: pa.Table, name: str | None) -> pa.Table:
     schema = Schema.of(table)
     usable = name is not None and name in schema and schema[name].can_give_stock
     return table.replace_schema_metadata(Schema(schema, name).metadata) if usable else table
-
-
-def _attribute_names(sheet: Sheet, headers: list[str], known: Schema) -> dict[str, str]:
-    """Each attribute's name, with its header. A name of the catalog's wins over another spelling of it."""
-    spellings = {letters(name): name for name in known}
-    names: dict[str, str] = {}
-    for header in headers:
-        name = snake_case(header) or f"column_{sheet.headers.index(header) + 1}"
-        name = header if header in known else name if name in known else spellings.get(letters(name), name)
-        if name in BUILT_IN:
-            name = f"file_{name}"
-        if name in names:
-            raise sheet.error(f"columns {shown(names[name])} and {shown(header)} would both be named {name}")
-        names[name] = header
-    return names
-
-
-def _check_types(sheet: Sheet, headers: Mapping[str, str]) -> None:
-    """A mistyped --types is refused, unless it may be meant for the event file's --where."""
-    present = {letters(name) for name in [*headers, *sheet.headers]}
-    for name in sheet.options.types:
-        if letters(name) not in present and letters(name) not in letters(sheet.options.where or ""):
-            raise sheet.error(
-                f"--types names {shown(name)}, which is not a column{suggestion(name, headers)}"
-            )

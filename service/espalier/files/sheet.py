@@ -3,6 +3,7 @@
 import logging
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -20,12 +21,15 @@ from espalier.files.options import FileOptions
 
 log = logging.getLogger("espalier.files")
 
+_RECBOLE_TYPE = re.compile(r":(?:token|float)(?:_seq)?$")
+
 
 class Origin(Enum):
     """How a file was written, as far as that bears on what its cells mean."""
 
     DELIMITED = auto()
     SEMICOLONS = auto()  # What spreadsheets write where the decimal mark is a comma.
+    XML = auto()
     STRUCTURED = auto()  # JSON or Parquet: text is exact.
     EXPORTED = auto()  # Our own Parquet: types are exact too.
 
@@ -55,9 +59,22 @@ class Sheet:
     cells: pa.Table
     rows: Ints  # Each row's number in the file, from 1, as a spreadsheet shows it.
     omitted: Mapping[str, Ints] = field(default_factory=dict)  # By key, the JSON rows that lack it.
+    skipped: Counter[str] = field(default_factory=Counter)  # Rows, by the reason that was shown.
 
     def column(self, header: str) -> "SheetColumn":
         return SheetColumn(self, header, self.cells[header])
+
+    def named(self, *names: str) -> "SheetColumn | None":
+        """The first of these columns that the file has, in any case or spacing."""
+        return self.optional(Role("", None, names))
+
+    def having(self, columns: Mapping[str, pa.ChunkedArray]) -> Self:
+        """With these columns added or replaced."""
+        cells = dict(zip(self.cells.column_names, self.cells.columns, strict=True)) | dict(columns)
+        return replace(self, headers=list(dict.fromkeys([*self.headers, *columns])), cells=pa.table(cells))
+
+    def take(self, places: Ints) -> Self:
+        return replace(self, cells=self.cells.take(places), rows=self.rows[places])
 
     def optional(self, role: Role) -> "SheetColumn | None":
         if role.given is None and role.find(self.headers) is None:
@@ -79,9 +96,10 @@ class Sheet:
 
     def skip(self, skipped: Bools, reason: str) -> Self:
         """This sheet without some rows, which are counted and shown."""
-        if skipped.any():
-            self.notice(f"skipped {counted(self.rows[skipped], reason)}")
-        return self.keep(~skipped)
+        if not skipped.any():
+            return self
+        self.notice(f"skipped {counted(self.rows[skipped], reason)}")
+        return replace(self.keep(~skipped), skipped=self.skipped + Counter({reason: int(skipped.sum())}))
 
     def error(self, problem: str) -> InvalidInput:
         return InvalidInput(f"{self.path}: {problem}")
@@ -130,7 +148,11 @@ def not_text(path: Path, encoding: str) -> InvalidInput:
 
 
 def snake_case(header: str) -> str:
-    """`In stock?` becomes `in_stock`, and `InvoiceNo` `invoice_no`. Letters of any script are kept."""
+    """`In stock?` becomes `in_stock`, `InvoiceNo` `invoice_no`, and RecBole's `rating:float` `rating`.
+
+    Letters of any script are kept.
+    """
+    header = _RECBOLE_TYPE.sub("", header)
     spaced = re.sub(
         r"(?<=[a-z0-9])(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", header
     )
@@ -154,6 +176,20 @@ def matches(text: pa.ChunkedArray, pattern: str) -> Bools:
 
 def blank(text: pa.ChunkedArray) -> Bools:
     return ~flags(pc.not_equal(pc.utf8_trim_whitespace(text), ""))
+
+
+def places_in(values: pa.ChunkedArray, among: pa.ChunkedArray) -> Ints:
+    """Where each value first is in `among`, or -1. Null is nowhere."""
+    return np.asarray(pc.index_in(values, among, skip_nulls=True).fill_null(-1).to_numpy(), np.int64)
+
+
+def taken(cells: pa.ChunkedArray, places: Ints) -> pa.ChunkedArray:
+    """The cells at `places`, with null for -1."""
+    return cells.take(pa.array(places, mask=places < 0))
+
+
+def only_where(kept: Bools, cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return cells if kept.all() else taken(cells, np.where(kept, np.arange(len(kept)), -1))
 
 
 def counted(rows: Ints, what: str) -> str:

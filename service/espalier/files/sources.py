@@ -8,6 +8,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -19,8 +20,10 @@ import pyarrow.parquet as pq
 from espalier.catalog.schema import shown
 from espalier.errors import InvalidInput
 from espalier.files.delimited import read_delimited
+from espalier.files.merchant_xml import XML_START, feed_items
 from espalier.files.options import FileOptions
 from espalier.files.sheet import Origin, Role, Sheet, not_text
+from espalier.files.workbook import read_workbook
 
 EXPORT_MARK = {b"espalier.items": b"1"}  # Parquet metadata: the version of our own export.
 
@@ -34,11 +37,19 @@ def read_sheet(
     options: FileOptions,
     keys: Sequence[Role],
     wanted: Callable[[str], bool] = lambda header: True,
+    fewest_cells: Callable[[Sequence[str]], int] = len,
 ) -> Sheet:
-    """The `wanted` columns of a table that has the columns `keys`. The format is told from the content."""
+    """The `wanted` columns of a table that has the columns `keys`. The format is told from the content.
+
+    `fewest_cells` says how short a row of CSV may be under a given header.
+    """
     with _open_bytes(path) as file:
         if file.peek(4).startswith(b"PAR1"):
             return _read_parquet(path, options, file, wanted)
+        if file.peek(4).startswith(b"PK\x03\x04"):
+            return read_workbook(path, options, io.BytesIO(file.read()), keys, wanted)
+        if XML_START.match(file.peek(64)):
+            return replace(_read_records(path, options, feed_items(path, file), wanted), origin=Origin.XML)
         with _decoded(path, file, options.encoding) as text:
             sample = text.readlines(_SAMPLE_CHARACTERS)
             lines = chain(sample, text)
@@ -49,7 +60,7 @@ def read_sheet(
                 return _read_records(path, options, _json_lines(path, lines), wanted)
             if re.match(r"\[\s*[{\]]", start):
                 return _read_records(path, options, enumerate(_parse(path, "".join(lines)), 1), wanted)
-            return read_delimited(path, options, sample, lines, keys, wanted)
+            return read_delimited(path, options, sample, lines, keys, wanted, fewest_cells)
 
 
 def read_json_object(path: Path, encoding: str) -> tuple[tuple[str, Any], ...] | None:
@@ -79,8 +90,8 @@ def _open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
         except OSError as error:
             raise InvalidInput(f"{path}: {error.strerror}") from None
         magic = file.peek(4)
-        if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise InvalidInput(f"{path} is a workbook or a ZIP archive; save the table as CSV")
+        if magic.startswith(b"\xd0\xcf\x11\xe0"):
+            raise InvalidInput(f"{path} is an old or encrypted workbook; save the table as CSV or xlsx")
         if magic.startswith(b"\x1f\x8b"):
             file = stack.enter_context(gzip.GzipFile(fileobj=file))
         try:
