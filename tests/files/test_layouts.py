@@ -107,6 +107,7 @@ Inventory quantity,Continue selling when out of stock
 Mug,mug,TRUE,Active,mug,Title,Default Title,4,shopify,0,DENY
 Cap,cap,TRUE,Active,C,Type,S,9,shopify,0,DENY
 ,cap,,,C,,L,9,shopify,1,DENY
+,Total,,,,,,31,,2,
 """
     table = read_items(save(text))
     assert set(by_id(table)) == {"cap", "mug", "cap/L", "cap/S", "mug/Default Title"}

@@ -40,7 +40,7 @@ def item_rows(sheet: Sheet, key: Role) -> SheetColumn:
         sheet = sheet.skip(blank(as_text(sheet.required(key))), "with no ID")
     if not len(sheet.rows):
         raise InvalidInput(f"{sheet.path} holds no items")
-    sheet = sheet.skip(_total_row(sheet), "of totals")
+    sheet = sheet.skip(total_row(sheet), "of totals")
     return sheet.skip(repeated_rows(sheet.required(key)), "like an earlier one").required(key)
 
 
@@ -55,7 +55,7 @@ def as_ids(column: SheetColumn) -> pa.ChunkedArray:
     return ids
 
 
-def _total_row(sheet: Sheet) -> Bools:
+def total_row(sheet: Sheet) -> Bools:
     """A spreadsheet's last row, when it holds the word `Total` and nothing else but numbers."""
     totals = np.zeros(len(sheet.rows), np.bool_)
     last = [column[-1].as_py() for column in sheet.cells.columns] if len(totals) > 1 else []

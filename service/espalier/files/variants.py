@@ -9,7 +9,7 @@ from espalier.catalog.schema import PARENT
 from espalier.catalog.stock import DISCONTINUED_NAMES
 from espalier.files.cells import as_text
 from espalier.files.ids import as_ids
-from espalier.files.sheet import SheetColumn, blank, flags, matches, only_where, places_in, taken
+from espalier.files.sheet import SheetColumn, blank, flags, matches, only_where, places_in
 
 # Databases write these where a row has no parent. Where an item has such an ID, they name that item.
 _NO_PARENT = r"0|null|\\N|nan|none|n/a"
@@ -20,13 +20,11 @@ def read_parents(column: SheetColumn, ids: pa.ChunkedArray) -> pa.ChunkedArray:
     text = as_text(column)
     unnamed = blank(text)
     if column.header != PARENT:
-        unnamed |= matches(text, _NO_PARENT) & (places_in(text, ids) < 0)
+        unnamed |= matches(text, _NO_PARENT) & (places_in(text, ids.filter(matches(ids, _NO_PARENT))) < 0)
     parents = as_ids(column.holding(only_where(~unnamed, text)))
     parents = only_where(~flags(pc.equal(parents, ids)), parents)
-    column.refuse(
-        flags(taken(parents, places_in(parents, ids)).is_valid()),
-        "is a variant itself, and a variant cannot have variants",
-    )
+    between = ids.filter(has_variants(ids, parents) & flags(parents.is_valid()))
+    column.refuse(places_in(parents, between) >= 0, "is a variant itself, and a variant cannot have variants")
     return parents
 
 
@@ -40,7 +38,9 @@ def is_variant(items: pa.Table) -> Bools:
 
 def lacks_product(items: pa.Table) -> Bools:
     variants = is_variant(items)
-    return variants & (places_in(items[PARENT], items["id"]) < 0) if variants.any() else variants
+    if not variants.any():
+        return variants
+    return variants & (places_in(items[PARENT], items["id"].filter(~variants)) < 0)
 
 
 def products_alone(items: pa.Table) -> pa.Table:

@@ -15,7 +15,7 @@ from espalier.catalog.schema import Kind
 from espalier.catalog.stock import NO, YES
 from espalier.errors import InvalidInput
 from espalier.files.cells import as_text
-from espalier.files.ids import as_ids, repeated_rows
+from espalier.files.ids import as_ids, repeated_rows, total_row
 from espalier.files.layouts.listing import (
     Listing,
     Stock,
@@ -90,6 +90,7 @@ def _products_then_variants(sheet: Sheet) -> tuple[Sheet, Bools]:
     sheet = sheet.skip(blank(as_text(sheet.required(HANDLE))), "with no handle")
     if not len(sheet.rows):
         raise InvalidInput(f"{sheet.path} holds no items")
+    sheet = sheet.skip(total_row(sheet), "of totals")
     codes = (sheet.named(*_SKU), sheet.named("Variant Barcode", "Barcode"))
     sheet = sheet.having({column.header: unescaped(column, r"[-+=@\d]") for column in codes if column})
     sheet = sheet.skip(_copies(sheet), "like an earlier one")

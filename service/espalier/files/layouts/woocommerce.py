@@ -30,7 +30,6 @@ from espalier.files.layouts.listing import (
     with_ancestors,
 )
 from espalier.files.sheet import Role, Sheet, SheetColumn, flags, matches, only_where, places_in, taken
-from espalier.files.variants import has_variants
 
 # In English, German, French, Spanish, Italian, Dutch and Portuguese.
 _ID = Role("--layout plain and --id-column", None, ("ID",))
@@ -85,11 +84,15 @@ def listing(sheet: Sheet) -> Listing:
     sheet = sheet.having({header: unescaped(sheet.column(header), "[-+=@]") for header in sheet.headers})
     sheet = item_rows(sheet, _ID).sheet
     named = flags(text_of(_parent_column(sheet), sheet).is_valid()) & ~_is_type(sheet, _PRODUCT_TYPES)
-    lost = (named | _is_type(sheet, "variation")) & (_products(sheet) < 0)
+    is_variation = named | _is_type(sheet, "variation")
+    products = _products(sheet, is_variation)
+    lost = is_variation & (products < 0)
     sheet = sheet.skip(lost, "of variations whose product is not in the file")
-    key, products = sheet.required(_ID), _products(sheet)
+    key, products = sheet.required(_ID), np.where(products < 0, -1, np.cumsum(~lost)[products] - 1)[~lost]
+    if not len(sheet.rows):
+        raise sheet.error("it holds variations alone; export their products with them")
     ids, is_product = as_ids(key), products < 0
-    parents = taken(ids, products)
+    varied = np.isin(np.arange(len(ids)), products)
     name, categories, tags, brands = (sheet.named(*names) for names in (_NAME, _CATEGORIES, _TAGS, _BRANDS))
     regular, period = (
         sheet.named(*_REGULAR),
@@ -97,19 +100,19 @@ def listing(sheet: Sheet) -> Listing:
     )
     price = price_paid(sheet, regular, sheet.named(*_SALE), *period)
     stock, status = named_stock(sheet) or _stock(sheet, products), status_columns(sheet, _PUBLISHED)
-    options, option_columns = _options(sheet, is_product, has_variants(ids, parents))
+    options, option_columns = _options(sheet, is_product, varied)
     # Whatever they are called here, events are matched to `sku`, and the stock attribute holds numbers.
     sku = sheet.named(*_SKU)
     numbers = {stock.quantity.header: stock.quantity.cells} if stock.quantity else {}
     return Listing(
         key=sheet.having(numbers).required(_ID).holding(ids),
-        parents=parents,
+        parents=taken(ids, products),
         stock=stock,
         status=status,
         hidden={
             "not published": unpublished(sheet, status, is_product),
             "hidden from the catalog": _is_hidden(sheet) & is_product,
-            "no variants": _is_type(sheet, "variable") & ~has_variants(ids, parents),
+            "no variants": _is_type(sheet, "variable") & ~varied,
             "no price": _is_type(sheet, "simple|variation") & flags(price.is_null()) & (regular is not None),
         },
         common={
@@ -154,13 +157,15 @@ def _parent_column(sheet: Sheet) -> SheetColumn | None:
     return sheet.required(role) if _is_type(sheet, "variation").any() else sheet.optional(role)
 
 
-def _products(sheet: Sheet) -> Ints:
+def _products(sheet: Sheet, is_variation: Bools) -> Ints:
     """The row of each variation's product, which it names by SKU or as `id:31`. -1 for any other row."""
-    named = text_of(_parent_column(sheet), sheet)
-    by_id = places_in(named, pc.binary_join_element_wise("id:", as_text(sheet.required(_ID)), ""))
-    rows = np.where(by_id >= 0, by_id, places_in(named, text_of(sheet.named(*_SKU), sheet)))
-    is_variation = (rows >= 0) & ~_is_type(sheet, _PRODUCT_TYPES)
-    return np.where(is_variation & ~is_variation[rows], rows, -1)
+    named = only_where(is_variation, text_of(_parent_column(sheet), sheet))
+    ids = pc.binary_join_element_wise("id:", as_text(sheet.required(_ID)), "")
+    by_id, by_sku = (
+        places_in(named, only_where(~is_variation, names))
+        for names in (ids, text_of(sheet.named(*_SKU), sheet))
+    )
+    return np.where(by_id >= 0, by_id, by_sku)
 
 
 def _is_hidden(sheet: Sheet) -> Bools:
