@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from espalier.catalog.apply import apply_changes
 from espalier.catalog.changes import Change, parse_change, parse_changes, parse_entry, salvage_change
 from espalier.catalog.given_sids import given_sids
-from espalier.catalog.schema import Schema
+from espalier.catalog.schema import Kind, Schema
 from espalier.catalog.stored import load_catalog, save_catalog
 from espalier.catalog.values import DAY, SECOND
 from espalier.errors import InvalidInput
@@ -103,6 +103,27 @@ def test_stock_alone_never_undoes_a_deletion_however_long_it_goes_on():
         assert live(items) == {}
     apply(items, {"id": "A", "_delete": False, "available": True}, at=NOW + 46 * DAY)
     assert live(items) == {"A": SEED}
+
+
+@pytest.mark.parametrize(
+    "stock", [{"quantity": 4}, {"in_stock": True}, {"discontinued": False}, {"_parent": "B"}]
+)
+def test_stock_under_any_name_leaves_an_item_deleted_and_counts_once_it_is_back(stock):
+    items = table_of([SEED])
+    items.declare(Schema({"quantity": Kind.NUMBER, "in_stock": Kind.BOOLEAN, "discontinued": Kind.BOOLEAN}))
+    apply(items, {"id": "A", "_delete": True})
+    apply(items, {"id": "A", "available": True, **stock}, at=NOW + 1)
+    assert live(items) == {}
+    apply(items, {"id": "A", "brand": "Back"}, at=NOW + 2)
+    assert live(items)["A"]["available"]
+
+
+def test_an_export_does_not_put_a_product_on_sale_that_has_lost_its_variants():
+    items = table_of([SEED, SEED | {"id": "B"}, SEED | {"id": "C"}])
+    apply(items, *({"id": f"{id}/M", "_parent": id, "available": True} for id in "AB"))
+    apply(items, {"id": "A/M", "_delete": True})
+    exported = {item["id"]: item["available"] for item in items.export().to_pylist()}
+    assert exported == {"A": False, "B": True, "B/M": True, "C": True}
 
 
 def test_a_sell_out_makes_no_item_but_beats_an_older_arrival():

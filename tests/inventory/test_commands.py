@@ -124,6 +124,27 @@ def test_a_restock_loses_to_a_sell_out_or_deletion_that_is_newer_than_its_file(s
     assert shop.catalog()["A"]["available"] and shop.catalog()["B"]["available"]
 
 
+def test_catalogs_that_were_saved_ahead_apply_in_their_order(shop):
+    for name, text in (("first", with_stock().replace("F,bags,6,yes", "")), ("second", with_stock())):
+        (shop.site.folder / f"{name}.csv").write_text(text)
+        time.sleep(0.02)  # A file's time is coarse.
+    shop.client.write_items([{"id": "junk", "price": 1, "available": True}])
+    said = shop.run("feed", "push", shop.site.folder / "first.csv", "--replace", "--force")
+    assert shop.catalog().keys() == set("ABCDE") and "Newer" not in said
+    shop.run("feed", "push", shop.site.folder / "second.csv", "--replace")
+    assert shop.catalog()["F"].items() >= {"available": True, "kind": "bags", "price": 6}.items()
+
+
+def test_a_restock_loses_to_a_sell_out_in_a_newer_seed(tmp_path):
+    (seed := tmp_path / "seed.csv").write_text(with_stock(A="no"))
+    (old := tmp_path / "old.csv").write_text(with_stock())
+    os.utime(old, (0, time.time() - 7200))
+    with Site(tmp_path) as site, Server(tmp_path, "--model", site.model_path(), "--items", seed) as server:
+        shop = Shop(site, server)
+        assert "0 restocked" in shop.run("feed", "push", old, "--replace")
+        assert shop.served() == ALL - {"A"}
+
+
 def test_one_stock_change_means_the_same_on_every_path(shop):
     assert "Availability now follows on_shelf" in shop.push(
         with_stock("on_shelf", "5"), "--replace", "--available-column", "on_shelf"
@@ -184,7 +205,7 @@ def test_a_replace_sends_only_the_differences_and_adds_attributes(shop):
     shop.push(text, "--replace", "--max-removed", 0.2)
     ((_, entry),) = shop.site.client.xrevrange(shop.site.feed, count=1)
     sent = json.loads(entry["_batch"])
-    assert sent[2].pop("_as_of") and sent == [
+    assert sent[2].pop("_as_of") == sent[3].pop("_as_of") and sent == [
         {"id": "A", "size": 9},
         {"id": "B", "price": 20},
         {"id": "G", "available": True, "kind": "bags", "price": 7},

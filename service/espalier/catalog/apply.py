@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from espalier.catalog.changes import Change
+from espalier.catalog.changes import Change, describes
 from espalier.catalog.given_sids import give, given_at
 from espalier.catalog.schema import PARENT, Kind, shown
 from espalier.catalog.stock import DISCONTINUED_NAMES, is_discontinued
@@ -58,7 +58,7 @@ def is_superseded(catalog: Catalog, row: int, change: Change, time: int, sid_map
     if change.delete:
         if catalog.deleted[row]:
             return False
-        rivals = [SIDS, PARENT, *(name for name in catalog.schema if name != catalog.schema.stock)]
+        rivals = [SIDS, PARENT, *(name for name in catalog.schema if describes(name, catalog.schema))]
     elif change.sid and given_at(catalog, row, change.sid_map or sid_map) > time:
         return True
     else:
@@ -85,14 +85,15 @@ def refuse_second_level(catalog: Catalog, changes: Sequence[Change]) -> None:
 
 
 def _adds_item(catalog: Catalog, row: int, change: Change) -> bool:
-    """Stock alone adds an ID that was never an item if it is in stock, and never undoes a deletion."""
+    """Stock alone never undoes a deletion. It adds an ID that was never an item, unless it is a sell-out."""
     if change.describes_item(catalog.schema) or change.delete is False:
         return True
-    return not catalog.clock(row, DELETE) and change.fields.get("available") is True
+    adds = change.fields.keys() - {"available", catalog.schema.stock} or change.fields.get("available")
+    return bool(adds) and not catalog.clock(row, DELETE)
 
 
 def _note_stock(catalog: Catalog, row: int, change: Change, time: int) -> list[str]:
-    """The item stays absent. A sell-out is dated, so that an older change cannot add it as in stock.
+    """The item stays absent. Its stock is dated, so that it has the latest if a change describes it again.
 
     A restock renews the deletion, which so lasts for as long as a stock system goes on naming the item.
     """
@@ -109,6 +110,10 @@ def _update(catalog: Catalog, row: int, change: Change, time: int, sid_map: str)
             written = _forget(catalog, row)
         catalog.write(row, DELETE, False, None)
         written.append(DELETE)
+        restocked = catalog.clock(row, RENEWED)
+        if restocked > max(catalog.clock(row, DELETE), catalog.clock(row, "available")):
+            catalog.write(row, "available", True, restocked)
+            written.append("available")
     if change.sid and time >= given_at(catalog, row, change.sid_map or sid_map):
         give(catalog, row, change.sid_map or sid_map, change.sid, time)
         written.append(SIDS)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from espalier.catalog.schema import PARENT, Kind, Schema, shown, suggestion
-from espalier.catalog.stock import in_stock
+from espalier.catalog.stock import in_stock, is_about_stock
 from espalier.catalog.values import SECOND, Value, format_time, from_json, from_text, is_text, json_or_text
 from espalier.errors import InvalidInput
 
@@ -33,7 +33,12 @@ class Change:
 
     def describes_item(self, schema: Schema) -> bool:
         """Whether it says more than stock, which is all that a warehouse's system knows of an item."""
-        return self.sid is not None or any(name not in ("available", schema.stock) for name in self.fields)
+        return self.sid is not None or any(describes(name, schema) for name in self.fields)
+
+
+def describes(name: str, schema: Schema) -> bool:
+    """Whether a field says what an item is. A stock system may also name a variant's product."""
+    return name in schema and not is_about_stock(name, schema.stock)
 
 
 def parse_change(record: object, schema: Schema, now: int) -> Change:

@@ -52,11 +52,17 @@ QUANTITY_NAMES = (
 )
 
 _NEGATIVE = re.compile(r"sold_?out|out_?of_?stock|unavailable|not_(available|in_stock)|discontinued")
+_ABOUT_STOCK = re.compile(r"availab|stock|inventory|back_?order|sold_?out|discontinued")
 
 
 def is_negative(name: str) -> bool:
     """Whether a yes under this name means that an item cannot be bought."""
     return bool(_NEGATIVE.search(name.lower()))
+
+
+def is_about_stock(name: str, stock: str | None) -> bool:
+    """Whether a field is one that a warehouse's system may send. `stock` is the stock attribute."""
+    return name == stock or name in QUANTITY_NAMES or bool(_ABOUT_STOCK.search(name.lower()))
 
 
 def in_stock(name: str, value: Value) -> bool:

@@ -90,6 +90,17 @@ class Catalog:
             return table
         return table.append_column(PARENT, self.id_column.to_arrow(self.variants.parents[rows]))
 
+    def export(self) -> pa.Table:
+        """The items in order of ID, such that a catalog made from them would offer the same."""
+        rows = np.argsort(self.id_rank())
+        deleted = self._deleted[: len(rows)]
+        table = self.to_arrow(rows := rows[~deleted[rows]])
+        if self.variants is None:
+            return table
+        # A table cannot say that a product has had variants, so one that has lost them all is unavailable.
+        sold = self.variants.any_offer(~deleted)[rows] | ~self.is_product(rows)
+        return table.set_column(1, table.field(1), pc.and_(table["available"], pa.array(sold)))
+
     def __len__(self) -> int:
         return len(self._ids)
 
@@ -256,6 +267,12 @@ class Catalog:
         if field not in self.clocks:
             self.clocks[field] = with_room(np.zeros(0, np.int64), len(self))
         self.clocks[field][row] = time
+
+    def date_sell_outs(self, time: int) -> None:
+        """Date those that came with the table, so that an older restock loses to them."""
+        if len(rows := np.flatnonzero(~self.available & ~self.deleted)):
+            clock = self.clocks.setdefault("available", with_room(np.zeros(0, np.int64), len(self)))
+            clock[rows[clock[rows] == 0]] = time
 
     def _read_parents(self, parents: pa.ChunkedArray) -> None:
         if Kind.of(parents.type) is not Kind.TEXT:

@@ -201,6 +201,10 @@ def _send(client: "Client", changes: "Push", batch_size: int) -> "Changed":
         outcome.feed_position = answer.feed_position
         outcome.superseded += answer.superseded
         outcome.unknown_ids += answer.unknown_ids
+    if changes.as_of is not None and (again := changes.insisting(outcome.superseded)).removed:
+        answer, retried = _send(client, again, batch_size), set(again.removed)
+        outcome.feed_position = answer.feed_position
+        outcome.superseded = [id for id in outcome.superseded if id not in retried] + answer.superseded
     return outcome
 
 
@@ -222,8 +226,13 @@ def _summary(changes: "Push", outcome: "Changed") -> str:
     if not len(changes):
         return "Nothing to change."
     changed = len(changes) - len({*outcome.unknown_ids, *outcome.superseded})
-    unknown = f"\nUnknown to the catalog: {_some(outcome.unknown_ids)}." if outcome.unknown_ids else ""
-    return f"Items: {changed:,} changed, {len(outcome.unknown_ids):,} unknown. {_fields(changes)}{unknown}"
+    summary = f"Items: {changed:,} changed, {len(outcome.unknown_ids):,} unknown. {_fields(changes)}"
+    if outcome.unknown_ids:
+        summary += (
+            f"\nUnknown to the catalog: {_some(outcome.unknown_ids)}. "
+            "A new ID is added, unless its change is a sell-out."
+        )
+    return summary
 
 
 def _replace_summary(changes: "Push", effects: "Effects", outcome: "Changed") -> str:

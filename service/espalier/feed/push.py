@@ -1,6 +1,6 @@
 """What a file sends to the feed: its changes, or its differences from a catalog."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.arrays import Bools
-from espalier.catalog.changes import parse_change
+from espalier.catalog.changes import describes, parse_change
 from espalier.catalog.schema import Schema
 from espalier.catalog.values import format_time, now_micros
 
@@ -87,14 +87,26 @@ class Push:
                     records[place][name] = value
             for row, record in zip(chunk.tolist(), records, strict=True):
                 yield from self._dated(row, record)
-        yield from ({"id": id, "_delete": True} for id in self.removed)
+        yield from ({"id": id, "_delete": True} | self._date for id in self.removed)
+
+    def insisting(self, lost: Iterable[str]) -> Self:
+        """The deletions among `lost`, undated. An item that a whole catalog lacks goes, however new it is.
+
+        They are first sent with the file's time, so that a newer file can add the item again.
+        """
+        removed = sorted(set(lost) & set(self.removed))
+        return replace(self.only(np.zeros(len(self.table), np.bool_)), removed=removed, as_of=None)
+
+    @property
+    def _date(self) -> Record:
+        return {} if self.as_of is None else {"_as_of": format_time(self.as_of)}
 
     def _dated(self, row: int, record: Record) -> Iterator[Record]:
         """In a whole catalog only stock and new items take the file's time, so that they lose to later news.
 
         Attributes take the time of the push, or an earlier export could not undo a bad feed.
         """
-        date = {} if self.as_of is None else {"_as_of": format_time(self.as_of)}
+        date = self._date
         if self.added is None:
             yield date | record
             return
@@ -102,7 +114,8 @@ class Push:
         attributes = {name: value for name, value in record.items() if name not in stock}
         if self.added[row]:
             # Stock alone would not bring a deleted item back, so one with no values says that it has none.
-            blank = {"_delete": False, **dict.fromkeys(self.schema)} if len(attributes) == 1 else {}
+            described = any(describes(name, self.schema) for name in record)
+            blank = {} if described else {"_delete": False, **dict.fromkeys(self.schema)}
             yield blank | record | date
             return
         if len(attributes) > 1:

@@ -6,7 +6,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import structlog
@@ -172,9 +171,8 @@ class Inventory:
         else:
             with self._store.folder.reading(self._find(number).name) as (_, path):
                 catalog = load_catalog(path)
-        by_id = np.argsort(catalog.id_rank())
         sink = pa.BufferOutputStream()
-        pq.write_table(catalog.to_arrow(by_id[~catalog.deleted[by_id]]), sink)
+        pq.write_table(catalog.export(), sink)
         return bytes(sink.getvalue())
 
     def versions(self) -> list[messages.Version]:

@@ -9,6 +9,7 @@ from espalier.errors import InvalidInput
 from espalier.feed import entries
 from espalier.feed.cursor import Cursor
 from espalier.feed.lease import Fenced
+from espalier.feed.push import saved_at
 from espalier.files import read_items
 from espalier.files.matching import check_model_matches
 from espalier.versions.build import Plan, build, building
@@ -45,6 +46,7 @@ def seed(store: Store, observe: Observer) -> None:
         store.feed.append(entries.EPOCH)
         base = unindexed(store, name, Catalog.from_arrow(table))
         base.catch_up()
+        base.snapshot.catalog.date_sell_outs(saved_at(settings.items))
         base.cursor = replace(base.cursor, gaps=())
         build(store, holder, Plan(base, "", (name,), "seed", check=_require_some_placed))
 

@@ -3,7 +3,6 @@
 Every step over many rows is one numpy or numba call that releases the GIL.
 """
 
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -30,15 +29,6 @@ class Offers(NamedTuple):
 
 
 Test: TypeAlias = Callable[[Offers, int], Bools]  # Takes now() too, and returns a new array.
-
-OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "=": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
 
 
 class Predicate:
@@ -93,9 +83,9 @@ def _compile(node: tree.Node, columns: Mapping[str, Column]) -> Test:
         case tree.IsNull(negated=negated):
             return lambda offers, _: column.present(column.filled(*offers)) == negated
         case tree.CompareAttributes(operator=symbol, other=other):
-            return _compare_columns(node, column, OPERATORS[symbol], columns[other])
+            return _compare_columns(node, column, tree.OPERATORS[symbol], columns[other])
         case tree.Compare(operator=symbol, value=Moment(offset, relative=True)) if column.kind is Kind.TIME:
-            return _where_present(column, lambda cells, now: OPERATORS[symbol](cells, now + offset))
+            return _where_present(column, lambda cells, now: tree.OPERATORS[symbol](cells, now + offset))
         case tree.Compare(operator=symbol, value=value):
             return _compare(column, symbol, _cell(node, column, value))
         case tree.OneOf(values=values, negated=negated):
@@ -139,7 +129,7 @@ def _retyped(leaf: tree.Leaf, column: Column) -> InvalidFilter:
 
 
 def _compare(column: Column, symbol: str, value: Any) -> Test:
-    holds = OPERATORS[symbol]
+    holds = tree.OPERATORS[symbol]
     if not isinstance(column, TextColumn):
         if column.kind is Kind.NUMBER and symbol != "!=":  # Null is NaN, which fails these by itself.
             return lambda offers, _: holds(column.filled(*offers), value)

@@ -8,10 +8,9 @@ from typing import Any
 from cachetools import LRUCache, cached
 
 from espalier.catalog.filters import tree
-from espalier.catalog.filters.evaluate import OPERATORS
 from espalier.catalog.filters.grammar import Syntax, column, parameter_names, read_syntax
 from espalier.catalog.filters.operands import Attribute, Given, read_operand
-from espalier.catalog.filters.tree import ALWAYS, NEVER, And, Filter, Moment, Node, Or, join
+from espalier.catalog.filters.tree import ALWAYS, NEVER, OPERATORS, And, Filter, Moment, Node, Or, join
 from espalier.catalog.schema import Kind, Schema, shown
 from espalier.errors import InvalidFilter, LimitExceeded
 

@@ -4,9 +4,19 @@ There is no NOT node: negation is pushed down to the leaves, and a leaf on a nul
 or not. That gives SQL's three-valued logic from plain AND and OR.
 """
 
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "=": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +31,7 @@ Constant: TypeAlias = float | str | bool | Moment
 @dataclass(frozen=True, slots=True)
 class Compare:
     attribute: str
-    operator: str  # One of = != < <= > >=.
+    operator: str  # One of OPERATORS.
     value: Constant
 
 
