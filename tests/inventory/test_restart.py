@@ -1,14 +1,18 @@
 """The same `serve` command again, with files that have or have not changed."""
 
 import os
+import time
 
 import pytest
+from structlog.testing import capture_logs
 
 from espalier import Recommender
-from espalier.cli.default_store import default_store
-from espalier.errors import Conflict, InvalidInput
+from espalier.cli.default_store import default_store, note_store
+from espalier.cli.serve import assemble
+from espalier.errors import Conflict, InvalidInput, StoreUnavailable
 from espalier.feed.push import differences, saved_at
 from espalier.files import FileOptions, read_items
+from espalier.versions.store import Store
 from tests.inventory.workers import ALL, Site, hide, model
 
 ITEMS = "id,price,stock\nA,1,5\nB,2,5\nC,3,5\nD,4,5\nE,5,5\nF,6,5\n"
@@ -37,6 +41,11 @@ def serve(tmp_path):
         yield Command(site)
 
 
+def kept(logs):
+    """The items for which a start reported that it kept a live change."""
+    return [id for entry in logs if "live changes were kept" in entry["event"] for id in entry["ids"]]
+
+
 def test_edits_take_effect_and_the_rows_left_alone_undo_no_live_change(serve):
     serve(ITEMS.replace("F,6,5\n", "")).change(
         hide("A"), {"id": "B", "price": 20}, {"id": "E", "_delete": True}, {"id": "Z", "price": 9}
@@ -56,7 +65,38 @@ def test_an_edit_loses_to_what_changed_live_after_it(serve):
     os.utime(serve.items, (0, serve.items.stat().st_mtime - 60))
     worker.change(hide("A"))
     worker.change({"id": "B", "price": 8})
-    assert serve().served() == ALL - {"A"} and serve.worker.catalog()["B"]["price"] == 8
+    with capture_logs() as logs:
+        assert serve().served() == ALL - {"A"} and serve.worker.catalog()["B"]["price"] == 8
+    assert kept(logs) == ["A", "B"]
+
+
+@pytest.mark.parametrize("link", [False, True], ids=["moved", "linked"])
+def test_a_restored_file_undoes_the_edits_since_and_no_live_change(serve, link):
+    (backup := serve.items.with_name("backup.csv")).write_text(ITEMS)
+    os.utime(backup, (0, time.time() - 3600))
+    before = serve(ITEMS).catalog()
+    serve.worker.change(hide("D"))
+    assert serve("id,price,stock\nA,1,0\nB,7,5\nC,3,0\nF,6,5\n").served() == set("BF")
+    serve.worker.change(hide("C"))
+    serve.items.unlink()
+    serve.items.symlink_to(backup) if link else backup.rename(serve.items)
+    with capture_logs() as logs:
+        assert serve().served() == set("ABEF")
+    assert kept(logs) == ["C", "D"]
+    after = serve.worker.catalog()
+    assert all(after[id] == before[id] for id in "ABEF") and after["D"]["price"] == 4
+
+
+def test_a_file_whose_variants_are_the_models_items_is_refused(serve):
+    grouped = "id,_parent\n" + "".join(f"{id},style-{id}\n" for id in sorted(ALL))
+    refusal = pytest.raises(InvalidInput, match="knows the items by their variants")
+    with refusal:
+        serve(grouped)
+    with refusal:
+        Recommender(serve.model, serve.items)
+    serve("id\n" + "\n".join(sorted(ALL)))
+    with refusal:
+        serve(grouped)
 
 
 def test_a_file_that_has_the_models_ids_in_another_column_seeds_nothing(serve):
@@ -98,6 +138,21 @@ def test_a_store_with_no_record_takes_its_files_as_unchanged(serve):
     assert serve(stale.replace("B,2,5", "B,2,0")).served() == ALL - {"B"}
 
 
+def test_a_store_with_no_record_takes_its_stock_attribute_from_the_file(serve, monkeypatch):
+    def full(*_):
+        raise StoreUnavailable("the disk is full")
+
+    serve.items.write_text(ITEMS.replace("stock", "quantity"))
+    serve.site.worker(items=serve.items, files=FileOptions(available_column="none")).close()
+    for path in (serve.site.folder / "data").glob("seen*"):
+        path.unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "append", full)
+        assert serve().snapshot.catalog.schema.stock is None
+    serve().change({"id": "D", "quantity": 0})
+    assert serve.worker.served() == ALL - {"D"}
+
+
 def test_the_files_may_be_removed_but_a_mistyped_path_is_refused(serve):
     serve(ITEMS)
     serve.items.unlink()
@@ -126,6 +181,36 @@ def test_a_shared_store_refuses_changed_files_until_their_command_has_been_run(o
     assert serve().status().version == published.number
 
 
+def test_a_shared_store_takes_a_pushed_file_whose_time_was_renewed(on_redis):
+    serve = Command(on_redis)
+    worker = serve(ITEMS.replace("A,1,5", "A,1,0"))
+    serve.items.write_text(ITEMS)
+    items = worker.snapshot.catalog
+    push, _ = differences(items.to_arrow(), read_items(serve.items), items.schema, saved_at(serve.items))
+    worker.change(*push.records())
+    worker.change({"id": "A", "stock": 0})
+    time.sleep(0.02)  # File times are coarse.
+    serve.items.touch()
+    with capture_logs() as logs:
+        assert serve().served() == ALL - {"A"}
+    assert kept(logs) == ["A"]
+    with pytest.raises(Conflict, match="feed push"):  # That sell-out came before this edit could be pushed.
+        serve(ITEMS.replace("A,1,5", "A,1,9"))
+
+
+def test_a_forgotten_data_dir_seeds_no_second_store(serve, monkeypatch):
+    serve(ITEMS).close()
+    monkeypatch.chdir(serve.site.folder)
+    monkeypatch.setattr("espalier.api.logs.configure", lambda _: None)
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    monkeypatch.setattr("espalier.events.stores.open_histories", lambda *_: None)
+    monkeypatch.setattr("espalier.serving.service.Service", lambda *_: None)
+    for data_dir in ("data", "mistyped"):
+        assemble(model=serve.model, items=serve.items, data_dir=data_dir)
+    with pytest.raises(Conflict, match=f"give --data-dir {serve.site.folder / 'data'},"):
+        assemble(model=serve.model, items=serve.items)
+
+
 @pytest.mark.parametrize("first", ["shop", "elsewhere"])
 def test_the_same_command_in_another_folder_seeds_no_second_store(tmp_path, monkeypatch, first):
     files = tmp_path / "shop/model", tmp_path / "shop/items.csv"
@@ -134,6 +219,7 @@ def test_the_same_command_in_another_folder_seeds_no_second_store(tmp_path, monk
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.chdir(tmp_path / first)
     (store := tmp_path / first / default_store(*files)).mkdir()
+    note_store(files[1], store.name)
     (store / "store.json").touch()
     assert default_store(*files) == store.name
     if first == "shop":  # A store beside the files is found by any account.

@@ -125,6 +125,14 @@ def test_no_event_from_before_an_erasure_brings_the_user_back(worker, run, clock
     assert run(histories.read("u")) == []
 
 
+def test_a_retry_of_an_event_from_a_fast_clock_stays_erased(worker, run):
+    histories, soon = worker(), datetime.now(UTC) + timedelta(minutes=1)
+    run(histories.append([Event("u", "ahead", soon)]))
+    run(histories.erase("u"))
+    run(histories.append([Event("u", "ahead", soon), Event("u", "later", soon + timedelta(seconds=1))]))
+    assert run(histories.read("u")) == ["later"]
+
+
 def test_events_from_after_an_erasure_are_kept(worker, run, clock):
     histories, retried = worker(), Event("u", "old", None, "1")
     run(histories.append([retried]))

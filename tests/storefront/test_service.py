@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 import time
 import uuid
@@ -258,9 +257,21 @@ def test_a_push_does_not_bring_back_an_erased_user(server, user, tmp_path, timed
             events(server, "push", file)
             assert stored(api, user) == []
         later = saved("later.csv", "CD", datetime.now(UTC).isoformat())
-        os.utime(later, (0, time.time() + 86_400))  # By a file server's wrong clock.
         events(server, "push", later)
-        assert stored(api, user) == ["C", "D"]
+        assert stored(api, user) == (["C", "D"] if timed else [])
+
+
+def test_a_file_with_no_times_that_has_grown_adds_only_its_new_rows(server, user, tmp_path):
+    file, erased = tmp_path / "events.csv", f"{user}2"
+    file.write_text(f"user,item\n{erased},A\n" + "".join(f"{user},i{number}\n" for number in range(30)))
+    events(server, "push", file)
+    events(server, "erase", erased)
+    with closing(Http(server, "root-secret")) as api:
+        add(api, user, ["live"])
+        file.write_text(f"{file.read_text()}{user},new\n")
+        events(server, "push", file)
+        assert stored(api, erased) == []
+        assert stored(api, user) == [*(f"i{number}" for number in range(30)), "new", "live"]
 
 
 def test_a_push_stops_when_the_files_items_are_not_the_catalogs(embedded, http, user, tmp_path):

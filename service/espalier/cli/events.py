@@ -26,6 +26,7 @@ app = typer.Typer(help="Load and erase stored histories.", no_args_is_help=True)
 
 _LONGEST_ID = 1024
 _SAMPLE = 1000  # Events.
+_LONG_AGO = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @app.command()
@@ -54,8 +55,7 @@ def push(
         _check(table, file)
         if not allow_unknown_items:
             _check_items(client, table, file)
-        saved = min(datetime.fromtimestamp(file.stat().st_mtime, UTC), datetime.now(UTC))
-        events, sent = _events(table, saved), 0
+        events, sent = _events(table), 0
         while batch := list(islice(events, batch_size)):
             try:
                 client.add_events(batch)
@@ -143,31 +143,22 @@ def _check_items(client: "Client", table: "pa.Table", file: Path) -> None:
         )
 
 
-def _events(table: "pa.Table", saved: datetime) -> Iterator["Event"]:
+def _events(table: "pa.Table") -> Iterator["Event"]:
     """By user, so that each history is written once, and with IDs by which a second push is recognised.
 
-    A timed event is known by its item and time, so exports may overlap. With no times, only the same
-    events in the same order can be told to be a repeat, and they take the time when the file was `saved`,
-    since they are no newer than that.
+    An event is known by its item, its time and how many such the user had before, so exports may overlap.
+    A row with no time cannot be shown to be newer than an erasure or another event, so it counts as older.
+    The file's own time says nothing of a row, since a copy or one more row renews it.
     """
     from espalier.events.messages import Event
 
-    timed = "time" in table.column_names
-    source = "" if timed else _digest(table)
     user, seen = None, Counter[str]()
     for batch in table.sort_by("user").to_batches(10_000):  # The sort is stable.
         for row in batch.to_pylist():
             if row["user"] != user:
                 user, seen = row["user"], Counter()
-            name = f"{row['time'].isoformat() if timed else source} {row['item']}"
+            time = row.get("time", _LONG_AGO)
+            name = f"{time.isoformat()} {row['item']}"
             seen[name] += 1
             id = hashlib.blake2s(f"{seen[name]} {name}".encode(), digest_size=12).hexdigest()
-            yield Event(row["user"], row["item"], row.get("time", saved), id)
-
-
-def _digest(table: "pa.Table") -> str:
-    digest = hashlib.blake2s()
-    for batch in table.to_batches(10_000):
-        for pair in zip(batch["user"].to_pylist(), batch["item"].to_pylist(), strict=True):
-            digest.update(repr(pair).encode())
-    return digest.hexdigest()
+            yield Event(row["user"], row["item"], time, id)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from espalier.cli.default_store import DEFAULT_DATA_DIR, default_store
+from espalier.cli.default_store import DEFAULT_DATA_DIR, default_store, note_store
 from espalier.cli.file_options import ITEM_FLAGS, file_flags
 from espalier.serving.limits import Limits
 
@@ -131,6 +131,7 @@ def assemble(
     ports.check(known)
     torch.set_num_threads(threads)
     data_dir = data_dir or default_store(model, items)
+    note_store(items, data_dir)
     settings = StoreSettings(
         data_dir=data_dir,
         redis=redis,

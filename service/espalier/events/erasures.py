@@ -22,13 +22,15 @@ _DECODER = msgspec.msgpack.Decoder(_Erasure)
 
 def record_of(user: str, history: bytes | None, earlier: bytes | None, now: int) -> bytes:
     """The erasure of `history`, which also covers an `earlier` one. Damage to either does not stop it."""
-    erasure, traces = _Erasure(now, []), []
+    erasure, events = _Erasure(now, []), []
     with suppress(Damaged):
         erasure = erasure if earlier is None else records.decoded(earlier, _DECODER)
     with suppress(Damaged):
-        traces = [_trace(user, event.item, event.mark) for event in records.events_of(history) if event.mark]
+        events = records.events_of(history)
+    traces = [_trace(user, event.item, event.mark) for event in events if event.mark]
     kept = (erasure.traces + traces)[-max(_MOST_TRACES, len(traces)) :]
-    return records.encoded(_Erasure(max(now, erasure.time), kept))
+    # A sender's clock may run ahead, and a retry of its events must not pass for something new.
+    return records.encoded(_Erasure(max(now, erasure.time, *(event.time for event in events)), kept))
 
 
 def newer(user: str, incoming: list[NewEvent], record: bytes | None, retention: Retention) -> list[NewEvent]:

@@ -19,7 +19,7 @@ from espalier.engine.retriever import Runtime
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import InvalidInput
 from espalier.files import read_items
-from espalier.files.matching import check_model_matches
+from espalier.files.matching import check_model_knows_products, check_model_matches
 from espalier.files.options import DEFAULTS, FileOptions
 from espalier.models.folder import load_model
 from espalier.serving.devices import choose_device
@@ -48,6 +48,7 @@ class Recommender:
         if not isinstance(items, pa.Table):
             table = read_items(Path(items), files)
             check_model_matches(Path(items), files, table["id"], loaded.ids)
+            check_model_knows_products(Path(items), files, table, loaded.ids)
         self._snapshot = Snapshot.of(loaded, Catalog.from_arrow(table), Runtime(device))
         self._limits = limits or Limits()
         self._lock = threading.Lock()

@@ -11,7 +11,7 @@ from espalier.feed.cursor import Cursor
 from espalier.feed.lease import Fenced
 from espalier.feed.push import saved_at
 from espalier.files import read_items
-from espalier.files.matching import check_model_matches
+from espalier.files.matching import check_model_knows_products, check_model_matches
 from espalier.versions.build import Plan, build, building
 from espalier.versions.folder import Version
 from espalier.versions.replica import Replica
@@ -39,6 +39,7 @@ def seed(store: Store, observe: Observer) -> None:
         name = store.folder.add_model(settings.model)
         model = store.model(name)
         check_model_matches(settings.items, settings.files, table["id"], model.ids)
+        check_model_knows_products(settings.items, settings.files, table, model.ids)
         seen.model.note(settings.model, name)
         seen.write(store.folder, table)
         # Entries that came before the seed apply on top of it. Adding one of our own gives

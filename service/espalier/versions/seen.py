@@ -9,6 +9,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from espalier.catalog.values import now_micros
 from espalier.errors import Damaged
 from espalier.files import FileOptions
 from espalier.folders import read_manifest
@@ -17,6 +18,7 @@ from espalier.versions.folder import MODEL_NAME_LENGTH, VersionFolder
 
 FORMAT = 1
 KEPT_DIGESTS = 20  # During a rollout, workers of one store start with older files too.
+KEPT_EDIT_TIMES = 1000
 
 _FILE, _ITEMS_FILE = "seen.json", "seen-items.parquet"
 
@@ -25,9 +27,10 @@ _FILE, _ITEMS_FILE = "seen.json", "seen-items.parquet"
 class SeenFile:
     path: str = ""
     digests: list[str] = field(default_factory=list)  # Of its content, newest first.
+    time: int = 0  # When the newest was first seen, in microseconds since 1970.
 
     def note(self, path: Path, digest: str) -> None:
-        self.path = str(path.absolute())
+        self.path, self.time = str(path.absolute()), now_micros()
         self.digests = [digest, *(other for other in self.digests if other != digest)][:KEPT_DIGESTS]
 
 
@@ -35,7 +38,12 @@ class SeenFile:
 class Seen:
     model: SeenFile = field(default_factory=SeenFile)
     items: SeenFile = field(default_factory=SeenFile)
+    # The times that edits to the item file were given, by which their clocks are told from a live change's.
+    edit_times: list[int] = field(default_factory=list)
     format: int = FORMAT
+
+    def note_edit_times(self, *times: int) -> None:
+        self.edit_times = [*self.edit_times, *times][-KEPT_EDIT_TIMES:]
 
     @classmethod
     def read(cls, folder: VersionFolder) -> Self:
