@@ -155,8 +155,9 @@ def _take_items(store: Store, observe: Observer, path: Path, seen: Seen) -> pa.T
         dated = []
         for row, record in zip(catalog.rows([each["id"] for each in records]).tolist(), records, strict=True):
             change = parse_change(record, edits.schema, now_micros())
-            time, kept = change.as_of or placed, record
-            if row >= 0 and change.as_of is not None:
+            as_of = None if change.delete else change.as_of
+            time, kept = as_of or placed, record
+            if row >= 0 and as_of is not None:
                 time, kept = _after_earlier_edits(catalog, row, record, time, earlier)
             if row >= 0 and (kept != record or is_superseded(catalog, row, change, time, "")):
                 lost.append(record["id"])

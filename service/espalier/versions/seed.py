@@ -33,7 +33,8 @@ def seed(store: Store, observe: Observer) -> None:
     with building(store, observe) as holder:
         if store.reconcile():
             raise Fenced("another worker has seeded the store")
-        seen = Seen()
+        seen, saved = Seen(), saved_at(settings.items)
+        seen.note_edit_times(saved)
         seen.items.note(settings.items, items_digest(settings.items, settings.files))
         table = read_items(settings.items, settings.files, silence=None)
         name = store.folder.add_model(settings.model)
@@ -47,7 +48,7 @@ def seed(store: Store, observe: Observer) -> None:
         store.feed.append(entries.EPOCH)
         base = unindexed(store, name, Catalog.from_arrow(table))
         base.catch_up()
-        base.snapshot.catalog.date_sell_outs(saved_at(settings.items))
+        base.snapshot.catalog.date_sell_outs(saved)
         base.cursor = replace(base.cursor, gaps=())
         build(store, holder, Plan(base, "", (name,), "seed", check=_require_some_placed))
 
