@@ -56,6 +56,7 @@ def test_where(save, where, items):
     [
         ({"where": "quantty > 0"}, "--where: .*did you mean"),
         ({"where": "quantity > 0; DROP TABLE events"}, "--where: "),
+        ({"where": "variant_id = 'x'"}, "--where names variant_id, which is not a column"),
         ({"where": "quantity > 99"}, "holds no events that pass --where"),
         ({"user_column": "Client"}, "--user-column names 'Client'"),
         ({"time_column": "StockCode"}, "row 2, column 'StockCode': 'A' is not a date"),

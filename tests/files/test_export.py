@@ -12,8 +12,9 @@ from espalier.errors import InvalidInput
 from espalier.files import read_items, write_items
 
 SCHEMA = Schema({"title": "text", "price": "number", "new": "boolean", "added": "time", "tags": "list"})
+NO_VALUE = ["NULL", "#N/A", "#REF!"]
 AWKWARD = [*"|,;\t\r\n\"'\\=-[]# \x00\x1c\x85\xa0\ufeff", "e\u0301", "null", "n/a", "007", "1,5", "id", "yes"]
-TEXT = st.lists(st.sampled_from(AWKWARD) | st.characters(codec="utf-8"), max_size=4).map("".join)
+TEXT = st.lists(st.sampled_from(AWKWARD + NO_VALUE) | st.characters(codec="utf-8"), max_size=4).map("".join)
 ITEM = st.fixed_dictionaries(
     {
         "id": TEXT.filter(str.strip),

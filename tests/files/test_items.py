@@ -227,3 +227,29 @@ def test_a_blank_cell_changes_nothing_and_null_clears_a_value(save):
     table, named = read_changes(save("id,price,tags,available\nA, ,,\nB,NULL,[],\n"))
     assert [named[name].tolist() for name in named] == [[False, False], [False, True], [False, True]]
     assert table.to_pylist()[1] == {"id": "B", "available": None, "price": None, "tags": []}
+
+
+def test_only_null_clears_a_value_and_it_clears_any_kind(save):
+    path = save('id,title,price,tags\nA,NULL,NULL,NULL\nB,#N/A,#N/A,#REF!\nC,,-,\nD,="NULL",N/A,#fff\n')
+    table, named = read_changes(path, schema=Schema({"title": "text", "price": "number", "tags": "list"}))
+    changes = [
+        {name: value for name, value in item.items() if name != "id" and named[name][row]}
+        for row, item in enumerate(table.to_pylist())
+    ]
+    assert changes == [
+        {"title": None, "price": None, "tags": None},
+        {},
+        {},
+        {"title": "NULL", "tags": ["#fff"]},
+    ]
+
+
+def test_a_spreadsheets_error_is_no_value_even_in_text(column):
+    assert column(["#N/A", "#VALUE!", "#fff", '="#N/A"', "N/A"], "title") == [
+        None,
+        None,
+        "#fff",
+        "#N/A",
+        "N/A",
+    ]
+    assert column(["a|b", "#N/A"], "tags") == [["a", "b"], None]

@@ -11,7 +11,7 @@ from espalier.catalog.schema import Schema
 from espalier.catalog.table import Catalog
 from espalier.engine.messages import RecommendRequest
 from espalier.errors import InvalidFilter, InvalidInput
-from espalier.files import FileOptions, read_changes, read_items
+from espalier.files import FileOptions, read_changes, read_items, write_items
 from espalier.serving.messages import from_json
 
 SELLERS = [712345678901234561, 712345678901234562]
@@ -60,6 +60,110 @@ def test_stock_under_another_name_stops_the_reader_until_a_flag_settles_it(saved
     assert named["available"].to_pylist() == [False, True]
     assert read_items(path, schema=Schema.of(named)).equals(named)
     assert read_items(path, FileOptions(available_column="none"))["available"].to_pylist() == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("header", "out", "there", "stock"),
+    [
+        ("stock,sold_out", "0,", "3,", "stock"),
+        ("stock,sold_out", "0,no", "3,no", "stock"),
+        ("stock,sold_out", "3,yes", "3,no", "sold_out"),
+        ("available,stock", ",0", ",3", "stock"),
+        ("available,qty", ",0", ",3", "qty"),
+        ("available,stock", ",0", "true,0", None),
+        ("available,stock", "false,3", ",3", None),
+        ("available,stock", ",0", "true,call us", None),
+        ("available,in_stock", ",no", ",yes", None),
+        ("on_hand,qty_available", "2,0", "2,1", "on_hand"),
+        ("stock,warehouse_stock", "0,3", "3,0", "stock"),
+        ("stock", "0 pcs", "4 pcs", "stock"),
+        ("stock,discontinued", "3,2024-01-01", "3,2999-01-01", "stock"),
+        ("stock,discontinued", "3,yes", "3,2999-01-01", "stock"),
+    ],
+)
+def test_every_stock_column_has_its_say(saved, header, out, there, stock):
+    path = saved(f"id,{header}\ngone,{out}\nhere,{there}\n")
+    items = read_items(path, silence=None)
+    assert items["available"].to_pylist() == [False, True]
+    assert Schema.of(items).stock == stock
+    assert read_items(path, schema=Schema.of(items), silence=None).equals(items)
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("in_stock,sold_out", ["true,true"]),
+        ("available,availability", ["true,out of stock"]),
+        ("available,stock", ["true,1", ",call us"]),
+        ("quantity,warehouse_stock", ["6,0"]),
+        ("qty,Lagerbestand", ["6,0"]),
+        ("available,Current Stock", [",5"]),
+        ("available,Current Stock", ["true,5", ",0"]),
+        ("sold_out,Current Stock", ["no,0"]),
+        ("Current Stock", ["5", "5"]),
+        ("Current Stock", ["0", "4", "call us"]),
+        ("Current Stock", ["0 pcs", "4 pcs"]),
+        ("Inventory Status", ["Out of stock", "In stock", "Ships in 3 days"]),
+        ("Verfügbarkeit", ["ausverkauft", "auf Lager"]),
+        ("status", ["sold out", "active", "coming soon"]),
+        ("badge", ["new"] * 10_000 + ["sold out"]),
+        ("stock,status", ["3,discontinued"]),
+        ("Unit Stock", ["0", "3"]),
+        ("Units Left", ["0", "3"]),
+        ("Discontinued Item", ["yes", "no"]),
+        ("stock,Discontinued Item", ["3,yes"]),
+        ("OOS", ["yes", "yes"]),
+        ("quantity", ["0 kg", "5 kg"]),
+    ],
+)
+@pytest.mark.parametrize("read", [read_items, read_changes])
+def test_stock_in_doubt_stops_the_reader(saved, read, header, rows):
+    path = saved(f"id,{header}\n" + "".join(f"{id},{row}\n" for id, row in enumerate(rows)))
+    with pytest.raises(InvalidInput, match="--available-column"):
+        read(path)
+    read(path, FileOptions(available_column="none"))
+
+
+def test_a_change_to_what_may_be_stock_is_not_sent_as_a_plain_attribute(saved):
+    path, kinds = saved("id,Current Stock\nA,0\n"), {"current_stock": "number"}
+    with pytest.raises(InvalidInput, match="--available-column 'Current Stock'"):
+        read_changes(path, schema=Schema(kinds))
+    assert read_changes(path, schema=Schema(kinds, "current_stock"))[0]["available"].to_pylist() == [False]
+
+
+def test_a_yes_under_oos_is_sold_out(saved):
+    items = read_items(saved("id,OOS\ngone,yes\nhere,no\n"), FileOptions(available_column="OOS"))
+    assert items["available"].to_pylist() == [False, True]
+
+
+def test_a_blank_status_leaves_a_product_to_its_variants(saved):
+    items = read_items(saved("id,_parent,available,stock\ncap,,,0\ns,cap,,0\nm,cap,true,2\n"))
+    assert items["available"].to_pylist() == [True, False, True]
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl", "parquet"])
+def test_an_export_keeps_its_availability_whatever_its_attributes_say(saved, tmp_path, ending):
+    path = saved("id,stock,sold_out,status,OOS,discontinued\nA,0,yes,sold out,yes,2024-01-01\n")
+    items = read_items(path, FileOptions(available_column="none")).set_column(1, "available", [[True]])
+    write_items(items, out := tmp_path / f"out.{ending}")
+    assert read_items(out, schema=Schema.of(items)).to_pylist() == items.to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("gift_wrap_available", ["yes", "no"]),
+        ("Stockholm", ["0", "1"]),
+        ("qty_ordered", ["0", "3"]),
+        ("quantity", ["500 ml", "1 l"]),
+        ("stock_photo", ["a.jpg", "b.jpg"]),
+        ("title", ["Sold Out", "Encore"]),
+        ("colour", ["Not available", "red"]),
+    ],
+)
+def test_an_ordinary_column_is_not_taken_for_stock(saved, header, cells):
+    items = read_items(saved(f"id,{header}\nA,{cells[0]}\nB,{cells[1]}\n"), silence=None)
+    assert items["available"].to_pylist() == [None, None] and Schema.of(items).stock is None
 
 
 def test_columns_that_only_sound_like_stock_are_attributes(saved):

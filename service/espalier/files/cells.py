@@ -14,8 +14,13 @@ from espalier.files.sheet import Origin, SheetColumn, counted, flags, matches
 from espalier.files.sources import as_cell
 from espalier.files.times import parse_times, within_calendar
 
-# What spreadsheets and databases write for "no value". In a text column these are words like any other.
+# What spreadsheets and databases write for "no value". In text, all but errors are words like any other.
 MISSING = r"n/?a|nan|nat|null|none|\\N|-|[-+]?inf(?:inity)?|#[a-z/0]+[!?]?|0000-00-00(?: 00:00:00)?"
+# What a formula that failed leaves, in English, German and French. Nobody means these as text.
+ERROR = (
+    r"#(?:n/a|nv|name\?|nom\?|(?:value|ref|div/0|num|null|spill|calc|error|wert|bezug|zahl|valeur|nombre)!)"
+)
+NULL = ("NULL", "null", "\\N")  # In a file of changes, these clear a value of any kind.
 NO_BREAK = "\N{NO-BREAK SPACE}"
 BRACKETED = r"(?s)\[.*\]"
 
@@ -115,9 +120,9 @@ def _from_stored(column: SheetColumn, kind: Kind) -> pa.ChunkedArray:
 def _parse_text(column: SheetColumn) -> pa.ChunkedArray:
     if column.sheet.origin is Origin.EXPORTED:
         return as_text(column)
-    if _is_structured(column):
+    if is_structured(column):
         return _empty_as_null(as_text(column))
-    text = trimmed(column).cells
+    text = _without_missing(trimmed(column), ERROR).cells
     return unwrapped(text, _as_typed(text))
 
 
@@ -141,23 +146,25 @@ def _parse_booleans(column: SheetColumn) -> pa.ChunkedArray:
 
 
 def _parse_lists(column: SheetColumn) -> pa.ChunkedArray:
-    """A blank cell is the empty list. Only the word `null`, or a null among real arrays, is null."""
+    """A blank cell is the empty list. The word `null`, an error, or a null among real arrays is null."""
     text = trimmed(column).cells
-    if not _is_structured(column):
+    if not is_structured(column):
+        failed = _without_missing(column.holding(text), ERROR).cells.is_null()
+        text = pc.if_else(pc.and_(failed, text.is_valid()), "null", text)
         text = pc.if_else(matches(text, BRACKETED), text, _as_typed(text))
-    if (matches(text, BRACKETED) != flags(text.is_valid())).any() or not _is_structured(column):
+    if (matches(text, BRACKETED) != flags(text.is_valid())).any() or not is_structured(column):
         text = pc.fill_null(text, "")
     distinct = text.unique().drop_null()
     lists = [None if cell == "null" else split_list(cell) for cell in distinct.to_pylist()]
     return pa.array(lists, Kind.LIST.arrow).take(pc.index_in(text, distinct))
 
 
-def _is_structured(column: SheetColumn) -> bool:
+def is_structured(column: SheetColumn) -> bool:
     return column.sheet.origin in (Origin.STRUCTURED, Origin.EXPORTED)
 
 
-def _without_missing(column: SheetColumn) -> SheetColumn:
-    missing = matches(column.cells, MISSING)
+def _without_missing(column: SheetColumn, pattern: str = MISSING) -> SheetColumn:
+    missing = matches(column.cells, pattern)
     if not missing.any():
         return column
     example = column.cells[int(missing.argmax())].as_py()

@@ -18,11 +18,12 @@ import pyarrow.parquet as pq
 
 from espalier.catalog.schema import PARENT
 from espalier.errors import InvalidInput
-from espalier.files.cells import NO_BREAK, split_list
+from espalier.files.cells import ERROR, NO_BREAK, NULL, split_list
 from espalier.files.sources import EXPORT_MARK, as_cell
 
 _FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
 _BATCH_ROWS = 1 << 13
+_ERROR = re.compile(ERROR, re.IGNORECASE)
 _FORMULA = re.compile(r"[-=+@]")
 
 
@@ -82,7 +83,7 @@ def _cell(item: dict[str, Any], name: str, table: pa.Table) -> str | None:
             return value if value and _is_plain(value) else _wrapped(value)
         case list():
             joined = "|".join(value)
-            plain = _is_plain(joined) and joined != "null" and split_list(joined) == value
+            plain = _is_plain(joined) and split_list(joined) == value
             return joined if plain else as_cell(value)
         case datetime():
             return _iso(value)
@@ -101,4 +102,4 @@ def _wrapped(text: str) -> str:
 def _is_plain(text: str) -> bool:
     """Whether our reader keeps `text` as it is, and a spreadsheet would not run it as a formula."""
     kept = text == text.strip() and unicodedata.is_normalized("NFC", text) and NO_BREAK not in text
-    return kept and not _FORMULA.match(text)
+    return kept and text not in NULL and not _ERROR.fullmatch(text) and not _FORMULA.match(text)

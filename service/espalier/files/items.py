@@ -1,6 +1,6 @@
 """Item files: a catalog, or a file of changes to one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,8 +18,9 @@ from espalier.files.availability import (
     is_attribute_too,
     read_availability,
     refuse_unread_stock,
+    says_sold_out,
 )
-from espalier.files.cells import as_kind, as_text, trimmed
+from espalier.files.cells import MISSING, NULL, as_kind, as_text, is_structured, trimmed
 from espalier.files.ids import as_ids, id_role, item_rows
 from espalier.files.kinds import typed
 from espalier.files.layouts import shopify
@@ -32,8 +33,8 @@ from espalier.files.sheet import (
     Role,
     Sheet,
     SheetColumn,
-    blank,
     flags,
+    matches,
     only_where,
     places_in,
     snake_case,
@@ -100,14 +101,15 @@ def read_changes(
 ) -> tuple[pa.Table, dict[str, Bools]]:
     """A table like `read_items`, and for each column but `id` the rows that set it.
 
-    A blank cell sets nothing, nor does a key that a JSON row lacks. `NULL`, or JSON's null, clears a value.
+    `NULL`, or JSON's null, clears a value. Any other cell with no value, such as a blank or `#N/A`, sets
+    nothing, nor does a key that a JSON row lacks.
     """
     sheet, known = read_item_sheet(path, options), schema or Schema()
     if (layout := _layout(sheet)) != PLAIN:
         return _changes_from_export(_from_export(sheet, layout, known), known)
     key = item_rows(sheet, id_role(options))
     sheet = key.sheet
-    file, headers = _plain_items(key, find_stock(sheet, known), known)
+    file, headers = _plain_items(key, columns := find_stock(sheet, known), known, whole=False)
     table = file.table
     stock = Schema.of(table).stock
     if file.chosen["stock"] is None:
@@ -117,16 +119,25 @@ def read_changes(
             f"the catalog's availability does not follow {shown(stock)}; --available-column {stock} makes it "
             f"do so from now on, and --available-column {NO_COLUMN} sends it as an attribute like any other"
         )
+    _refuse_unread_stock(file, headers, columns, known, whole=False)
     for name, kind in _CONTROLS.items():
         if name in sheet.headers:
             column = sheet.column(name)
             table = table.append_column(name, as_kind(column, kind) if kind else codes_in(column))
     named = {name: flags(table[name].is_valid()) for name in table.column_names[1:]}
     for name, header in (headers | ({PARENT: parent} if (parent := file.chosen["parent"]) else {})).items():
+        column = trimmed(sheet.column(header))
         if header in sheet.omitted:
             named[name] = ~np.isin(sheet.rows, sheet.omitted[header])
         else:
-            named[name] = ~blank(as_text(sheet.column(header)))
+            named[name] = flags(column.cells.is_valid())
+        if name != PARENT:
+            null = flags(pc.is_in(column.cells, pa.array(NULL)))
+            unknown = matches(column.cells, MISSING) & flags(table[name].is_null()) & ~null
+            named[name] = named[name] & ~unknown
+            if not is_structured(column):
+                place = table.column_names.index(name)
+                table = table.set_column(place, table.field(place), only_where(~null, table[name]))
     return table, named
 
 
@@ -147,16 +158,28 @@ def _layout(sheet: Sheet) -> str:
 def _plain_catalog(sheet: Sheet, known: Schema) -> ItemFile:
     key = item_rows(sheet, id_role(sheet.options))
     stock = find_stock(key.sheet, known)
-    if stock is not None and (parent := _parent_column(key.sheet)) is not None:
-        stock = _counted_by_variants(stock, key, parent)
-        key = stock.sheet.column(key.header)
-    file, headers = _plain_items(key, stock, known)
-    if stock is None and sheet.options.available_column is None:
-        refuse_unread_stock(key.sheet, headers)
-    if stock is not None and stock.header not in headers.values() and not any(map(len, file.hidden.values())):
+    if stock and (parent := _parent_column(key.sheet)) is not None:
+        stock = [_counted_by_variants(column, key, parent) for column in stock]
+        key = stock[0].sheet.column(key.header)
+    file, headers = _plain_items(key, stock, known, whole=True)
+    _refuse_unread_stock(file, headers, stock, known, whole=True)
+    if not stock or any(map(len, file.hidden.values())):
+        return file
+    if stock[0].header not in headers.values():
         quantity = known.stock or quantity_behind(file.table, headers.keys() - known.keys())
-        return replace(file, table=_with_stock(file.table, quantity))
-    return file
+    elif len(stock) > 1 and says_sold_out(stock[0].name) and known.stock is None:
+        quantity = quantity_behind(file.table, headers.keys() - known.keys())
+    else:
+        return file
+    return replace(file, table=_with_stock(file.table, quantity))
+
+
+def _refuse_unread_stock(
+    file: ItemFile, headers: Mapping[str, str], stock: Sequence[SheetColumn], known: Schema, *, whole: bool
+) -> None:
+    if file.sheet.options.available_column is None and not _is_our_export(file.sheet, known):
+        unread = {name: header for name, header in headers.items() if header != file.chosen["status"]}
+        refuse_unread_stock(file.sheet, unread, stock, file.table["available"], known, whole=whole)
 
 
 def _parent_column(sheet: Sheet) -> SheetColumn | None:
@@ -168,7 +191,11 @@ def _parent_column(sheet: Sheet) -> SheetColumn | None:
 def _counted_by_variants(stock: SheetColumn, key: SheetColumn, parent: SheetColumn) -> SheetColumn:
     """A product's own count says nothing of its variants' counts, but stands in for one that is blank."""
     text = trimmed(stock).cells
-    if not is_attribute_too(stock, Schema()) or is_negative(stock.name) or not looks_like_number(text).any():
+    if (
+        not is_attribute_too(stock, Schema())
+        or says_sold_out(stock.name)
+        or not looks_like_number(text).any()
+    ):
         return stock
     ids, parents = as_text(key), as_text(parent)
     parents = only_where(flags(pc.not_equal(parents, ids)), parents)
@@ -178,7 +205,7 @@ def _counted_by_variants(stock: SheetColumn, key: SheetColumn, parent: SheetColu
 
 
 def _plain_items(
-    key: SheetColumn, stock: SheetColumn | None, known: Schema
+    key: SheetColumn, stocks: Sequence[SheetColumn], known: Schema, *, whole: bool
 ) -> tuple[ItemFile, dict[str, str]]:
     """The typed columns, and each attribute's header."""
     sheet, ids, parent = key.sheet, as_ids(key), _parent_column(key.sheet)
@@ -189,21 +216,28 @@ def _plain_items(
     parents = text_of(None, sheet) if parent is None else read_parents(parent, ids)
     variants = flags(parents.is_valid())
     spent = {key.header, *_CONTROLS, parent and parent.header}
-    if stock is not None and not is_attribute_too(stock, known):
-        spent.add(stock.header)
+    stock = next(iter(stocks), None)
+    # A second status stays an attribute, unless it has the built-in name.
+    statuses = [column for column in stocks if not is_attribute_too(column, known)]
+    spent |= {
+        column.header for place, column in enumerate(statuses) if not place or (column.name == "available")
+    }
     left = [header for header in sheet.headers if header not in spent]
     headers = attribute_names(sheet, left, known, bool(variants.any()))
     check_types(sheet, headers)
     status = status_columns(sheet)
     hidden = unpublished(sheet, status, np.zeros(len(ids), np.bool_))
-    columns = {"id": ids, "available": pc.if_else(hidden, False, read_availability(sheet, stock, headers))}
+    available = read_availability(sheet, stocks, headers, exported=_is_our_export(sheet, known), whole=whole)
+    columns = {"id": ids, "available": pc.if_else(hidden, False, available)}
     if _is_our_json(sheet, known):
         sheet = replace(sheet, origin=Origin.EXPORTED)
     for name, header in headers.items():
         columns[name] = inheriting(sheet.column(header), typed(sheet.column(header), name, known), variants)
     by_header = {header: name for name, header in headers.items()}
     table = pa.table(columns if parent is None else columns | {PARENT: parents})
-    if stock is not None and not (hidden & ~has_variants(ids, parents)).any():
+    # The catalog would read a yes the wrong way round under a name that it does not know as negative.
+    alike = stock is not None and says_sold_out(stock.name) == is_negative(stock.name)
+    if stock is not None and alike and not (hidden & ~has_variants(ids, parents)).any():
         table = _with_stock(table, by_header.get(stock.header))
     roles = {"ID": key, "parent": parent, "stock": stock, "status": next(iter(status), None)}
     chosen = {role: column.header if column else None for role, column in roles.items()}
@@ -253,12 +287,24 @@ def _changes_from_export(file: ItemFile, known: Schema) -> tuple[pa.Table, dict[
     return table.drop_columns(unused), {name: rows for name, rows in named.items() if name not in unused}
 
 
+def _is_our_export(sheet: Sheet, known: Schema) -> bool:
+    """Whether the file is marked as an export, or is just what one of this catalog would be."""
+    if sheet.origin is Origin.EXPORTED and not sheet.omitted:
+        return True
+    if not _has_our_headers(sheet, known):
+        return False
+    return bool(matches(as_text(sheet.column("available")), "true|false").all())
+
+
+def _has_our_headers(sheet: Sheet, known: Schema) -> bool:
+    headers = [header for header in sheet.headers if header != PARENT]
+    return headers == [*BUILT_IN, *list(known)[: len(headers) - len(BUILT_IN)]]
+
+
 def _is_our_json(sheet: Sheet, known: Schema) -> bool:
     """Whether every row has the keys of an export of this catalog, in which empty text is not a blank."""
-    headers = [header for header in sheet.headers if header != PARENT]
-    exported = headers == [*BUILT_IN, *list(known)[: len(headers) - len(BUILT_IN)]]
     lacking = (rows for header, rows in sheet.omitted.items() if header != PARENT)
-    return exported and bool(sheet.omitted) and not any(map(len, lacking))
+    return _has_our_headers(sheet, known) and bool(sheet.omitted) and not any(map(len, lacking))
 
 
 def _with_stock(table: pa.Table, name: str | None) -> pa.Table:

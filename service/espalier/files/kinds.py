@@ -26,7 +26,7 @@ from espalier.files.times import looks_like_count_of_time, looks_like_time
 TIME_NAME = re.compile(r"(.*_)?(date|time|timestamp|added|created|updated|released)(_.*)?|.*_(at|on)")
 _BOOLEAN_NAME = re.compile(r"(is|has|on|in)_.*")
 _NUMBER_NAME = re.compile(r"(.*_)?(price|cost|qty|quantity|stock|weight|length|width|height)(_.{1,3})?")
-_PROSE_NAME = re.compile(r"(.*_)?(title|name|description|summary|text|body|html|note|notes)(_.*)?")
+PROSE_NAME = re.compile(r"(.*_)?(title|name|description|summary|text|body|html|note|notes)(_.*)?")
 _VECTOR = r"\[?[-+e\d.,|\s]*\.\d{4}[-+e\d.,|\s]*\]?"
 _LIST_SHARE = 0.05  # Of cells with a `|`. Below it, they are more likely slips in a text column.
 
@@ -81,7 +81,7 @@ def _is_list(column: SheetColumn, name: str, text: pa.ChunkedArray) -> bool:
     if arrays == len(text):
         return True
     several = arrays + flags(pc.match_substring(text, "|")).sum()
-    if not several or _PROSE_NAME.fullmatch(name):
+    if not several or PROSE_NAME.fullmatch(name):
         return False
     if name.endswith("s") or several >= _LIST_SHARE * len(text):
         return True

@@ -5,7 +5,7 @@ import pyarrow as pa
 from espalier.arrays import Bools
 from espalier.catalog.filters.evaluate import evaluate
 from espalier.catalog.filters.parser import parse
-from espalier.catalog.schema import BUILT_IN, Kind, Schema
+from espalier.catalog.schema import BUILT_IN, VARIANT_ID, Kind, Schema
 from espalier.errors import InvalidFilter
 from espalier.files.cells import as_kind
 from espalier.files.kinds import typed
@@ -36,8 +36,10 @@ def passing(sheet: Sheet, where: str, known: dict[str, Kind]) -> Bools:
         filter = parse(where, None, Schema({name: kind or Kind.TEXT for name, kind in kinds.items()}))
     except InvalidFilter as error:
         raise InvalidFilter(f"{sheet.path}: --where: {error}") from None
-    if "id" in filter.attributes and "id" not in headers:
-        raise InvalidFilter(f"{sheet.path}: --where names id, which is not a column")
+    # The filter language knows these names without a schema.
+    for attribute, name in (("id", "id"), (VARIANT_ID, "variant_id")):
+        if attribute in filter.attributes and name not in headers:
+            raise InvalidFilter(f"{sheet.path}: --where names {name}, which is not a column")
     columns = {name: values[headers[name]] for name in filter.attributes}
     if "id" in columns:
         columns["id"] = as_kind(sheet.column(headers["id"]), Kind.TEXT)
