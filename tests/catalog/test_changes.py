@@ -118,6 +118,22 @@ def test_stock_under_any_name_leaves_an_item_deleted_and_counts_once_it_is_back(
     assert live(items)["A"]["available"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "change", "available"),
+    [
+        (Kind.BOOLEAN, {"sold_out": True}, False),
+        (Kind.BOOLEAN, {"sold_out": False}, True),
+        (Kind.TIME, {"discontinued": "2020-01-01", "cost": 3}, False),
+        (Kind.TIME, {"discontinued": "2999-01-01", "cost": 3}, True),
+    ],
+)
+def test_an_attribute_beside_the_stock_can_rule_an_item_out(kind, change, available):
+    items = table_of([SEED])
+    items.declare(Schema({**SCHEMA, next(iter(change)): kind}, "cost"))
+    apply(items, {"id": "A", **change})
+    assert items.available.tolist() == [available]
+
+
 def test_an_export_does_not_put_a_product_on_sale_that_has_lost_its_variants():
     items = table_of([SEED, SEED | {"id": "B"}, SEED | {"id": "C"}])
     apply(items, *({"id": f"{id}/M", "_parent": id, "available": True} for id in "AB"))

@@ -6,14 +6,16 @@ A deletion applies whole, unless the item was described after it. Then it does n
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
 from espalier.catalog.changes import Change, describes
 from espalier.catalog.given_sids import give, given_at
 from espalier.catalog.schema import PARENT, Kind, shown
-from espalier.catalog.stock import DISCONTINUED_NAMES, is_discontinued
+from espalier.catalog.stock import DISCONTINUED_NAMES, says_no
 from espalier.catalog.table import DELETE, RENEWED, SIDS, Catalog
+from espalier.catalog.values import from_text
 from espalier.errors import InvalidInput
 
 
@@ -121,18 +123,20 @@ def _update(catalog: Catalog, row: int, change: Change, time: int, sid_map: str)
         if time >= catalog.clock(row, name):
             catalog.write(row, name, value, time)
             written.append(name)
-    if catalog.available[row] and _discontinued(catalog, row):
+    if catalog.available[row] and any(
+        _ends(catalog, row, name, time) for name in DISCONTINUED_NAMES if name in catalog.schema
+    ):
         catalog.write(row, "available", False, None)
         written.append("available")
     return written
 
 
-def _discontinued(catalog: Catalog, row: int) -> bool:
-    return any(
-        is_discontinued(name, catalog.values(np.array([row]), [name])[0][name])
-        for name in DISCONTINUED_NAMES
-        if catalog.schema.get(name, Kind.TIME).can_give_stock
-    )
+def _ends(catalog: Catalog, row: int, name: str, time: int) -> bool:
+    """Whether this attribute marks the item as discontinued: by a yes, or a date that has come."""
+    kind, value = catalog.schema[name], catalog.values(np.array([row]), [name])[0][name]
+    if kind is Kind.TIME:
+        return value is not None and cast(int, from_text(kind, value)) <= time
+    return kind.can_give_stock and says_no(name, value)
 
 
 def _delete(catalog: Catalog, row: int, time: int) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from espalier.catalog.schema import PARENT, Kind, Schema, shown, suggestion
-from espalier.catalog.stock import in_stock, is_about_stock
+from espalier.catalog.stock import SOLD_OUT_NAMES, in_stock, is_about_stock, says_no
 from espalier.catalog.values import SECOND, Value, format_time, from_json, from_text, is_text, json_or_text
 from espalier.errors import InvalidInput
 
@@ -115,6 +115,8 @@ def _read(
                 change.fields[name] = None
             elif name == "_sid_map":
                 change.sid_map = "?"  # No map has this name, so the SID is never taken for another map's.
+    if schema.stock and "available" not in record:  # As in a file, any of these can sell an item out.
+        suspect |= any(says_no(name, change.fields[name]) for name in change.fields.keys() & SOLD_OUT_NAMES)
     if suspect:
         change.fields["available"] = False
     return change, problems

@@ -51,8 +51,15 @@ QUANTITY_NAMES = (
     *("available_stock", "units_in_stock", "qty_in_stock", "quantity_in_stock", *_VAGUE_NAMES),
 )
 
-_NEGATIVE = re.compile(r"sold_?out|out_?of_?stock|unavailable|not_(available|in_stock)|discontinued")
-_ABOUT_STOCK = re.compile(r"availab|stock|inventory|back_?order|sold_?out|discontinued")
+_NEGATIVE = re.compile(
+    r"sold_?out|out_?of_?stock|unavailable|not_(available|in_stock)|discontinued|(^|_)oos(_|$)|ausverkauft"
+)
+STOCK_WORD = (
+    r"(?:stock(?!ing|holm|ist)s?|inventor[a-z]*|on_?hand|sold_?out|avail[a-z]*|remaining|discontinued"
+    r"|(?<![^_])(?:qty|quantity|oos|qoh|soh|left)(?![^_])|bestand|lager|vorr[aä]t(?:ig)?|verf[uü]gbar(?:keit)?"
+    r"|ausverkauft|voorraad|disponib[^_]*|existencias?|estoque|giacenz[ae]|magazyn)"
+)
+_ABOUT_STOCK = re.compile(f"{STOCK_WORD}|back_?order")
 
 
 def is_negative(name: str) -> bool:
@@ -62,7 +69,7 @@ def is_negative(name: str) -> bool:
 
 def is_about_stock(name: str, stock: str | None) -> bool:
     """Whether a field is one that a warehouse's system may send. `stock` is the stock attribute."""
-    return name == stock or name in QUANTITY_NAMES or bool(_ABOUT_STOCK.search(name.lower()))
+    return name == stock or bool(_ABOUT_STOCK.search(name.lower()))
 
 
 def in_stock(name: str, value: Value) -> bool:
@@ -82,7 +89,8 @@ def in_stock(name: str, value: Value) -> bool:
     return (value > 0) != is_negative(name)
 
 
-def is_discontinued(name: str, value: Value) -> bool:
+def says_no(name: str, value: Value) -> bool:
+    """Whether a value rules an item out, where it need not be readable as stock."""
     try:
         return value is not None and not in_stock(name, value)
     except InvalidInput:  # A date or a remark.

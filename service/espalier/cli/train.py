@@ -169,7 +169,7 @@ def check_known(log: "pa.Table", ids: "pa.Array | Sequence[str]", source: Path) 
         raise InvalidInput(
             f"{source} knows the item of {share:.0%} of the events: its IDs are like "
             f"{shown(known[0].as_py())}, and theirs like {shown(log['item'][0].as_py())}; "
-            "is --item-column right?"
+            "is --item-column right? For a shop's orders, give its product export as --items"
         )
 
 

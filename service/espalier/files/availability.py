@@ -15,6 +15,7 @@ from espalier.catalog.stock import (
     OUT_OF_STOCK,
     QUANTITY_NAMES,
     SOLD_OUT_NAMES,
+    STOCK_WORD,
     YES,
     is_negative,
 )
@@ -37,20 +38,14 @@ _CONTENTS = r".*\d ?(?:[mcd]?l|[mk]?g|(?:fl\.? ?)?oz|lbs?)\.?"
 _PIECES = r"(?i)^(-?\d+) ?(?:pcs?|pieces?|units?|items?|ea|each|stk|stück|left|in stock)\.?$"
 _ZERO = r"0+(?:[.,]0+)?(?: ?\pL.*)?"
 _PLACEHOLDER = "unavailable|not.?available"  # Also written for a missing value of any kind.
-_STOCK_WORD = (
-    r"(?:stock(?!ing|holm|ist)s?|inventor[a-z]*|on_?hand|sold_?out|avail[a-z]*|remaining|discontinued"
-    r"|(?<![^_])(?:qty|quantity|oos|qoh|soh|left)(?![^_])|bestand|lager|vorr[aä]t(?:ig)?|verf[uü]gbar(?:keit)?"
-    r"|ausverkauft|voorraad|disponib[^_]*|existencias?|estoque|giacenz[ae]|magazyn)"
-)
-_ABOUT_STOCK = re.compile(_STOCK_WORD)
+_ABOUT_STOCK = re.compile(STOCK_WORD)
 # The last word says what a column holds: `warehouse_stock` is stock, and `stock_photo` need not be.
-_NAMES_STOCK = re.compile(rf"{_STOCK_WORD}(_?(status|state|level|count))?$")
+_NAMES_STOCK = re.compile(rf"{STOCK_WORD}(_?(status|state|level|count))?$")
 _NOT_A_LEVEL = re.compile(
     r"(^|_)(min|minimum|max|maximum|low|reorder|safety|manage|track|sold(?!_out)|ordered|shipped|returned"
     r"|code|id|pack|per|unit_(qty|quantity)|price|cost|days|sizes|colou?rs|gift|warranty)(_|$)"
 )
 _STATE_NAME = re.compile(r"(.*_)?(status|state)")
-_OTHER_NEGATIVES = re.compile(r"(^|_)oos(_|$)|ausverkauft")
 
 
 def find_stock(sheet: Sheet, known: Schema) -> list[SheetColumn]:
@@ -77,11 +72,6 @@ def find_stock(sheet: Sheet, known: Schema) -> list[SheetColumn]:
 def is_attribute_too(stock: SheetColumn, known: Schema) -> bool:
     """A plain status becomes `available` and no more. Filters get any other stock column as well."""
     return stock.name in known or not _is_status(stock)
-
-
-def says_sold_out(name: str) -> bool:
-    """Whether a yes in a file's column of this name means that an item cannot be bought."""
-    return is_negative(name) or bool(_OTHER_NEGATIVES.search(name))
 
 
 def read_availability(
@@ -113,7 +103,7 @@ def _combined(stock: Sequence[SheetColumn], whole: bool) -> pa.ChunkedArray:
     for column in others:
         silent, said = flags(available.is_null()), _what_it_says(column)
         out = flags(pc.invert(said))
-        if _is_status(column) or says_sold_out(column.name):
+        if _is_status(column) or is_negative(column.name):
             column.refuse(
                 out & promised,
                 f"contradicts the row's other stock columns; pass --available-column {shown(column.header)} "
@@ -158,7 +148,7 @@ def refuse_unread_stock(
     sure = [
         column
         for column in stock
-        if _is_followed(column, known) or not (_is_vague(column) or says_sold_out(column.name))
+        if _is_followed(column, known) or not (_is_vague(column) or is_negative(column.name))
     ]
     for column in sure:
         unsettled &= ~_filled(column)
@@ -172,7 +162,7 @@ def refuse_unread_stock(
         if _ABOUT_STOCK.search(name) and not _NOT_A_LEVEL.search(name) and not _gives_contents(column):
             said = _what_it_says(column)
             out = flags(pc.invert(said))
-            if says_sold_out(name):
+            if is_negative(name):
                 suspect |= bool((out & offered).any())
             else:
                 suspect |= bool(((out | matches(trimmed(column).cells, _ZERO)) & unsettled).any())
@@ -224,7 +214,7 @@ def in_stock(column: SheetColumn) -> pa.ChunkedArray:
         values = as_kind(column, Kind.BOOLEAN)
     except InvalidInput as error:
         raise InvalidInput(f"{error} (--available-column names the column that gives availability)") from None
-    if not says_sold_out(column.name):
+    if not is_negative(column.name):
         return values
     # `out of stock` means the same under any name. Only yes, no and numbers are turned round.
     spelled_out = matches(trimmed(column).cells, f"{IN_STOCK}|{OUT_OF_STOCK}")

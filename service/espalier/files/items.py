@@ -18,7 +18,6 @@ from espalier.files.availability import (
     is_attribute_too,
     read_availability,
     refuse_unread_stock,
-    says_sold_out,
 )
 from espalier.files.cells import MISSING, NULL, as_kind, as_text, is_structured, trimmed
 from espalier.files.ids import as_ids, id_role, item_rows
@@ -167,7 +166,7 @@ def _plain_catalog(sheet: Sheet, known: Schema) -> ItemFile:
         return file
     if stock[0].header not in headers.values():
         quantity = known.stock or quantity_behind(file.table, headers.keys() - known.keys())
-    elif len(stock) > 1 and says_sold_out(stock[0].name) and known.stock is None:
+    elif len(stock) > 1 and is_negative(stock[0].name) and known.stock is None:
         quantity = quantity_behind(file.table, headers.keys() - known.keys())
     else:
         return file
@@ -191,11 +190,7 @@ def _parent_column(sheet: Sheet) -> SheetColumn | None:
 def _counted_by_variants(stock: SheetColumn, key: SheetColumn, parent: SheetColumn) -> SheetColumn:
     """A product's own count says nothing of its variants' counts, but stands in for one that is blank."""
     text = trimmed(stock).cells
-    if (
-        not is_attribute_too(stock, Schema())
-        or says_sold_out(stock.name)
-        or not looks_like_number(text).any()
-    ):
+    if not is_attribute_too(stock, Schema()) or is_negative(stock.name) or not looks_like_number(text).any():
         return stock
     ids, parents = as_text(key), as_text(parent)
     parents = only_where(flags(pc.not_equal(parents, ids)), parents)
@@ -235,9 +230,7 @@ def _plain_items(
         columns[name] = inheriting(sheet.column(header), typed(sheet.column(header), name, known), variants)
     by_header = {header: name for name, header in headers.items()}
     table = pa.table(columns if parent is None else columns | {PARENT: parents})
-    # The catalog would read a yes the wrong way round under a name that it does not know as negative.
-    alike = stock is not None and says_sold_out(stock.name) == is_negative(stock.name)
-    if stock is not None and alike and not (hidden & ~has_variants(ids, parents)).any():
+    if stock is not None and not (hidden & ~has_variants(ids, parents)).any():
         table = _with_stock(table, by_header.get(stock.header))
     roles = {"ID": key, "parent": parent, "stock": stock, "status": next(iter(status), None)}
     chosen = {role: column.header if column else None for role, column in roles.items()}
