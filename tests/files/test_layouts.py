@@ -6,8 +6,12 @@ import io
 import openpyxl
 import pytest
 
+from espalier.catalog.apply import apply_changes
+from espalier.catalog.changes import parse_changes
 from espalier.catalog.schema import Schema
+from espalier.catalog.table import Catalog
 from espalier.errors import InvalidInput
+from espalier.feed.push import Push
 from espalier.files import FileOptions, read_changes, read_items, write_items
 from espalier.files.items import read_item_file
 from espalier.files.variants import can_be_shown
@@ -231,24 +235,29 @@ def test_a_file_that_is_said_to_give_no_stock_is_silent_on_it(save):
 
 
 @pytest.mark.parametrize(
-    ("text", "stock"),
+    ("text", "never_out", "never_in"),
     [
-        (SHOPIFY, "variant_inventory_qty"),
-        (SHOPIFY + UNTRACKED, None),
-        (SHOPIFY + BACK_ORDER.replace(",0,continue", ",3,continue"), None),
-        (MAGENTO[: MAGENTO.index("OFF")], "qty"),
-        (MAGENTO[: MAGENTO.index("PART")], None),
-        (WOOCOMMERCE, None),
+        (SHOPIFY + UNTRACKED + BACK_ORDER, {"G1", "T1"}, set()),
+        (MAGENTO, {"LATE", "FREE"}, {"OFF", "PART", "GONE"}),
+        (WOOCOMMERCE, {"4"}, {"5", "6", "7", "8", "9"}),
     ],
+    ids=["shopify", "magento", "woocommerce"],
 )
-def test_availability_follows_the_quantity_only_if_that_is_right_for_every_item(save, text, stock):
-    assert Schema.of(read_items(save(text))).stock == stock
-
-
-def test_a_quantity_that_would_change_nothing_is_not_pushed_unawares(save):
-    schema = Schema.of(read_items(save(SHOPIFY + UNTRACKED)))
-    with pytest.raises(InvalidInput, match="does not follow 'variant_inventory_qty'"):
-        read_changes(save("id,Variant Inventory Qty\nM1,0\n"), schema=schema)
+@pytest.mark.parametrize("by_file", [False, True])
+def test_a_quantity_sets_availability_where_the_shop_would(save, text, never_out, never_in, by_file):
+    table = read_items(save(text))
+    catalog = Catalog.from_arrow(table)
+    stock, ids = catalog.schema.stock, table["id"].to_pylist()
+    products = set(table["_parent"].drop_null().to_pylist())
+    published = {id for id, on in zip(ids, catalog.available, strict=False) if on and id in products}
+    for quantity, expected in ((0, never_out), (9, set(ids) - products - never_in)):
+        records = [{"id": id, stock: quantity} for id in ids]
+        if by_file:
+            rows = "".join(f"{id},{quantity}\n" for id in ids)
+            changes = read_changes(save(f"id,{stock}\n{rows}"), schema=catalog.schema)
+            records = list(Push(*changes, catalog.schema).records())
+        apply_changes(catalog, parse_changes(records, catalog.schema, 1), 1, "map")
+        assert {id for id, on in zip(ids, catalog.available, strict=False) if on} == expected | published
 
 
 def test_an_export_of_some_products_is_a_file_of_changes(save):

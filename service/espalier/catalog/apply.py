@@ -13,7 +13,7 @@ import numpy as np
 from espalier.catalog.changes import Change, describes
 from espalier.catalog.given_sids import give, given_at
 from espalier.catalog.schema import PARENT, Kind, shown
-from espalier.catalog.stock import DISCONTINUED_NAMES, says_no
+from espalier.catalog.stock import DISCONTINUED_NAMES, SOLD_WITHOUT_STOCK, WITHHELD, says_no
 from espalier.catalog.table import DELETE, RENEWED, SIDS, Catalog
 from espalier.catalog.values import from_text
 from espalier.errors import InvalidInput
@@ -120,6 +120,8 @@ def _update(catalog: Catalog, row: int, change: Change, time: int, sid_map: str)
         give(catalog, row, change.sid_map or sid_map, change.sid, time)
         written.append(SIDS)
     for name, value in change.fields.items():
+        if name == "available" and change.implied and _is_exempt(catalog, row, change):
+            continue
         if time >= catalog.clock(row, name):
             catalog.write(row, name, value, time)
             written.append(name)
@@ -129,6 +131,14 @@ def _update(catalog: Catalog, row: int, change: Change, time: int, sid_map: str)
         catalog.write(row, "available", False, None)
         written.append("available")
     return written
+
+
+def _is_exempt(catalog: Catalog, row: int, change: Change) -> bool:
+    """Whether the availability that the change's stock implies does not hold for this item."""
+    name = WITHHELD if change.fields["available"] else SOLD_WITHOUT_STOCK
+    if catalog.schema.get(name) is not Kind.BOOLEAN:
+        return False
+    return bool(change.fields.get(name, catalog.groups(name, np.array([row]))[0]))
 
 
 def _ends(catalog: Catalog, row: int, name: str, time: int) -> bool:

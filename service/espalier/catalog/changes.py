@@ -30,6 +30,7 @@ class Change:
     as_of: int | None = None
     sid: tuple[int, ...] | None = None
     sid_map: str | None = None
+    implied: bool = False  # Whether `available` was not given, and follows from the stock attribute.
 
     def describes_item(self, schema: Schema) -> bool:
         """Whether it says more than stock, which is all that a warehouse's system knows of an item."""
@@ -104,7 +105,7 @@ def _read(
             if name in _NOT_ATTRIBUTES or name in schema:
                 _read_field(change, name, value, schema, now, raw)
                 if name == schema.stock and "available" not in record and change.fields[name] is not None:
-                    change.fields["available"] = in_stock(name, change.fields[name])
+                    change.fields["available"], change.implied = in_stock(name, change.fields[name]), True
             elif name != "id":  # A suggestion is slow, and a feed may repeat its mistake in every entry.
                 hint = suggestion(str(name), [*schema, *_NOT_ATTRIBUTES]) if strict else ""
                 problems.append(f"unknown attribute {shown(name)}{hint}")
@@ -118,7 +119,7 @@ def _read(
     if schema.stock and "available" not in record:  # As in a file, any of these can sell an item out.
         suspect |= any(says_no(name, change.fields[name]) for name in change.fields.keys() & SOLD_OUT_NAMES)
     if suspect:
-        change.fields["available"] = False
+        change.fields["available"], change.implied = False, False
     return change, problems
 
 

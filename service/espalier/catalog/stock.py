@@ -35,6 +35,9 @@ SOLD_OUT_NAMES = (
 )
 # A yes under one of these keeps an item unavailable whatever its stock, and a no says nothing.
 DISCONTINUED_NAMES = ("discontinued", "is_discontinued")
+# Where a row's own value of one of these is true, a change to its stock attribute leaves it as it is.
+SOLD_WITHOUT_STOCK = "sold_without_stock"  # It is not sold out: a back order, or stock that nothing tracks.
+WITHHELD = "withheld"  # It is not restocked: the shop hides it, or has taken it off sale.
 _VAGUE_NAMES = ("quantity", "qty")  # Also used for the size of a pack.
 QUANTITY_NAMES = (
     *(
@@ -59,7 +62,7 @@ STOCK_WORD = (
     r"|(?<![^_])(?:qty|quantity|oos|qoh|soh|left)(?![^_])|bestand|lager|vorr[aä]t(?:ig)?|verf[uü]gbar(?:keit)?"
     r"|ausverkauft|voorraad|disponib[^_]*|existencias?|estoque|giacenz[ae]|magazyn)"
 )
-_ABOUT_STOCK = re.compile(f"{STOCK_WORD}|back_?order")
+_ABOUT_STOCK = re.compile(f"{STOCK_WORD}|back_?order|^{WITHHELD}$")
 
 
 def is_negative(name: str) -> bool:

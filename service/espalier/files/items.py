@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 
 from espalier.arrays import Bools
 from espalier.catalog.schema import BUILT_IN, PARENT, Kind, Schema, shown
-from espalier.catalog.stock import is_negative, quantity_behind
+from espalier.catalog.stock import SOLD_WITHOUT_STOCK, WITHHELD, is_negative, quantity_behind
 from espalier.files.attributes import attribute_names, check_types, inheriting, listed_attributes
 from espalier.files.availability import (
     NO_COLUMN,
     find_stock,
+    in_stock,
     is_attribute_too,
     read_availability,
     refuse_unread_stock,
@@ -24,7 +25,7 @@ from espalier.files.ids import as_ids, id_role, item_rows
 from espalier.files.kinds import typed
 from espalier.files.layouts import shopify
 from espalier.files.layouts.detect import LISTINGS, PLAIN, item_layout, read_item_sheet, shown_by_header
-from espalier.files.layouts.listing import Listing, status_columns, text_of, unpublished
+from espalier.files.layouts.listing import Stock, status_columns, text_of, unpublished
 from espalier.files.numbers import looks_like_number
 from espalier.files.options import DEFAULTS, FileOptions
 from espalier.files.sheet import (
@@ -137,6 +138,11 @@ def read_changes(
             if not is_structured(column):
                 place = table.column_names.index(name)
                 table = table.set_column(place, table.field(place), only_where(~null, table[name]))
+    exemptions = known.keys() & {SOLD_WITHOUT_STOCK, WITHHELD}
+    if exemptions and stock is not None and stock == known.stock and len(columns) == 1:
+        # Only the catalog knows which items are exempt, so it draws the conclusion, as for any other change.
+        implied = flags(pc.equal(table["available"], in_stock(columns[0])))
+        named["available"] = named["available"] & ~implied
     return table, named
 
 
@@ -245,11 +251,11 @@ def _from_export(sheet: Sheet, layout: str, known: Schema) -> ItemFile:
     published = pa.scalar(True if listing.status else None, pa.bool_())
     available = pc.if_else(hidden, False, pc.if_else(varied, published, stock.in_stock))
     attributes, quantity = listed_attributes(listing, known, varied)
-    table = pa.table({"id": ids, "available": available, **attributes})
+    exempt = _exemptions(stock, quantity, attributes[quantity], hidden, varied) if quantity else {}
+    table = pa.table({"id": ids, "available": available, **attributes, **exempt})
     if parents.null_count < len(parents):
         table = table.append_column(PARENT, parents)
-    if quantity is not None and _follows(listing, attributes[quantity], hidden & ~varied):
-        table = _with_stock(table, quantity)
+    table = _with_stock(table, quantity)
     decides = stock.status or stock.quantity
     status = ", ".join(column.header for column in listing.status)
     chosen = {"ID": listing.key.header, "stock": decides.header if decides else None, "status": status}
@@ -257,16 +263,19 @@ def _from_export(sheet: Sheet, layout: str, known: Schema) -> ItemFile:
     return ItemFile(table, layout, listing.key.sheet, chosen, reasons)
 
 
-def _follows(listing: Listing, quantity: pa.ChunkedArray, hidden: Bools) -> bool:
-    """Whether a new quantity may set any item's availability.
+def _exemptions(
+    stock: Stock, name: str, quantity: pa.ChunkedArray, hidden: Bools, varied: Bools
+) -> dict[str, Bools]:
+    """The rows that a new quantity must not sell out, and those that it must not restock.
 
-    It may not if it would bring out a hidden item, or sell out one that the shop sells without stock.
+    The quantity of a product with variants does neither.
     """
-    if quantity.type != pa.float64() or quantity.null_count == len(quantity) or hidden.any():
-        return False
-    stock = listing.stock
-    exempt = stock.uncounted is not None and (stock.uncounted & flags(quantity.is_valid())).any()
-    return not exempt and not flags(pc.not_equal(pc.greater(quantity, 0), stock.in_stock)).any()
+    counts = quantity.type == pa.float64() and not is_negative(name)
+    off_sale = counts and flags(pc.and_(pc.greater(quantity, 0), pc.invert(stock.in_stock)))
+    return {
+        SOLD_WITHOUT_STOCK: varied if stock.uncounted is None else varied | stock.uncounted,
+        WITHHELD: varied | hidden | off_sale,
+    }
 
 
 def _changes_from_export(file: ItemFile, known: Schema) -> tuple[pa.Table, dict[str, Bools]]:

@@ -151,5 +151,5 @@ def _stock(sheet: Sheet, products: Ints, composite: Bools) -> Stock:
     )
     buyable = unmanaged | flags(said.fill_null(True)) & (backorders | flags(enough.fill_null(True)))
     buyable &= (products < 0) | buyable[products]
-    uncounted = unmanaged | backorders | composite | flags(pc.not_equal(threshold, 0))
+    uncounted = unmanaged | backorders | composite | flags(pc.less(threshold, 0))
     return Stock(pa.chunked_array([buyable]), quantity, uncounted, status)

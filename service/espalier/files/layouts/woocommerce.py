@@ -205,7 +205,7 @@ def _stock(sheet: Sheet, products: Ints) -> Stock:
     )
     buyable = flags(said.fill_null(True)) & (backorders | flags(some_left.fill_null(True)))
     buyable &= ~shared | buyable[products]
-    return Stock(pa.chunked_array([buyable]), quantity, backorders | shared, status)
+    return Stock(pa.chunked_array([buyable]), quantity, backorders, status)
 
 
 def _options(
