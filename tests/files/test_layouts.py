@@ -271,6 +271,40 @@ def test_an_export_of_some_products_is_a_file_of_changes(save):
     ]
 
 
+def test_magento_hides_what_its_only_view_or_no_website_shows(save):
+    text = (
+        "sku,store_view_code,product_websites,product_online,visibility,is_in_stock\n"
+        "on,,base,1,Catalog,1\noff,,base,1,Catalog,1\nunlisted,,base,1,Catalog,1\nnowhere,,,1,Catalog,1\n"
+        "off,default,,2,,\nunlisted,default,,,Search,\n"
+    )
+    assert shown(read_items(save(text))) == {"on"}
+    assert shown(read_items(save(text + "on,de,,,,\n"))) == {"on", "off", "unlisted"}
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        (
+            "sku,product_type,product_online,is_in_stock,price,special_price\nkit,bundle,1,1,200,90\n",
+            {"price": 180},
+        ),
+        (
+            "ID,Typ,Veröffentlicht,Vorrätig?,Angebotspreis,Regulärer Preis,"
+            '"Datum, an dem Angebotspreis endet",'
+            "Kategorien\n1,simple,1,1,5,10,2020-01-01,Haus &amp; Hof\n",
+            {"price": 10, "categories": ["Haus & Hof"]},
+        ),
+        (
+            'id,title,link,price,availability,product_type\nt,Tea,/t,3,in_stock,"""Food, Drink"",Gifts"\n',
+            {"categories": ["Food, Drink", "Gifts"]},
+        ),
+    ],
+    ids=["a bundle's percentage", "a sale that has ended, in German", "a quoted category"],
+)
+def test_values_mean_what_their_shop_means(save, text, values):
+    assert read_items(save(text)).to_pylist()[0].items() >= values.items()
+
+
 def test_flags_choose_the_layout(save):
     path = save(WOOCOMMERCE)
     for options in (FileOptions(layout="plain"), FileOptions(id_column="ID")):

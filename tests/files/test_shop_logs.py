@@ -139,6 +139,22 @@ def test_ga4(save, tmp_path, form):
     assert read_log(path, None, FileOptions())[1]["title"].to_pylist() == list("ABCDEF")
 
 
+def test_ga4_as_bigquery_saves_it_to_csv(save):
+    items = '"{""items"": [{""item_id"": ""a""}]}"'
+    path = save(f"event_timestamp,event_name,user_pseudo_id,items\n1714557601000000,view_item,1.1,{items}\n")
+    assert read_events(path)["item"].to_pylist() == ["a"]
+
+
+def test_a_shopify_customer_may_have_only_a_phone_and_a_test_order_is_none(save):
+    path = save(
+        "Name,Email,Phone,Payment Method,Lineitem sku\n#1,,+15550001234,Card,A\n#2,,15550001234,Card,B\n"
+        "#3,,1.555E+10,Card,C\n#4,a@shop.test,,(for testing) Bogus Gateway,D\n"
+        "#5,b@shop.test,+15550009,Card,E\n"
+    )
+    events = [(event["user"], event["item"]) for event in read_events(path).to_pylist()]
+    assert events == [("+15550001234", "A"), ("+15550001234", "B"), ("b@shop.test", "E")]
+
+
 def test_a_list_of_items_is_never_an_id(save):
     path = save("".join(json.dumps(row) + "\n" for row in GA4))
     assert read_events(path, FileOptions(item_column="items")).equals(read_events(path))

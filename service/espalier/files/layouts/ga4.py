@@ -89,6 +89,8 @@ def _parse(items: SheetColumn, place: int, cell: str | None) -> list[dict[str, o
         records = json.loads(cell or "[]")
     except (ValueError, RecursionError):
         records = None
+    if isinstance(records, dict):  # BigQuery's CSV wraps a nested cell in its column's name.
+        records = records.get("items")
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise InvalidInput(f"{items.place(place)}: this is not a JSON list of items")
     return records

@@ -25,7 +25,7 @@ from espalier.files.layouts.listing import (
     values_of,
     with_ancestors,
 )
-from espalier.files.sheet import Role, Sheet, blank, flags, matches, only_where, places_in, taken
+from espalier.files.sheet import Role, Sheet, SheetColumn, blank, flags, matches, only_where, places_in, taken
 
 _SKU = Role("--layout plain and --id-column", None, ("sku",))
 _MARKS = ("product_online", "attribute_set_code", "store_view_code", "configurable_variations")
@@ -39,6 +39,8 @@ def recognises(sheet: Sheet) -> bool:
 def listing(sheet: Sheet) -> Listing:
     skus, in_view = as_text(sheet.required(_SKU)), ~blank(text_of(sheet.named("store_view_code"), sheet))
     overrides = in_view & (places_in(skus, skus.filter(~in_view)) >= 0)
+    switched_off = skus.filter(_is_off_in_the_only_view(sheet, "product_online", "0|2") & overrides)
+    unlisted = skus.filter(_is_off_in_the_only_view(sheet, "visibility", _NOT_IN_CATALOG) & overrides)
     key = item_rows(sheet.skip(overrides, "for one store view"), _SKU)
     sheet, ids = key.sheet, as_ids(key)
     variations, additional = sheet.named("configurable_variations"), sheet.named("additional_attributes")
@@ -56,21 +58,22 @@ def listing(sheet: Sheet) -> Listing:
 
     title, categories, regular = sheet.named("name"), sheet.named("categories"), sheet.named("price")
     brand, status = sheet.named("brand", "manufacturer"), status_columns(sheet, ("product_online", "status"))
-    sale = (sheet.named(f"special_price{end}") for end in ("", "_from_date", "_to_date"))
     types, tags = text_of(sheet.named("product_type"), sheet), sheet.named("tags")
+    sites = text_of(sheet.named("product_websites"), sheet)
     return Listing(
         key=sheet.required(_SKU).holding(ids),
         parents=taken(ids, products),
         stock=named_stock(sheet) or _stock(sheet, products, matches(types, "configurable|grouped|bundle")),
         status=status,
         hidden={
-            "not published": unpublished(sheet, status, is_product),
-            "hidden from the catalog": _is_hidden(sheet),
+            "not published": unpublished(sheet, status, is_product) | (places_in(ids, switched_off) >= 0),
+            "hidden from the catalog": _is_hidden(sheet) | (places_in(ids, unlisted) >= 0) & is_product,
+            "in no website": blank(sites) & (sites.null_count < len(sites)),
             "no variants": matches(types, "configurable") & ~np.isin(np.arange(len(ids)), products),
         },
         common={
             "title": text_of(title, sheet),
-            "price": price_paid(sheet, regular, *sale),
+            "price": _price(sheet, regular, matches(types, "bundle")),
             "brand": text_of(brand, sheet),
             "categories": lists_from(text_of(categories, sheet), _categories),
             "tags": lists_from(text_of(tags, sheet)),
@@ -79,6 +82,21 @@ def listing(sheet: Sheet) -> Listing:
         options=options,
         spent=[key, title, categories, regular, brand, tags, variations, additional, *chosen],
     )
+
+
+def _is_off_in_the_only_view(sheet: Sheet, name: str, off: str) -> Bools:
+    """With one store view, what its rows override is what shoppers see."""
+    views = text_of(sheet.named("store_view_code"), sheet).drop_null().unique()
+    return matches(text_of(sheet.named(name), sheet), off) & (len(views) == 1)
+
+
+def _price(sheet: Sheet, regular: SheetColumn | None, bundles: Bools) -> pa.ChunkedArray:
+    """A bundle's special price is a percentage of its regular one."""
+    special, starts, ends = (sheet.named(f"special_price{end}") for end in ("", "_from_date", "_to_date"))
+    if special is not None and bundles.any():
+        full, reduced = (values_of(column, sheet, Kind.NUMBER) for column in (regular, special))
+        special = special.holding(pc.if_else(bundles, pc.divide(pc.multiply(full, reduced), 100), reduced))
+    return price_paid(sheet, regular, special, starts, ends)
 
 
 def _categories(cell: str) -> list[str]:
@@ -138,7 +156,7 @@ def _stock(sheet: Sheet, products: Ints, composite: Bools) -> Stock:
     decides = status or quantity
     if decides is None:
         raise no_stock(sheet, "no column is named is_in_stock or qty")
-    # The shop's own setting is not in the file. By default it manages stock.
+    # Not every export shows the shop's own settings. By default it manages stock, and takes no back orders.
     unmanaged = flags(pc.invert(values_of(sheet.named("manage_stock"), sheet, Kind.BOOLEAN)))
     unmanaged &= ~is_yes(sheet.named("use_config_manage_stock"), sheet)
     backorders = is_yes(sheet.named("allow_backorders"), sheet)

@@ -1,5 +1,6 @@
 """Google Merchant Center's feeds. Each row is an offer, and `item_group_id` can make products of them."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -75,15 +76,19 @@ def listing(sheet: Sheet) -> Listing:
                 sheet, regular, sheet.named("sale_price"), *(period and period.holding(at) for at in bounds)
             ),
             "brand": text_of(brand, sheet),
-            "categories": lists_from(
-                pc.coalesce(own, googles), lambda cell: with_ancestors(split_commas(cell))
-            ),
+            "categories": lists_from(pc.coalesce(own, googles), _categories),
             "tags": lists_from(text_of(tags, sheet)),
             "regular_price": values_of(regular, sheet, Kind.NUMBER),
         },
         options={column.name: text_of(column, sheet) for column in options},
         spent=[key, group, title, brand, regular, tags, *options],
     )
+
+
+def _categories(cell: str) -> list[str]:
+    """Commas part the paths, unless they are within quotes."""
+    escaped = re.sub(r'"([^"]*,[^"]*)"', lambda path: re.sub(r"(?<!\\),", r"\\,", path[1]), cell)
+    return with_ancestors(split_commas(escaped))
 
 
 def _stock(sheet: Sheet) -> Stock:

@@ -10,7 +10,7 @@ from espalier.files.layouts.listing import text_of, unescaped
 from espalier.files.sheet import Role, Sheet, blank, matches, only_where, places_in, taken
 
 USER_NAMES, ITEM_NAMES = ("Email",), ("Lineitem sku", "Lineitem name")
-COLUMNS = (*USER_NAMES, *ITEM_NAMES, "Name", "Financial Status", "Cancelled at")
+COLUMNS = (*USER_NAMES, *ITEM_NAMES, "Name", "Financial Status", "Cancelled at", "Phone", "Payment Method")
 
 
 def recognises(sheet: Sheet) -> bool:
@@ -27,11 +27,19 @@ def event_rows(sheet: Sheet) -> Sheet:
     undone = ~blank(text_of(sheet.named("Cancelled at"), sheet))
     undone |= matches(text_of(sheet.named("Financial Status"), sheet), "refunded|voided|expired")
     sheet = sheet.skip(undone, "of returns or cancellations")
+    sheet = sheet.skip(matches(text_of(sheet.named("Payment Method"), sheet), ".*bogus.*"), "of test orders")
 
     options = sheet.options
     user = sheet.required(Role("--user-column", options.user_column, ("Customer ID", *USER_NAMES)))
     item = sheet.required(Role("--item-column", options.item_column, ITEM_NAMES))
     columns = {"event_type": pa.chunked_array([pa.repeat("purchase", len(sheet.rows))])}
+    if user.name == "email" and sheet.named("Phone") is not None:
+        # A spreadsheet drops the plus, or rounds the number, which then names nobody.
+        phones = text_of(sheet.named("Phone"), sheet)
+        phones = pc.replace_substring_regex(
+            only_where(matches(phones, r"'?\+?\d{7,15}"), phones), r"^\D*(\d+)$", r"+\1"
+        )
+        columns[user.header] = pc.coalesce(text_of(user, sheet), phones)
     if item.name == "lineitem_sku":
         skus = unescaped(item.holding(as_text(item)), r"[-+=@\d]")
         titles = text_of(sheet.named("Lineitem name"), sheet)

@@ -1,5 +1,6 @@
 """WooCommerce's product export. It translates its headers, but not the words in its cells."""
 
+import html
 import re
 from collections.abc import Sequence
 
@@ -50,6 +51,16 @@ _SALE = (
     *("Sale price", "Angebotspreis", "Tarif promo", "Precio rebajado", "Prezzo in offerta", "Actieprijs"),
     "Preço promocional",
 )
+_SALE_STARTS = (
+    *("Date sale price starts", "Datum, an dem Angebotspreis beginnt", "Date de début de promo"),
+    *("Día en que empieza el precio rebajado", "Data di partenza del prezzo in saldo"),
+    *("Startdatum actieprijs", "Data de preço promocional começa em"),
+)
+_SALE_ENDS = (
+    *("Date sale price ends", "Datum, an dem Angebotspreis endet", "Date de fin de promo"),
+    *("Día en que termina el precio rebajado", "Data in cui termina l'offerta"),
+    *("Termine data del prezzo di vendita", "Einddatum actieprijs", "Data de preço promocional termina em"),
+)
 _CATEGORIES = (
     "Categories",
     "Kategorien",
@@ -59,9 +70,17 @@ _CATEGORIES = (
     "Categorieën",
     "Categorias",
 )
-_TAGS = ("Tags", "Schlagwörter", "Étiquettes", "Etiquetas", "Tag")
+_TAGS = ("Tags", "Schlagwörter", "Étiquettes", "Etiquetas", "Tag", "Etichette")
 _BRANDS = ("Brands", "Marken", "Marques", "Marcas", "Marchi", "Merken")
-_PARENT = ("Parent", "Übergeordnetes Produkt", "Superior", "Genitore", "Hoofd", "Ascendente")
+_PARENT = (
+    "Parent",
+    "Übergeordnetes Produkt",
+    "Superior",
+    "Genitore",
+    "Hoofd",
+    "Ascendente",
+    "Produto ascendente",
+)
 _ATTRIBUTE = re.compile(r"(?=.*(?:att?ribut|eigenschap))(?!meta_)\D*(\d+)\D*")
 _PRODUCT_TYPES = "simple|variable|grouped|external"
 _TYPES = rf"(?:{_PRODUCT_TYPES}|variation)(?:, ?(?:downloadable|virtual))*"
@@ -94,11 +113,8 @@ def listing(sheet: Sheet) -> Listing:
     ids, is_product = as_ids(key), products < 0
     varied = np.isin(np.arange(len(ids)), products)
     name, categories, tags, brands = (sheet.named(*names) for names in (_NAME, _CATEGORIES, _TAGS, _BRANDS))
-    regular, period = (
-        sheet.named(*_REGULAR),
-        [sheet.named(f"Date sale price {at}") for at in ("starts", "ends")],
-    )
-    price = price_paid(sheet, regular, sheet.named(*_SALE), *period)
+    regular = sheet.named(*_REGULAR)
+    price = price_paid(sheet, regular, *(sheet.named(*names) for names in (_SALE, _SALE_STARTS, _SALE_ENDS)))
     stock, status = named_stock(sheet) or _stock(sheet, products), status_columns(sheet, _PUBLISHED)
     options, option_columns = _options(sheet, is_product, varied)
     # Whatever they are called here, events are matched to `sku`, and the stock attribute holds numbers.
@@ -120,7 +136,7 @@ def listing(sheet: Sheet) -> Listing:
             "price": price,
             "brand": pc.coalesce(text_of(brands, sheet), options.pop("brand", text_of(None, sheet))),
             "categories": lists_from(
-                text_of(categories, sheet), lambda cell: with_ancestors(split_commas(cell))
+                text_of(categories, sheet), lambda cell: with_ancestors(split_commas(html.unescape(cell)))
             ),
             "tags": lists_from(text_of(tags, sheet)),
             **({"sku": text_of(sku, sheet)} if sku else {}),
@@ -220,7 +236,7 @@ def _options(
             spent.append(column)
             if re.search("name|nom|naam", column.name):
                 names.setdefault(found[1], column)
-            elif re.search("value|wert|valeur|valor|waarde", column.name):
+            elif re.search("value|wert|valeur|valor|valuta|waarde", column.name):
                 values.setdefault(found[1], column)
     pairs = [(text_of(column, sheet), text_of(values.get(number), sheet)) for number, column in names.items()]
     options = {}
