@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 
 import pytest
 
@@ -12,6 +12,7 @@ from espalier.feed.lease import Fenced
 from espalier.feed.redis_client import RedisClient
 from espalier.feed.redis_sentinel import Sentinels
 from espalier.versions.folder import VersionFolder
+from espalier.versions.settings import BuildPolicy
 from tests.inventory.test_crashes import Shopkeeper
 from tests.inventory.workers import ALL, Site, eventually, hide
 from tests.support.redis import RedisServer, SentinelServer, free_port
@@ -160,6 +161,32 @@ def test_a_worker_that_applied_a_lost_entry_passes_over_none_that_was_acknowledg
             lambda: worker.snapshot.version > 1 and worker.catalog() == other.catalog() == late.catalog()
         )
         assert worker.served() == other.served() == set("DEF") and worker.status().feed_gap
+
+
+@pytest.mark.parametrize("holder", ["worker", "builder"])
+def test_a_replica_and_a_version_that_each_hold_lost_entries_come_together(tmp_path, holder):
+    with RedisServer(tmp_path / "redis", durable=True) as redis, Site(tmp_path, redis) as site:
+        worker, publisher, other = site.worker(), site.builder(), site.builder(BuildPolicy())
+        publisher.step()
+        unseen = worker.change(
+            hide("A"),
+            {"id": "B", "_delete": True},
+            {"id": "C/M", "_parent": "C", "available": True, "price": 7},
+        )
+        other.step()
+        if holder == "builder":
+            worker.close()
+        with worker.held_back() if holder == "worker" else nullcontext():
+            site.client.xdel(site.feed, str(unseen))
+            published = site.xadd(id="D", available="false")
+            publisher.step()
+            site.client.xdel(site.feed, published)
+        if holder == "builder":
+            other.step()
+        for each in [site.worker(), worker][: 1 + (holder == "worker")]:
+            eventually(lambda each=each: each.snapshot.version > 1 and each.served() == set("CEF"))
+            assert "B" not in each.catalog() and each.served("price = 7") == {"C"}
+            assert each.status().feed_gap and not each.status().refused_version
 
 
 @pytest.mark.parametrize("refusal", [StoreUnavailable, Fenced])

@@ -14,6 +14,7 @@ from espalier.feed.base import Chunk, Entry, Position
 from espalier.feed.cursor import Cursor
 from espalier.feed.messages import Rejection
 
+CHANGES_AN_ENTRY = 500  # When many are sent, and need not apply as one.
 EPOCH = {"_epoch": ""}  # Marks where a feed begins, or begins again.
 
 MOST_ATTRIBUTES = 1000  # Each is a column in every worker, so one entry could otherwise exhaust them all.

@@ -100,10 +100,15 @@ class Builder:
         """Go on from the active version, unless it lacks entries that only this builder still has."""
         loaded, backlog = Replica.load_sound(self._store, active), _Backlog()
         self._catch_up(loaded, backlog)
-        if self._replica is None or loaded.cursor.covers(self._replica.cursor):
-            self._replica, self._backlog = loaded, backlog
+        own = self._replica
+        if own is not None and own.has_parted_from(loaded):
+            own.hand_over(loaded)
+            own = None
+        if own is None or loaded.cursor.covers(own.cursor):
+            own, self._backlog = loaded, backlog
         self._parent, self._models, self._beside = active, loaded.version.models, tuple(loaded.version.beside)
-        return self._replica
+        self._replica = own
+        return own
 
     def _catch_up(self, replica: Replica, backlog: _Backlog) -> FeedState:
         def note(update: Update) -> None:

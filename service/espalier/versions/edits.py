@@ -35,7 +35,6 @@ from espalier.versions.store import Store
 
 # More than `feed push` allows, since its --force needs a running service and this decides whether one starts.
 MOST_LOST = 0.5
-_CHANGES_AN_ENTRY = 500
 _IDS_LOGGED = 20
 
 logger = structlog.get_logger()
@@ -151,7 +150,7 @@ def _take_items(store: Store, observe: Observer, path: Path, seen: Seen) -> pa.T
     # previous file was seen, even if a link was turned to it, which leaves its own times as they were.
     placed = min(max(path.stat().st_ctime_ns // 1000, seen.items.time), now_micros())
     earlier, lost = set(seen.edit_times), []
-    for records in edits.calls(_CHANGES_AN_ENTRY):
+    for records in edits.calls(entries.CHANGES_AN_ENTRY):
         dated = []
         for row, record in zip(catalog.rows([each["id"] for each in records]).tolist(), records, strict=True):
             change = parse_change(record, edits.schema, now_micros())
@@ -221,7 +220,7 @@ def _edits(before: pa.Table | None, table: pa.Table, catalog: Catalog, saved: in
 
 def _lacking(catalog: Catalog, edits: Push, since: int) -> Iterator[str]:
     """The items with an edit of which the catalog holds neither the value nor a change after `since`."""
-    for records in edits.calls(_CHANGES_AN_ENTRY):
+    for records in edits.calls(entries.CHANGES_AN_ENTRY):
         rows = catalog.rows([record["id"] for record in records])
         held = iter(catalog.to_arrow(rows[rows >= 0]).to_pylist())
         for row, record in zip(rows.tolist(), records, strict=True):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import structlog
 
 from espalier.engine.snapshot import Snapshot
-from espalier.errors import Conflict, EspalierError, InvalidFilter, NotReady, StoreUnavailable
+from espalier.errors import EspalierError, InvalidFilter, NotReady, StoreUnavailable
 from espalier.feed.base import CHUNK_ENTRIES, Chunk, FeedState
 from espalier.feed.lease import Busy, Fenced
 from espalier.versions.background import in_background, release_when, when_dropped
@@ -177,14 +177,16 @@ class Follower:
             new.catch_up(self.progress.note_rejections)
             if new.active > active and set(new.cursor.gaps) - set(new.version.cursor.gaps):
                 return False  # The feed was trimmed for a later version, which is the one to load.
-            if old is None or new.cursor.covers(old.cursor):
+            parted = old is not None and old.has_parted_from(new)
+            if old is not None and parted:
+                old.hand_over(new)
+                new.catch_up(self.progress.note_rejections)
+            if old is None or parted or new.cursor.covers(old.cursor):
                 self._on_engine(lambda: setattr(self, "_replica", new))
                 self.refusal = None
                 self.progress.advance(new.cursor.position, started)
                 logger.info("serving", version=new.version.number, position=str(new.cursor.position))
                 return True
-        if not old.cursor.covers(new.cursor):
-            raise Conflict("it lacks changes that this worker has applied; run `feed push --replace`")
         self._repair(new.version)
         return False
 

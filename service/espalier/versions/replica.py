@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 import structlog
 
+from espalier.catalog.ahead import changes_ahead
 from espalier.catalog.apply import apply_changes
 from espalier.catalog.stored import load_catalog
 from espalier.engine.index import Index
@@ -17,7 +18,7 @@ from espalier.engine.snapshot import Snapshot
 from espalier.errors import Damaged
 from espalier.feed.base import CHUNK_ENTRIES, START, Entry, Position
 from espalier.feed.cursor import Cursor
-from espalier.feed.entries import EPOCH, Update, parse_chunk
+from espalier.feed.entries import CHANGES_AN_ENTRY, EPOCH, Update, batch, parse_chunk
 from espalier.versions.folder import Version
 from espalier.versions.store import Store
 
@@ -109,6 +110,20 @@ class Replica:
             each(update)
             if not update.chunk.more:
                 return update
+
+    def has_parted_from(self, other: "Replica") -> bool:
+        """Whether each has applied entries that the other cannot read, as after two failovers in a row.
+
+        `other` has caught up. This replica may learn of its own gap only with its next read.
+        """
+        return not other.cursor.covers(self.cursor) and not self.read().cursor.covers(other.cursor)
+
+    def hand_over(self, other: "Replica") -> None:
+        """Add to the feed what only this replica knows, so that `other` can take its place."""
+        changes = list(changes_ahead(self.snapshot.catalog, other.snapshot.catalog))
+        for start in range(0, len(changes), CHANGES_AN_ENTRY):
+            self.store.append(batch(changes[start : start + CHANGES_AN_ENTRY]))
+        logger.warning("sent again what a version lacks", version=other.version.number, changes=len(changes))
 
     def copy(self) -> Self:
         catalog = self.snapshot.catalog
