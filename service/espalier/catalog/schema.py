@@ -161,5 +161,5 @@ def shown(value: object) -> str:
 def suggestion(name: str, names: Iterable[str]) -> str:
     """The end of a message that points from a mistyped name to the nearest of `names`, if one is near."""
     by_folded = {known[:100].casefold(): known for known in islice(names, 500)}  # The names may be a user's.
-    nearest = difflib.get_close_matches(name[:100].casefold(), by_folded, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name[:100].casefold(), by_folded, n=1, cutoff=0.55)
     return f"; did you mean {shown(by_folded[nearest[0]])}?" if nearest else ""
