@@ -163,6 +163,28 @@ def test_a_worker_that_applied_a_lost_entry_passes_over_none_that_was_acknowledg
         assert worker.served() == other.served() == set("DEF") and worker.status().feed_gap
 
 
+@pytest.mark.parametrize("lost", [1, 2, 4])
+def test_two_primaries_may_give_one_position_to_different_entries(pair, tmp_path, impatient, lost):
+    old, new = pair
+    with Address(old) as address, Site(tmp_path, old) as site:
+        worker = site.worker(redis=address.url)
+        site.client.xadd(site.feed, {"id": "F", "price": 1}, f"{run(old, 'TIME')[0] + 60}000-0")
+        acknowledged(lambda: worker.write([hide("A")]))
+        new.promote()
+        for price in range(lost):
+            worker.reach(site.xadd(id="F", price=price))
+        site.worker(redis=new.url).change(hide("B"))
+        site.worker(redis=new.url).change(hide("C"))
+        address.server = new
+        old.kill()
+        eventually(lambda: worker.served() == set("DEF"))
+        assert worker.status().feed_gap
+        worker.change({"id": "B", "available": True})
+        run(new, "CLIENT KILL TYPE normal")  # What it had missed is not applied a second time.
+        worker.reach(acknowledged(lambda: worker.write([hide("D")])))
+        assert worker.served() == set("BEF")
+
+
 @pytest.mark.parametrize("holder", ["worker", "builder"])
 def test_a_replica_and_a_version_that_each_hold_lost_entries_come_together(tmp_path, holder):
     with RedisServer(tmp_path / "redis", durable=True) as redis, Site(tmp_path, redis) as site:

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from espalier.catalog.schema import shown
@@ -34,9 +34,16 @@ class Position(NamedTuple):
 START = Position()
 
 
+Mark = tuple[Position, int]  # Tells an entry from another at its position, within one process.
+
+
 class Entry(NamedTuple):
     position: Position
     fields: Mapping[bytes, bytes]
+
+    @property
+    def mark(self) -> Mark:
+        return self.position, hash(tuple(self.fields.items()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +73,7 @@ class Chunk:
     anchored: bool  # Whether the entry that the read started after is still there.
     entries: list[Entry]
     more: bool  # Whether more entries follow, which did not fit.
+    source: str = field(default="", compare=False)  # It changes whenever another server may have answered.
 
 
 class Feed(ABC):

@@ -10,7 +10,7 @@ import msgspec
 from espalier.catalog.changes import Change, parse_entry, salvage_change
 from espalier.catalog.schema import Schema
 from espalier.errors import InvalidInput
-from espalier.feed.base import Chunk, Entry, Position
+from espalier.feed.base import Chunk, Entry, Mark, Position
 from espalier.feed.cursor import Cursor
 from espalier.feed.messages import Rejection
 
@@ -70,6 +70,7 @@ class Update:
     runs: list[Run]
     rejections: list[Rejection] = field(default_factory=list)
     superseded: int = 0  # Changes that lost to newer ones. Known once the update is applied.
+    marks: list[Mark] = field(default_factory=list)  # Of its entries, as the feed holds them.
 
     def reject(self, position: Position, item_id: str, problem: str) -> None:
         self.rejections.append(Rejection(str(position), item_id[:_QUOTED], problem[:_QUOTED]))

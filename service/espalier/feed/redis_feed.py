@@ -183,9 +183,10 @@ class RedisFeed(Feed):
             store_id.decode(), pointer.decode(), epoch, *counts, first, last, deleted, bool(restarted)
         )
         entries = [Entry(_position(id), dict(zip(flat[::2], flat[1::2], strict=True))) for id, flat in found]
+        source = f"{self._client.connects} {summary.split(b' ')[3].decode()}"  # With the server's run ID.
         if last == (entries[-1].position if entries else after):
-            self._end = _End(connects, summary, Chunk(state, bool(entries or anchored), [], False))
-        return Chunk(state, bool(anchored), entries, bool(more))
+            self._end = _End(connects, summary, Chunk(state, bool(entries or anchored), [], False, source))
+        return Chunk(state, bool(anchored), entries, bool(more), source)
 
     def _run(self, script: str, *arguments: Argument) -> Any:
         return self._client.call(*self._script(script, *arguments))

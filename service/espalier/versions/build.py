@@ -80,7 +80,7 @@ def build(store: Store, holder: str, plan: Plan) -> Replica:
         indexed=built.default.order.size,
         beside={name: model.sid_map for name, model in models.items() if name != default},
     )
-    replica = _publish(store, holder, plan.parent, version, built)
+    replica = _publish(store, holder, plan, version, built)
     logger.info("published", version=version.number, reason=version.reason, items=version.items)
     if plan.parent:
         _trim(store, base.version.cursor.position)
@@ -102,8 +102,9 @@ def switch_model(
         return build(store, holder, plan).version
 
 
-def _publish(store: Store, holder: str, parent: str, version: Version, built: Snapshot) -> Replica:
+def _publish(store: Store, holder: str, plan: Plan, version: Version, built: Snapshot) -> Replica:
     """Returns the version as it was stored, whose memory is shared with the workers on this host."""
+    parent = plan.parent
     try:
         with store.folder.writing(version) as draft:
             save_catalog(built.catalog, draft)
@@ -112,7 +113,8 @@ def _publish(store: Store, holder: str, parent: str, version: Version, built: Sn
             replica = Replica.mapped(store, version, draft)
         # A version that held entries which a failover lost would hide those that took their place.
         store.feed.confirm()
-        if version.cursor.is_lost(store.feed.read(version.cursor.position, 1)):
+        chunk = store.feed.read(version.cursor.position, 1)
+        if version.cursor.is_lost(chunk) or plan.base.missed_in_failover(chunk):
             raise Fenced("the feed has lost entries that the version holds")
         # A lease that merely lapsed can be taken again, since `publish` also checks the parent.
         if not store.feed.acquire(holder, store.settings.build.lease):

@@ -16,13 +16,13 @@ from espalier.engine.index import Index
 from espalier.engine.retriever import Runtime
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import Damaged
-from espalier.feed.base import CHUNK_ENTRIES, START, Entry, Position
+from espalier.feed.base import CHUNK_ENTRIES, START, Chunk, Entry, Mark
 from espalier.feed.cursor import Cursor
 from espalier.feed.entries import CHANGES_AN_ENTRY, EPOCH, Update, batch, parse_chunk
 from espalier.versions.folder import Version
 from espalier.versions.store import Store
 
-KEPT_POSITIONS = 10_000  # How far back a replica can find the place where a failover cut the feed.
+KEPT_MARKS = 10_000  # How far back a replica can find the place where a failover cut the feed.
 
 logger = structlog.get_logger()
 
@@ -36,10 +36,11 @@ class Replica:
     snapshot: Snapshot
     cursor: Cursor
     active: str  # The newest version that it has seen active.
-    read_positions: deque[Position] = field(default_factory=deque)  # Its start, then its latest entries.
+    marks: deque[Mark] = field(default_factory=deque)  # Of its start, then of its latest entries.
+    source: str = ""  # Where those entries were last found.
 
     def __post_init__(self) -> None:
-        self.read_positions = deque(self.read_positions or [self.cursor.position], KEPT_POSITIONS)
+        self.marks = deque(self.marks or [(self.cursor.position, 0)], KEPT_MARKS)
         self.snapshot.feed_position = str(self.cursor.position)
 
     @classmethod
@@ -82,14 +83,19 @@ class Replica:
             chunk = feed.read(cursor.position, most)
             if not self.store.is_in_step(chunk.state) or chunk.state.active < self.active:
                 self.store.reconcile(self.active)
-            elif chunk.state.restarted or cursor.is_past_the_end(chunk):
+                continue
+            missed = self.missed_in_failover(chunk)
+            unrecorded = bool(missed) and chunk.state.epoch <= cursor.position
+            if chunk.state.restarted or cursor.is_past_the_end(chunk) or unrecorded:
                 logger.error("the feed may have lost its end", position=str(cursor.position))
                 feed.begin_epoch(chunk.state.epoch, cursor.position, EPOCH)
-            else:
-                self.active = chunk.state.active
-                if cursor.is_lost(chunk) and START < chunk.state.first < cursor.position:
-                    chunk = replace(chunk, entries=self._missed_in_failover() + chunk.entries)
-                return parse_chunk(chunk, cursor, schema)
+                continue
+            self.active = chunk.state.active
+            # They take the cursor's position, so that they win over the entries that were lost.
+            late = [Entry(cursor.position, entry.fields) for entry in missed]
+            update = parse_chunk(replace(chunk, entries=late + chunk.entries), cursor, schema)
+            update.marks = [entry.mark for entry in (*missed, *chunk.entries)]
+            return update
 
     def apply(self, update: Update) -> None:
         catalog = self.snapshot.catalog
@@ -100,7 +106,8 @@ class Replica:
                 # Every parsed change has its own time.
                 update.superseded += apply_changes(catalog, changes, 0, sid_map).dropped
         self.cursor, self.snapshot.feed_position = update.cursor, str(update.cursor.position)
-        self.read_positions.extend(entry.position for entry in update.chunk.entries)
+        self.marks.extend(update.marks)
+        self.source = update.chunk.source
 
     def catch_up(self, each: Callable[[Update], None] = lambda _: None) -> Update:
         """Apply the feed to its end, and return the last update."""
@@ -129,14 +136,18 @@ class Replica:
         catalog = self.snapshot.catalog
         return replace(self, snapshot=Snapshot(catalog.take(np.arange(len(catalog))), self.snapshot.indexes))
 
-    def _missed_in_failover(self) -> list[Entry]:
+    def missed_in_failover(self, chunk: Chunk) -> list[Entry]:
         """The entries that a new primary has at positions which this replica had passed on the old one.
 
-        They are given the cursor's position, so that they win over the entries that were lost.
+        `chunk` was read from the cursor. Two primaries can give one position to different entries, since
+        each counts on from the last that they shared while its clock is behind that. So contents count too.
         """
-        end, seen, after = self.cursor.position, set(self.read_positions), self.read_positions[0]
-        found: list[Entry] = []
-        while after < end and (entries := self.store.feed.read(after).entries):
-            found += [Entry(end, fields) for at, fields in entries if at < end and at not in seen]
-            after = entries[-1].position
+        end, found = self.cursor.position, list[Entry]()
+        if (chunk.source != self.source or self.cursor.is_lost(chunk)) and START < chunk.state.first <= end:
+            seen, after = set(self.marks), self.marks[0][0]
+            while after < end and (entries := self.store.feed.read(after).entries):
+                found += [entry for entry in entries if entry.position <= end and entry.mark not in seen]
+                after = entries[-1].position
+        if not found:
+            self.source = chunk.source
         return found
