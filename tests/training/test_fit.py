@@ -172,9 +172,14 @@ def test_a_partial_item_file_changes_only_the_content_that_it_gives():
 def test_a_refresh_that_does_harm_gives_the_model_that_it_began_with(monkeypatch, least_validation):
     shop = trained_shop()
     monkeypatch.setattr(fit, "_LEAST_VALIDATION", least_validation)
-    monkeypatch.setattr(learner, "_RATE", 0.3)
-    monkeypatch.setattr(learner, "_ITEM_RATE", 1.0)
-    kept = []
+    export, kept = learner.Learner.export, []
+
+    def mixed_up(self):
+        network, known = export(self)
+        names = ("vectors", "biases", "lookalikes", "similarity")
+        return network, replace(known, **{name: getattr(known, name)[::-1].copy() for name in names})
+
+    monkeypatch.setattr(learner.Learner, "export", mixed_up)
     model = train(shop.events, shop.items, Settings(epochs=1), origin=shop.model, on_best=kept.append)
     assert (model.record["epoch"], kept) == (0, [])
     assert weights(model) == weights(shop.model)
