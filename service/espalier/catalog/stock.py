@@ -38,7 +38,7 @@ DISCONTINUED_NAMES = ("discontinued", "is_discontinued")
 # Where a row's own value of one of these is true, a change to its stock attribute leaves it as it is.
 SOLD_WITHOUT_STOCK = "sold_without_stock"  # It is not sold out: a back order, or stock that nothing tracks.
 WITHHELD = "withheld"  # It is not restocked: the shop hides it, or has taken it off sale.
-_VAGUE_NAMES = ("quantity", "qty")  # Also used for the size of a pack.
+VAGUE_NAMES = ("quantity", "qty")  # Also used for the size of a pack.
 QUANTITY_NAMES = (
     *(
         "stock",
@@ -51,7 +51,7 @@ QUANTITY_NAMES = (
     ),
     *("inventory_level", "inventory_qty", "inventory_count", "on_hand", "stock_on_hand", "qty_on_hand"),
     *("quantity_on_hand", "qty_available", "quantity_available", "available_qty", "available_quantity"),
-    *("available_stock", "units_in_stock", "qty_in_stock", "quantity_in_stock", *_VAGUE_NAMES),
+    *("available_stock", "units_in_stock", "qty_in_stock", "quantity_in_stock", *VAGUE_NAMES),
 )
 
 _NEGATIVE = re.compile(
@@ -62,7 +62,7 @@ STOCK_WORD = (
     r"|(?<![^_])(?:qty|quantity|oos|qoh|soh|left)(?![^_])|bestand|lager|vorr[aä]t(?:ig)?|verf[uü]gbar(?:keit)?"
     r"|ausverkauft|voorraad|disponib[^_]*|existencias?|estoque|giacenz[ae]|magazyn)"
 )
-_ABOUT_STOCK = re.compile(f"{STOCK_WORD}|back_?order|^{WITHHELD}$")
+_STOCK_FIELD = re.compile(f"{STOCK_WORD}|back_?order|^{WITHHELD}$")
 
 
 def is_negative(name: str) -> bool:
@@ -72,7 +72,7 @@ def is_negative(name: str) -> bool:
 
 def is_about_stock(name: str, stock: str | None) -> bool:
     """Whether a field is one that a warehouse's system may send. `stock` is the stock attribute."""
-    return name == stock or bool(_ABOUT_STOCK.search(name.lower()))
+    return name == stock or bool(_STOCK_FIELD.search(name.lower()))
 
 
 def in_stock(name: str, value: Value) -> bool:
@@ -107,6 +107,6 @@ def quantity_behind(items: pa.Table, names: Iterable[str]) -> str | None:
         if name in present and items[name].type == pa.float64():
             positive = pc.greater(items[name], 0)
             agrees = pc.all(pc.equal(positive, items["available"]), min_count=0).as_py()
-            if agrees and (name not in _VAGUE_NAMES or not pc.all(positive, min_count=0).as_py()):
+            if agrees and (name not in VAGUE_NAMES or not pc.all(positive, min_count=0).as_py()):
                 return name
     return None

@@ -16,6 +16,7 @@ from espalier.catalog.stock import (
     QUANTITY_NAMES,
     SOLD_OUT_NAMES,
     STOCK_WORD,
+    VAGUE_NAMES,
     YES,
     is_negative,
 )
@@ -33,7 +34,6 @@ _STATUS_NAMES = ("available", "availability", "is_available", "in_stock", "is_in
 _PUBLISHED = rf"{YES}|1(?:\.0+)?|publish(?:ed)?"
 # WooCommerce writes -1 for a draft and 2 for a product under review, and Magento 2 for a disabled one.
 _UNPUBLISHED = rf"{NO}|(?:0|-1|2)(?:\.0+)?|draft|archived|unlisted|unpublished|private|pending|future|hidden"
-_VAGUE_NAMES = ("quantity", "qty")  # Also used for the size of a pack.
 _CONTENTS = r".*\d ?(?:[mcd]?l|[mk]?g|(?:fl\.? ?)?oz|lbs?)\.?"
 _PIECES = r"(?i)^(-?\d+) ?(?:pcs?|pieces?|units?|items?|ea|each|stk|stück|left|in stock)\.?$"
 _ZERO = r"0+(?:[.,]0+)?(?: ?\pL.*)?"
@@ -242,7 +242,7 @@ def _is_status(column: SheetColumn) -> bool:
 
 
 def _is_vague(column: SheetColumn) -> bool:
-    return letters(column.header) in _VAGUE_NAMES
+    return letters(column.header) in VAGUE_NAMES
 
 
 def _is_followed(column: SheetColumn, known: Schema) -> bool:

@@ -177,11 +177,11 @@ class Follower:
             new.catch_up(self.progress.note_rejections)
             if new.active > active and set(new.cursor.gaps) - set(new.version.cursor.gaps):
                 return False  # The feed was trimmed for a later version, which is the one to load.
-            parted = old is not None and old.has_parted_from(new)
-            if old is not None and parted:
+            if old is not None and old.has_parted_from(new):
                 old.hand_over(new)
                 new.catch_up(self.progress.note_rejections)
-            if old is None or parted or new.cursor.covers(old.cursor):
+                old = None  # It now holds nothing that `new` lacks.
+            if old is None or new.cursor.covers(old.cursor):
                 self._on_engine(lambda: setattr(self, "_replica", new))
                 self.refusal = None
                 self.progress.advance(new.cursor.position, started)
