@@ -43,12 +43,23 @@ class Placement:
             np.save(folder / f"placement.{field.name}.npy", getattr(self, field.name))
 
 
+NO_TIME = -(2**63)
+
+
 @dataclass(slots=True)
 class Context:
-    """All that a model is told of one request. What else is known of each event belongs beside `history`."""
+    """All that a model is told of one request: its events of positive types whose items are placed.
 
-    history: Ints  # int64 rows of the placement: oldest first, all placed, at most the model's window.
+    They are the newest that fit the model's window, and then the rest of the oldest one's order, so that a
+    model can make the cut without regard to the sequence of an order's lines.
+    """
+
+    history: Ints  # int64 rows of the placement, oldest first.
     exact: bool = False  # If set, scores have no tolerance.
+    types: Sequence[str | None] | None = None  # One for each event, unless no event has a type.
+    times: Ints | None = None  # int64 microseconds or NO_TIME, unless no event has a time. They never fall.
+    goal: str | None = None  # The type of event to predict.
+    at: int = NO_TIME  # The time to predict for, in microseconds. It is set whenever `times` is.
 
 
 class Model(ABC):
@@ -57,6 +68,7 @@ class Model(ABC):
     ids: pa.Array  # The items that it was made for.
     vocab_sizes: tuple[int, ...]  # Codes per SID level: level d holds codes in [0, vocab_sizes[d]).
     window: int  # How many of a history's newest items it reads.
+    goals: Sequence[str] = ()  # The types of event that it has learned to predict.
     sid_map: str  # A digest of what the codes mean. Models that share it can share SIDs.
 
     @abstractmethod

@@ -75,7 +75,8 @@ class CheckpointModel(Model):
 
     def encode(self, placement: Placement, contexts: Sequence[Context]) -> ForestDecoder:
         with torch.inference_mode():
-            batch = self._read([self.layout.prompt(placement.sids[one.history]) for one in contexts])
+            histories = (placement.sids[one.history[-self.window :]] for one in contexts)
+            batch = self._read([self.layout.prompt(history) for history in histories])
         decoder = ForestDecoder(batch, self.layout, self._levels, self.head, [one.exact for one in contexts])
         decoder.proof_width, decoder.exact_width = self._budgets
         return decoder
