@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from espalier.api.client import Client as Client
     from espalier.engine.answers import Page as Page
     from espalier.engine.messages import ExplainRequest as ExplainRequest
+    from espalier.engine.messages import PastEvent as PastEvent
     from espalier.engine.messages import RecommendRequest as RecommendRequest
     from espalier.errors import EspalierError as EspalierError
     from espalier.index.bitmap import Bitmap as Bitmap
@@ -29,6 +30,7 @@ _EXPORTS = {
     "EspalierError": "errors",
     "ExplainRequest": "engine.messages",
     "Page": "engine.answers",
+    "PastEvent": "engine.messages",
     "Query": "search.query",
     "RecommendRequest": "engine.messages",
     "Recommender": "serving.local",

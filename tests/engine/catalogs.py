@@ -26,6 +26,7 @@ class TableModel(Model):
 
     def encode(self, placement, contexts):
         histories = [context.history for context in contexts]
+        self.contexts = contexts
         self.histories = [placement.sids[rows].tolist() for rows in histories]
         return TableDecoder(self.decoder.table[[len(rows) % len(self.decoder.table) for rows in histories]])
 

@@ -19,9 +19,8 @@ def ask(
         caps=[Cap(*cap) for cap in caps],
         **fields,
     )
-    return Request(
-        asked, filter, [rule for rule, _ in slots], [rule for rule, _ in boosts], key_filter, (), retriever
-    )
+    rules = [rule for rule, _ in slots], [rule for rule, _ in boosts]
+    return Request(asked, filter, *rules, key_filter, retriever_name=retriever)
 
 
 def unsorted(model, catalog, placement=None, **runtime):

@@ -61,7 +61,8 @@ def _reasons(
         elif len(offers) or reason == "unavailable":
             reasons.append(reason)
     reasons += ["excluded"] * (product in request.exclude)
-    reasons += ["in_history"] * (request.asked.exclude_history and product in request.seen)
+    reasons += ["in_history"] * (product in request.seen)
+    reasons += ["disliked"] * (product in request.disliked)
     return reasons, offers[left]
 
 

@@ -62,6 +62,14 @@ class Index:
         """Whether the item has a SID here. A deleted one keeps it, and so still counts as history."""
         return row in self.order or (row < len(self.placement.sids) and self.placement.sids[row, 0] >= 0)
 
+    def are_placed(self, rows: Ints) -> Bools:
+        """As `placed`, for each of `rows`. One that is -1 is not."""
+        return self._placed[np.minimum(rows, len(self._placed) - 1)]
+
+    @cached_property
+    def _placed(self) -> Bools:
+        return np.append(self.placement.placed, False)  # The last serves -1 and every later row.
+
     def write(self, folder: Path) -> None:
         """Add the index to a folder whose manifest will cover it."""
         folder.mkdir(parents=True, exist_ok=True)

@@ -4,13 +4,18 @@ The engine only reads one, so the rest of it does not import msgspec, which a ba
 """
 
 import sys
+from datetime import datetime
 from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
 
+from espalier.catalog.event_types import LONGEST_TYPE
+
 Positive: TypeAlias = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=1024)]
 Scalar: TypeAlias = str | int | float | bool | None
+EventType: TypeAlias = Annotated[str, Meta(min_length=1, max_length=LONGEST_TYPE)]
+Time: TypeAlias = datetime | float  # RFC 3339, or Unix seconds.
 
 
 class Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -38,6 +43,14 @@ class Cap(Strict):
     max: Positive
 
 
+class PastEvent(Strict, gc=False):
+    """An event in a request. `time` is RFC 3339 or Unix seconds, and events with one time are one order."""
+
+    item_id: str
+    type: EventType | None = None
+    time: Time | None = None
+
+
 class RecommendRequest(Strict):
     """A history, oldest first, and the constraints on the page that follows it."""
 
@@ -57,6 +70,10 @@ class RecommendRequest(Strict):
     boosts: list[Boost] = []
     slots: list[Slot] = []
     caps: list[Cap] = []
+    events: list[PastEvent] = []
+    exclude_types: list[EventType] = []
+    goal: EventType | None = None
+    at: Time | None = None
 
 
 class ExplainRequest(RecommendRequest, kw_only=True):

@@ -112,7 +112,7 @@ def _page(snapshot: Snapshot, decoder: Decoder, owner: int, request: Request, pi
         score_tolerance=decoder.tolerance(owner, index.placement.sids.take(rows, 0)) if items else 0.0,
         exhausted=len(items) < asked.k,
         unknown_ids=request.unknown_ids,
-        notices=[],
+        notices=["goal_not_learned"] if asked.goal and not request.goal else [],
         version=snapshot.version,
         feed_position=snapshot.feed_position,
     )

@@ -3,19 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from espalier.catalog.event_types import DISLIKE, usual_name
 from espalier.catalog.filters.tree import Filter, IsNull, all_of, own
 from espalier.catalog.mask import Mask
 from espalier.catalog.schema import shown
 from espalier.catalog.table import Catalog
+from espalier.catalog.values import now_micros
+from espalier.engine.moments import micros_of
 from espalier.engine.retriever import Retriever
 from espalier.engine.snapshot import Snapshot
+from espalier.engine.timeline import EARLIEST_DATE, Timeline
 from espalier.errors import InvalidInput
-from espalier.models.base import Context
+from espalier.models.base import NO_TIME, Context
 
 if TYPE_CHECKING:
     from espalier.engine.messages import RecommendRequest
@@ -28,12 +31,17 @@ class Request:
     slot_filters: Sequence[Filter] = ()
     boost_filters: Sequence[Filter] = ()
     key_filter: Filter | None = None  # An item outside it looks like an unknown ID.
-    stored_history: Sequence[str] = ()  # It comes before the message's own.
+    stored_history: Timeline = field(default_factory=Timeline)  # It comes before the message's own.
     retriever_name: str | None = None
 
     # Rows and masks hold for one state of one snapshot, so `bind` sets them as the request's batch starts.
     retriever: Retriever = field(init=False, repr=False)
-    seen: list[int] = field(init=False, repr=False)  # The product of every known ID in the history.
+    timeline: Timeline = field(init=False, repr=False)  # The stored history, then the message's own.
+    history: list[int] = field(init=False, repr=False)  # The product of each of those events, or -1.
+    seen: list[int] = field(init=False, repr=False)  # The products that `exclude_history` leaves out.
+    disliked: list[int] = field(init=False, repr=False)
+    goal: str | None = field(init=False, repr=False)  # None unless the model has learned it.
+    at: int = field(init=False, repr=False)
     exclude: list[int] = field(init=False, repr=False)
     candidates: list[int] | None = field(init=False, repr=False)
     unknown_ids: list[str] = field(init=False, repr=False)
@@ -55,23 +63,39 @@ class Request:
     def bind(self, snapshot: Snapshot) -> None:
         asked, catalog, unknown = self.asked, snapshot.catalog, dict[str, None]()
 
-        def known(ids: Sequence[str], reported: bool = True) -> list[int]:
+        def found(ids: Sequence[str], reported: bool = True) -> list[int]:
             rows: list[int] = snapshot.visible_rows(ids, self.key_filter).tolist() if ids else []
-            if -1 not in rows:
-                return rows
-            unknown.update((id, None) for id, row in zip(ids, rows, strict=True) if row < 0 and reported)
-            return [row for row in rows if row >= 0]
+            if reported and -1 in rows:
+                unknown.update((id, None) for id, row in zip(ids, rows, strict=True) if row < 0)
+            return rows
 
         def products(rows: list[int]) -> list[int]:
-            return catalog.products(np.array(rows)).tolist() if rows and catalog.variants else rows
+            if not rows or not catalog.variants:
+                return rows
+            given = np.array(rows)
+            return list(np.where(given < 0, -1, catalog.products(given)).tolist())
 
+        stored = self.stored_history
+        given = Timeline.of(asked.events) if asked.events else Timeline(asked.history)
+        self.timeline = timeline = stored.followed_by(given)
         # A stored history may name items that the key's filter hides.
-        self.seen = products(known(self.stored_history, self.key_filter is None) + known(asked.history))
-        named = None if asked.candidates is None else known(asked.candidates)
+        self.history = products(found(stored.items, self.key_filter is None) + found(given.items))
+        self.seen = _known(self._excluded_events())
+        self.disliked = _known(timeline.pick(self.history, {DISLIKE}))
+        if self.key_filter is not None and (ids := stored.pick(stored.items, {DISLIKE})):
+            # The key may see a product, and not the variant of it that the user disliked.
+            self.disliked += products(_known(catalog.rows(ids).tolist()))
+        named = None if asked.candidates is None else _known(found(asked.candidates))
         self.candidates = named and products(named)
-        self.exclude = products(known(asked.exclude))
+        self.exclude = products(_known(found(asked.exclude)))
         self.unknown_ids = list(unknown)
         self.retriever = snapshot.retriever(self.retriever_name)
+        goal = asked.goal and usual_name(asked.goal)
+        self.goal = goal if goal in self.retriever.model.goals else None
+        try:
+            self.at = at if asked.at and (at := micros_of(asked.at)) >= EARLIEST_DATE else NO_TIME
+        except InvalidInput as error:
+            raise error.at("at") from None
         masks = [snapshot.masks.get(filter) for filter in self.filters(catalog)]
         if named != self.candidates:  # Some are variants, which admit only themselves.
             masks = [mask.within(np.array(named)) for mask in masks]
@@ -84,10 +108,13 @@ class Request:
                 raise InvalidInput(cause).at(f"caps[{number}].attribute")
 
     def context(self, exact: bool) -> Context:
-        """The model reads the newest items that it has placed."""
-        index = self.retriever.index
-        history = list(islice(filter(index.placed, reversed(self.seen)), index.model.window))
-        return Context(np.array(history[::-1], np.int64), exact)
+        index, rows = self.retriever.index, np.array(self.history, np.int64)
+        context = self.timeline.context(rows, index.are_placed(rows), index.model.window)
+        context.exact, context.goal, context.at = exact, self.goal, self.at
+        if context.times is not None:
+            # A sender's clock may run ahead of ours, and no model has learned from an event yet to come.
+            context.at = max(now_micros() if self.at == NO_TIME else self.at, int(context.times.max()))
+        return context
 
     def boost(self, position: int) -> float:
         """The product of the factors that apply to the trie's item."""
@@ -95,3 +122,14 @@ class Request:
         return math.prod(
             [boost.factor for boost, mask in rules if position in mask.bitmaps[order]], start=1.0
         )
+
+    def _excluded_events(self) -> list[int]:
+        """The part of `history` that `exclude_history` covers. An event with no type is of no named type."""
+        if not self.asked.exclude_history:
+            return []
+        types = self.asked.exclude_types
+        return self.timeline.pick(self.history, set(map(usual_name, types))) if types else self.history
+
+
+def _known(rows: list[int]) -> list[int]:
+    return [row for row in rows if row >= 0] if -1 in rows else rows

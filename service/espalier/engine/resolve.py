@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from espalier.catalog.event_types import NEGATIVE_TYPES, usual_name
 from espalier.catalog.filters.parser import DEFAULT_LIMITS, FilterLimits, parse
 from espalier.catalog.filters.tree import Filter
 from espalier.catalog.schema import Kind, Schema, shown
@@ -17,6 +18,10 @@ def resolve(
     key_filter: Filter | None = None,
     limits: FilterLimits = DEFAULT_LIMITS,
 ) -> Request:
+    if asked.events and asked.history:
+        raise InvalidInput("it takes the place of `history`, so send only one of them").at("events")
+    if asked.goal and usual_name(asked.goal) in NEGATIVE_TYPES:
+        raise InvalidInput(f"{shown(asked.goal)} is a negative type, which no model predicts").at("goal")
     request, given = Request(asked, key_filter=key_filter), (asked.params, schema, limits)
     if asked.filter is not None:
         request.filter = read_filter("filter", asked.filter, *given)

@@ -54,6 +54,7 @@ class Retriever:
     def warm_up(self) -> None:
         """Compile every kernel for these arrays, so that no request waits for it."""
         available, positions = self.mask(None), np.arange(min(2, self.order.size))
+        self.index.are_placed(positions)
         available.without(available).assign(positions, positions >= 0)
         self.search(self._sample(), [Query(k=2, beam=2, mask=available), Query(k=2, beam=2, owner=1)])
 

@@ -37,7 +37,7 @@ def pick(catalog: Catalog, request: Request, owner: int) -> Searching[Picks]:
         asked.k,
         owner,
         request.mask.bitmaps[order],
-        order.positions(request.exclude + request.seen if asked.exclude_history else request.exclude),
+        order.positions(request.exclude + request.seen + request.disliked),
         None if request.candidates is None else order.positions(request.candidates),
         [
             (mask.bitmaps[order], math.log(asked.boosts[i].factor))

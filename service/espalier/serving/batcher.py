@@ -37,7 +37,8 @@ def cost_of(request: Request) -> float:
     if asked.exact:
         return COSTLY
     searches = 1 + len(asked.slots) + len(asked.caps)
-    ids = len(request.stored_history) + len(asked.history) + len(asked.exclude) + len(asked.candidates or ())
+    events = len(request.stored_history) + len(asked.history) + len(asked.events)
+    ids = events + len(asked.exclude) + len(asked.candidates or ())
     return max(1.0, searches * max(asked.k, asked.beam or ORDINARY_BEAM) / ORDINARY_BEAM, ids / 1000)
 
 

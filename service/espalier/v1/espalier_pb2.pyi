@@ -11,7 +11,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RecommendRequest(_message.Message):
-    __slots__ = ("history", "user_id", "k", "filter", "params", "candidates", "exclude", "exclude_history", "beam", "exact", "fields", "min_feed_position", "timeout_ms", "boosts", "slots", "caps")
+    __slots__ = ("history", "user_id", "k", "filter", "params", "candidates", "exclude", "exclude_history", "beam", "exact", "fields", "min_feed_position", "timeout_ms", "boosts", "slots", "caps", "events", "exclude_types", "goal", "at")
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     USER_ID_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,10 @@ class RecommendRequest(_message.Message):
     BOOSTS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     CAPS_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_TYPES_FIELD_NUMBER: _ClassVar[int]
+    GOAL_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
     history: _containers.RepeatedScalarFieldContainer[str]
     user_id: str
     k: int
@@ -44,7 +48,21 @@ class RecommendRequest(_message.Message):
     boosts: _containers.RepeatedCompositeFieldContainer[Boost]
     slots: _containers.RepeatedCompositeFieldContainer[Slot]
     caps: _containers.RepeatedCompositeFieldContainer[Cap]
-    def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ...) -> None: ...
+    events: _containers.RepeatedCompositeFieldContainer[PastEvent]
+    exclude_types: _containers.RepeatedScalarFieldContainer[str]
+    goal: str
+    at: _timestamp_pb2.Timestamp
+    def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[PastEvent, _Mapping]]] = ..., exclude_types: _Optional[_Iterable[str]] = ..., goal: _Optional[str] = ..., at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+
+class PastEvent(_message.Message):
+    __slots__ = ("item_id", "type", "time")
+    ITEM_ID_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    item_id: str
+    type: str
+    time: _timestamp_pb2.Timestamp
+    def __init__(self, item_id: _Optional[str] = ..., type: _Optional[str] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class IdList(_message.Message):
     __slots__ = ("ids",)
@@ -143,7 +161,7 @@ class RecommendBatchResponse(_message.Message):
     def __init__(self, responses: _Optional[_Iterable[_Union[RecommendResponse, _Mapping]]] = ...) -> None: ...
 
 class ExplainRequest(_message.Message):
-    __slots__ = ("history", "user_id", "k", "filter", "params", "candidates", "exclude", "exclude_history", "beam", "exact", "fields", "min_feed_position", "timeout_ms", "boosts", "slots", "caps", "item_id")
+    __slots__ = ("history", "user_id", "k", "filter", "params", "candidates", "exclude", "exclude_history", "beam", "exact", "fields", "min_feed_position", "timeout_ms", "boosts", "slots", "caps", "events", "exclude_types", "goal", "at", "item_id")
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     USER_ID_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +178,10 @@ class ExplainRequest(_message.Message):
     BOOSTS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     CAPS_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_TYPES_FIELD_NUMBER: _ClassVar[int]
+    GOAL_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
     ITEM_ID_FIELD_NUMBER: _ClassVar[int]
     history: _containers.RepeatedScalarFieldContainer[str]
     user_id: str
@@ -177,8 +199,12 @@ class ExplainRequest(_message.Message):
     boosts: _containers.RepeatedCompositeFieldContainer[Boost]
     slots: _containers.RepeatedCompositeFieldContainer[Slot]
     caps: _containers.RepeatedCompositeFieldContainer[Cap]
+    events: _containers.RepeatedCompositeFieldContainer[PastEvent]
+    exclude_types: _containers.RepeatedScalarFieldContainer[str]
+    goal: str
+    at: _timestamp_pb2.Timestamp
     item_id: str
-    def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., item_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[PastEvent, _Mapping]]] = ..., exclude_types: _Optional[_Iterable[str]] = ..., goal: _Optional[str] = ..., at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., item_id: _Optional[str] = ...) -> None: ...
 
 class ExplainResponse(_message.Message):
     __slots__ = ("item_id", "eligible", "reasons", "score", "sid", "level_scores", "boost", "version", "feed_position", "variant_id")

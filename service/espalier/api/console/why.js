@@ -14,6 +14,7 @@ const REASONS = {
   unplaced: "The model has no Semantic ID for it.",
   filtered: "It does not pass the filter.",
   in_history: "It is in the history.",
+  disliked: "The user disliked it.",
 };
 
 const fetchExplanation = latestOnly();
