@@ -1,13 +1,15 @@
 """Metrics against worked examples, and rankings against naive ones."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from espalier.catalog.table import Catalog
 from espalier.engine.recommend import recommend
 from espalier.training import metrics
 from espalier.training.baselines import Baseline, by_popularity
-from espalier.training.events import EventLog
+from espalier.training.cases import Cases
+from espalier.training.events import EventLog, Split, divide
 from espalier.training.features import co_occurrence
 from espalier.training.ranking import Ranker
 from espalier.training.synthetic import make_shop
@@ -19,10 +21,20 @@ def test_metrics_of_a_worked_example():
     ranked = np.full((4, 20), -1)
     ranked[:, :3] = [[0, 1, 2], [0, 1, 2], [0, 1, 3], [0, 1, 2]]
     ranked[3, 14] = 9
-    result = metrics.summarise(ranked, np.array([0, 2, 2, 9]), np.arange(4), eligible=10)
+    cases = Cases(np.arange(4), np.arange(5), np.arange(4), np.array([0, 2, 2, 9]))
+    result = metrics.summarise(ranked, cases, np.arange(4), eligible=10)
     assert [result[f"recall@{k}"] for k in (1, 5, 10, 20)] == [0.25, 0.5, 0.5, 0.75]
     assert [result[f"ndcg@{k}"] for k in (1, 5, 10, 20)] == pytest.approx([1 / 4, 1.5 / 4, 1.5 / 4, 1.75 / 4])
     assert result["coverage@10"] == 0.4
+
+
+def test_metrics_of_sets_count_each_wanted_item_once():
+    cases = Cases(np.arange(2), np.array([0, 4, 7]), np.arange(7), np.array([1, 5, 1, 7, 0, 1, 2]))
+    ranked = np.array([[0, 1], [2, 0]])
+    assert metrics.recall(ranked, cases, 2) == pytest.approx([1 / 3, 2 / 3])
+    second = 1 / np.log2(3)
+    assert metrics.ndcg(ranked, cases, 2) == pytest.approx([second / (1 + second), 1])
+    assert metrics.recall(ranked[:0], cases[:0], 2).tolist() == []
 
 
 def test_intervals_cover_the_truth_when_a_users_events_are_alike():
@@ -37,9 +49,11 @@ def test_intervals_cover_the_truth_when_a_users_events_are_alike():
 def test_a_baseline_ranks_as_a_dense_product_would(filter_seen):
     events = EventLog.of(make_shop(items=200, users=40).events)
     affinity, popular = co_occurrence(events), by_popularity(events, np.arange(len(events.catalog)) % 3 > 0)
-    cases = np.arange(0, len(events), 7)
+    cases = events.cases(np.arange(0, len(events), 7))
     for case, ranked in zip(
-        cases, Baseline(events, [affinity, affinity], popular).rank(cases, 20, filter_seen, 0.99), strict=True
+        cases.cuts,
+        Baseline(events, [affinity, affinity], popular).rank(cases, 20, filter_seen, 0.99),
+        strict=True,
     ):
         history = events.history(case)
         scores = 0.99 ** np.arange(len(history)) @ (affinity @ affinity).toarray()[history[::-1]]
@@ -53,14 +67,36 @@ def test_a_baseline_ranks_as_a_dense_product_would(filter_seen):
 @pytest.mark.parametrize("filter_seen", [True, False])
 def test_rankings_are_the_pages_served_for_whole_histories(filter_seen):
     shop = trained_shop()
-    one_user = shop.events[:150].set_column(0, "user", [["u"] * 150])
+    one_user = shop.events[:150].set_column(0, "user", [["u"] * 150]).drop_columns("time")
     events, ids = EventLog.of(one_user, shop.items), shop.items["id"].to_numpy()
     cases = np.array([1, 10, 149])
     ranked = Ranker.of(shop.model, events, np.ones(len(ids), bool), "cpu").rank(
-        cases, 20, filter_seen=filter_seen
+        events.cases(cases), 20, filter_seen=filter_seen
     )
 
     snapshot = unsorted(shop.model, Catalog.from_arrow(shop.items.drop_columns("available")))
     requests = [ask(one_user["item"][:case].to_pylist(), 20, exclude_history=filter_seen) for case in cases]
     pages = recommend(snapshot, requests).pages
     assert ids[ranked.items].tolist() == [[item.id for item in page.items] for page in pages]
+
+
+@pytest.mark.parametrize("clock", [True, False])
+def test_a_model_is_told_the_types_and_orders_of_its_window(monkeypatch, clock):
+    shop, contexts = trained_shop(), []
+    model, encode = shop.model, shop.model.encode
+    monkeypatch.setattr(model, "goals", ["cart"])
+    monkeypatch.setattr(
+        model, "encode", lambda placed, given: contexts.extend(given) or encode(placed, given)
+    )
+    size = 7 * (model.window // 7 + 3)
+    times = (np.arange(size) // 7 + 1_700_000_000 * clock) * 10**6
+    log = {"user": ["u"] * size, "item": shop.events["item"][:size], "type": ["cart"] * size, "time": times}
+    events = EventLog.of(pa.table(log), shop.items)
+    ranker = Ranker.of(model, events, np.ones(len(events.catalog), bool), "cpu")
+    ranker.rank(divide(events, Split.BASKET).test, 5, filter_seen=True, goal="cart")
+
+    told, start = contexts[-1], (size - 7 - model.window) // 7 * 7
+    assert told.history.tolist() == events.items[start:-7].tolist()
+    assert (set(told.types), told.goal) == ({"cart"}, "cart")
+    assert set(np.unique(told.times, return_counts=True)[1]) == {7}
+    assert told.at == times[-1] if clock else told.at > told.times[-1]

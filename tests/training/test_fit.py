@@ -80,7 +80,7 @@ def test_the_smallest_logs_train(users, items):
     log = pa.table({"user": list(users), "item": list(items)})
     model, events = train(log), EventLog.of(log)
     ranker = Ranker.of(model, events, np.ones(len(events.catalog), bool), "cpu")
-    prior = ranker.rank(np.array([0]), len(events.catalog), filter_seen=True)
+    prior = ranker.rank(events.cases(np.array([0])), len(events.catalog), filter_seen=True)
     assert sorted(prior.items[0]) == list(range(len(events.catalog)))
     assert prior.certified.all()
 
@@ -97,7 +97,8 @@ def test_an_empty_history_gets_popular_items():
     events = EventLog.of(shop.events, shop.items)
     ranker = Ranker.of(shop.model, events, np.ones(len(events.catalog), bool), "cpu")
     counts = np.bincount(events.items)
-    assert counts[ranker.rank(np.array([0]), 10, filter_seen=True).items].mean() > 2 * counts.mean()
+    ranked = ranker.rank(events.cases(np.array([0])), 10, filter_seen=True).items
+    assert counts[ranked].mean() > 2 * counts.mean()
 
 
 @pytest.mark.parametrize(("plateau", "epochs"), [(1, 8), (7, 10)])

@@ -23,9 +23,10 @@ def command(
     events: EventsFile,
     items: ItemsFile = None,
     split: Annotated[
-        Literal["last", "time"] | None,
+        Literal["last", "time", "basket"] | None,
         typer.Option(
-            help="Test each user's last event, or the newest of all. By default, as it was trained."
+            help="Test each user's last event or last order, or the newest events of all. "
+            "By default, as it was trained."
         ),
     ] = None,
     cold: Annotated[

@@ -42,9 +42,10 @@ def command(
         bool, typer.Option("--holdout", help="Keep each user's last two events for validation and test.")
     ] = False,
     split: Annotated[
-        Literal["last", "time"] | None,
+        Literal["last", "time", "basket"] | None,
         typer.Option(
-            help="What to hold out: each user's last events, or the newest of all. Implies --holdout."
+            help="What to hold out: each user's last events or last orders, or the newest events of all. "
+            "Implies --holdout."
         ),
     ] = None,
     cold: Annotated[

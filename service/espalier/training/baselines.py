@@ -11,6 +11,7 @@ from scipy import sparse
 
 from espalier.arrays import Bools, Ints
 from espalier.models.builtin.content import Content, ContentColumns
+from espalier.training.cases import Cases
 from espalier.training.events import EventLog, sample
 from espalier.training.features import as_matrix
 from espalier.training.metrics import ndcg
@@ -29,15 +30,12 @@ class Baseline:
     affinity: Sequence[sparse.csr_array]  # Factors of [history item, item], which may be too large to hold.
     popular: Ints  # The eligible items, most popular first.
 
-    def tune(self, validation: Ints, filter_seen: bool) -> float:
+    def tune(self, validation: Cases, filter_seen: bool) -> float:
         """The decay that does best on validation events."""
         cases = sample(validation, _TUNING_EVENTS)
-        wanted = self.events.items[cases]
-        return max(
-            _DECAYS, key=lambda decay: ndcg(self.rank(cases, 10, filter_seen, decay), wanted, 10).sum()
-        )
+        return max(_DECAYS, key=lambda decay: ndcg(self.rank(cases, 10, filter_seen, decay), cases, 10).sum())
 
-    def rank(self, cases: Ints, k: int, filter_seen: bool, decay: float) -> Ints:
+    def rank(self, cases: Cases, k: int, filter_seen: bool, decay: float) -> Ints:
         """[cases, k]: rows of the catalog, best first, then -1."""
         # Columns are now places in the order of popularity.
         factors = [*self.affinity[:-1], self.affinity[-1][:, self.popular]]
@@ -46,7 +44,7 @@ class Baseline:
         barred = np.zeros(len(self.popular) + 1, bool)
         ranked = np.full((len(cases), k), -1)
         for first in range(0, len(cases), _CHUNK):
-            histories = [self.events.history(case) for case in cases[first : first + _CHUNK]]
+            histories = [self.events.history(cut) for cut in cases.cuts[first : first + _CHUNK]]
             scores = reduce(matmul, factors, self._weights(histories, decay))
             for row, history in enumerate(histories):
                 seen = places[history] if filter_seen else history[:0]

@@ -14,6 +14,7 @@ from espalier.models.base import Model
 from espalier.models.builtin.model import BuiltinModel
 from espalier.training import metrics, overlap
 from espalier.training.baselines import Baseline, by_popularity, text_affinity
+from espalier.training.cases import Cases
 from espalier.training.events import EventLog, Split, divide, newest_items, sample
 from espalier.training.features import co_occurrence
 from espalier.training.ranking import Ranker
@@ -30,8 +31,8 @@ class Trial:
     split: Split
     cold: float
     training: EventLog
-    validation: Ints
-    test: Ints
+    validation: Cases
+    test: Cases
     eligible: Bools  # [catalog]
 
     @classmethod
@@ -40,7 +41,7 @@ class Trial:
         division = divide(events, split)
         eligible = newest_items(events.catalog, cold) if cold else np.ones(len(events.catalog), bool)
         validation, test = (
-            cases[eligible[events.items[cases]]] for cases in (division.validation, division.test)
+            cases.wanting(eligible[events.items]) for cases in (division.validation, division.test)
         )
         if not len(test):
             wanted = "is a cold item and " if cold else ""
@@ -59,8 +60,9 @@ class Trial:
         return overlap.trained_within(model.record.get("sketch", []), self.training.fingerprints)
 
     def summarise(self, ranked: Ints) -> dict[str, Any]:
-        wanted, users = self.events.items[self.test], self.events.firsts[self.test]
-        return metrics.summarise(ranked, wanted, users, int(self.eligible.sum()))
+        return metrics.summarise(
+            ranked, self.test, self.events.firsts[self.test.cuts], int(self.eligible.sum())
+        )
 
 
 def evaluate(ranker: Ranker, trial: Trial) -> dict[str, Any]:
@@ -81,8 +83,8 @@ def evaluate(ranker: Ranker, trial: Trial) -> dict[str, Any]:
         **tables["seen_filtered"]["model"],
         "split": trial.split.value,
         "cold": trial.cold,
-        "events": len(trial.test),
-        "users": len(np.unique(trial.events.firsts[trial.test])),
+        "events": len(trial.test.positions),
+        "users": len(np.unique(trial.events.firsts[trial.test.cuts])),
         "items": int(trial.eligible.sum()),
         "repeats": float(trial.events.repeats(trial.test).mean()),
         "warnings": _warnings(ranker),
@@ -96,7 +98,7 @@ def sweep_beams(ranker: Ranker, trial: Trial) -> list[dict[str, float]]:
     sweep = []
     for beam in _BEAMS:
         rankings = ranker.rank(cases, 10, filter_seen=True, beam=beam)
-        recall = metrics.recall(rankings.items, trial.events.items[cases], 10)
+        recall = metrics.recall(rankings.items, cases, 10)
         sweep.append(
             {"beam": beam, "recall@10": float(recall.mean()), "certified": float(rankings.certified.mean())}
         )

@@ -11,13 +11,13 @@ import pyarrow as pa
 import torch
 from rich.progress import Progress
 
-from espalier.arrays import Ints
 from espalier.errors import InvalidInput
 from espalier.files import SidMap
 from espalier.models.builtin.items import KnownItems
 from espalier.models.builtin.model import BuiltinModel
 from espalier.models.builtin.network import Network
 from espalier.training import metrics, overlap
+from espalier.training.cases import Cases
 from espalier.training.events import EventLog, divide, newest_items, sample
 from espalier.training.inheritance import carried_over, inherit_items
 from espalier.training.learner import Learner, batches
@@ -59,7 +59,7 @@ def train(
         training, cases = _hold_out(everything, settings)
         start = begin(training, settings, origin, content_of or earlier)
         # Events that the earlier model trained on would overrate it, and every epoch that starts from it.
-        cases = cases[overlap.untrained(learned, everything.fingerprints[cases])]
+        cases = cases[overlap.untrained(learned, everything.fingerprints[cases.cuts])]
         validation = _Validation(start.model, everything, sample(cases, plan_validation(training)))
         record = {
             "settings": asdict(settings),
@@ -90,8 +90,8 @@ def _ndcg(model: BuiltinModel) -> float:
     return float(model.record.get("validation", {}).get("ndcg@10", 0))
 
 
-def _hold_out(everything: EventLog, settings: Settings) -> tuple[EventLog, Ints]:
-    """The events to train on, and the positions in `everything` of those that validate."""
+def _hold_out(everything: EventLog, settings: Settings) -> tuple[EventLog, Cases]:
+    """The events to train on, and the cases in `everything` that validate."""
     division = divide(everything, settings.split)
     warm = np.ones(len(everything.catalog), bool)
     if settings.cold:
@@ -99,14 +99,14 @@ def _hold_out(everything: EventLog, settings: Settings) -> tuple[EventLog, Ints]
     training = everything.only(division.training & warm[everything.items]).with_items(np.flatnonzero(warm))
     if not len(training):
         raise InvalidInput("no events are left to train on once the others are held out")
-    return training, division.validation[warm[everything.items[division.validation]]]
+    return training, division.validation.wanting(warm[everything.items])
 
 
 class _Validation:
-    def __init__(self, model: BuiltinModel, events: EventLog, cases: Ints) -> None:
+    def __init__(self, model: BuiltinModel, events: EventLog, cases: Cases) -> None:
         # Items that are held out as cold get no content here, so that nothing about them shapes the model.
         self._ranker = Ranker.of(model, events.without_content(), np.ones(len(events.catalog), bool), "cpu")
-        self._cases, self._wanted = cases, events.items[cases]
+        self._cases = cases
         self._filter_seen = events.repeats(cases).sum() <= _MOST_REPEATS * len(cases)
         self.decisive = len(cases) >= _LEAST_VALIDATION
 
@@ -115,7 +115,7 @@ class _Validation:
             return {}
         ranked = self._ranker.with_model(model).rank(self._cases, 10, filter_seen=self._filter_seen).items
         return {
-            f"{metric.__name__}@10": float(metric(ranked, self._wanted, 10).mean())
+            f"{metric.__name__}@10": float(metric(ranked, self._cases, 10).mean())
             for metric in (metrics.recall, metrics.ndcg)
         }
 
