@@ -68,6 +68,7 @@ def test_a_guests_order_is_a_user_of_its_own():
     users, orders = ["1", None, None, None, None, None], ["1", "1", "2", "1", None, None]
     events = EventLog.of(pa.table({"user": users, "item": list("abcdef"), "order": orders}))
     assert events.firsts.tolist() == events.orders.tolist() == [0, 1, 1, 3, 4, 5]
+    assert divide(events, Split.LAST).training.all()
 
 
 def test_the_basket_split_holds_out_whole_orders():

@@ -83,11 +83,19 @@ def _event_rows(file: "EventFile", summary: "EventSummary") -> dict[str, str]:
         "Columns": _pairs(file.chosen),
         "Events": f"{summary.rows:,}",
         "Users": f"{summary.users:,}",
+        "Guests": _guests(file),
         "Items": f"{summary.items:,}",
         "Types": _pairs(summary.types),
         "Rows skipped": _pairs(summary.skipped),
         "In the catalog": "" if matched is None else f"{round(matched * summary.rows):,} ({matched:.1%})",
     }
+
+
+def _guests(file: "EventFile") -> str:
+    if not file.events["user"].null_count:
+        return ""
+    orders = file.events["order"].filter(file.events["user"].is_null())
+    return _pairs({"orders": len(orders.unique()), "events": len(orders)}) + " (for training alone)"
 
 
 def _table(path: Path, rows: Mapping[str, str]) -> list[str]:

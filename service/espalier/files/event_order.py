@@ -1,4 +1,4 @@
-"""What tells the order of an event file's rows: a time column of any name, and the way that the file runs."""
+"""What tells the order of an event file's rows: a time column of any name, its orders, and its direction."""
 
 import re
 import shlex
@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from espalier.arrays import Bools
 from espalier.catalog.schema import shown
+from espalier.catalog.values import SECOND
 from espalier.files.cells import MISSING, as_text, trimmed
 from espalier.files.kinds import TIME_NAME
-from espalier.files.sheet import Role, Sheet, SheetColumn, blank, flags, listed, matches
+from espalier.files.sheet import Role, Sheet, SheetColumn, blank, flags, listed, matches, places_in
 from espalier.files.times import looks_like_count_of_time, looks_like_time, looks_like_time_of_day
 
 DAY = Role("", None, ("date", "order_date", "invoice_date", "purchase_date", "event_date"))
@@ -25,7 +27,10 @@ TIME_NAMES = (
     "created_at",
     *DAY.usual,
 )
-ORDER = Role("", None, ("order_id", "order_number", "order_no", "invoice_no", "invoice", "transaction_id"))
+ORDER_NAMES = (
+    *("order_id", "order_number", "order_no", "invoice_no", "invoice_number", "invoice_id", "invoice"),
+    *("transaction_id", "basket_id", "receipt_id"),
+)
 
 _SAMPLE = 1000  # Cells of a column, from all along it.
 _OF_TIME = re.compile(
@@ -37,6 +42,7 @@ _UNIX_TIME = r"1[2-9]\d{8}(?:\d{3}){0,3}(?:\.\d+)?"
 _MOST_BLANK = 0.1  # A column with more blanks tells of something else, such as a cancellation.
 _LEAST_FALLING = 0.9  # Of the steps within users' rows, in a file that runs newest first.
 _LEAST_ORDER_STEPS = 5  # Order numbers may be random, and fewer steps could all fall by chance.
+_LONGEST_PAUSE = 600 * SECOND  # Between two lines of an order. After a longer one, a number was used again.
 
 
 def unusual_time_column(sheet: Sheet, user: Role, item: Role) -> SheetColumn | None:
@@ -69,17 +75,32 @@ def with_days(time: SheetColumn) -> Sheet:
     return replace(sheet, cells=sheet.cells.set_column(place, time.header, joined))
 
 
+def with_order_times(events: pa.Table, browsing: Bools) -> pa.Table:
+    """A till stamps each line as it is rung up. Here the lines of one order all get the time of its first."""
+    rows = np.flatnonzero(flags(events["order"].is_valid()) & ~browsing)
+    if not len(rows):
+        return events
+    columns = (events[name].take(rows) for name in ("user", "order", "type") if name in events.column_names)
+    keys = np.array([places_in(column, column) for column in columns])
+    times = events["time"].cast(pa.int64()).to_numpy().copy()
+    by_order = np.lexsort((times[rows], *keys))
+    rows = rows[by_order]
+    begins = np.append(True, np.diff(keys[:, by_order]).any(0) | (np.diff(times[rows]) > _LONGEST_PAUSE))
+    times[rows] = times[rows[begins]][begins.cumsum() - 1]
+    return events.set_column(events.column_names.index("time"), "time", pa.array(times, events["time"].type))
+
+
 def runs_newest_first(events: pa.Table, sheet: Sheet) -> bool:
     """Whether users' rows go back in time or, in a file with no times, down in order number."""
     if "time" in events.column_names:
         moments, least_steps = events["time"].cast(pa.int64()), 1
-    elif sheet.options.time_column is None and (order := sheet.optional(ORDER)) is not None:
-        digits = pc.extract_regex(as_text(order), r"^\D*(?P<digits>\d{1,18})$")
+    elif sheet.options.time_column is None and "order" in events.column_names:
+        digits = pc.extract_regex(events["order"], r"^\D*(?P<digits>\d{1,18})$")
         moments, least_steps = pc.struct_field(digits, "digits").cast(pa.int64()), _LEAST_ORDER_STEPS
     else:
         return False
-    users = events["user"].combine_chunks().dictionary_encode().indices.to_numpy()
-    rows = np.flatnonzero(flags(moments.is_valid()))
+    users = places_in(events["user"], events["user"])
+    rows = np.flatnonzero(flags(moments.is_valid()) & (users >= 0))
     rows = rows[np.argsort(users[rows], kind="stable")]
     steps = np.diff(moments.take(rows).to_numpy())[np.diff(users[rows]) == 0]
     return bool((steps < 0).sum() >= max(least_steps, _LEAST_FALLING * np.count_nonzero(steps)))

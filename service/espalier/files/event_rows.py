@@ -1,31 +1,17 @@
-"""The rows of an event file that do not say that someone took an item: returns, guests and placeholders."""
+"""What each row of an event file says: its type, and whether it names a user, an item and an order."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.arrays import Bools
-from espalier.files.cells import as_text
-from espalier.files.sheet import Role, Sheet, SheetColumn, flags, matches
+from espalier.catalog.event_types import NEGATIVE_TYPES, RETURN, UNDONE, type_key, usual_name
+from espalier.files.cells import as_text, trimmed, unwrapped
+from espalier.files.sheet import Role, Sheet, SheetColumn, flags, matches, only_where
 
-QUANTITY_NAMES = (
-    *("quantity", "qty", "units", "net_quantity", "quantity_refund"),  # WooCommerce: `Quantity (- Refund)`.
-    *(
-        f"{what}_{count}"
-        for what in ("lineitem", "line", "item", "product", "order", "ordered", "sales")
-        for count in ("quantity", "qty")
-    ),
-    *(
-        f"{count}_{what}"
-        for count in ("quantity", "qty", "units")
-        for what in ("ordered", "purchased", "sold")
-    ),
-    *("menge", "anzahl", "aantal", "antal", "quantité", "quantite", "cantidad", "quantità", "quantidade"),
-)
 TYPE_NAMES = ("event_type", "event_name", "event", "action", "transaction_type", "type")
 STATUS = Role("", None, ("order_status", "status"))
 
-_GA4_TYPES = {"view_item": "view", "add_to_cart": "cart", "refund": "return"}
 _NO_VALUE = r"|null|\\N|nan|none|undefined|#?n/a|<na>|\((?:not set|none|null|blank)\)"
 _GUEST = (
     r"na|nil|-+|\?+|-1(?:\.0)?|0{8}(?:-0+)+|[(<\[]?(?:guest|anonymous|anon|unknown|unregistered|not.?logged.?in"
@@ -33,41 +19,71 @@ _GUEST = (
 )
 _MINUS = "[-\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}]"
 _NEGATIVE = rf"""(?:'|=")?(?:{_MINUS}|\() ?[.,]?\pN.*|\pN.*{_MINUS}"""
-_ZERO = r"""(?:'|=")?\+?(?:0+[.,]?0*|[.,]0+)(?: ?\pL+\.?)?"?"""
-_UNDONE = (
-    r"(?:wc-|order.)?(?:return(?:ed)?|refund(?:ed)?|cancel(?:l?ed|lation)?|void(?:ed)?)|remove.?from.?cart"
-)
+_ZERO = r"""(?:'|=")?[-+]?(?:0+[.,]?0*|[.,]0+)(?: ?\pL+\.?)?"?"""
 _BROWSING = r".*(?:view|click|visit|select|detail|cart|wish|like).*"
+# Many orders would share these: a placeholder, or a long number that a spreadsheet has rounded.
+_NO_ORDER = rf"{_NO_VALUE}|na|-+|-1(?:\.0)?|0+(?:\.0)?|\d(?:[.,]\d+)?e\+\d+"
 
 
 def event_types(column: SheetColumn) -> pa.ChunkedArray:
-    """Each row's type under our name for it, if we have one. A blank is null."""
-    text = as_text(column)
-    distinct = text.unique().drop_null()
-    names = {**_GA4_TYPES, **column.sheet.options.event_types}
-    types = [names.get(name.strip(), name.strip()) or None for name in distinct.to_pylist()]
-    return pa.array(types, pa.string()).take(pc.index_in(text, distinct))
+    """Each row's type under our name for it, if we have one. A blank is null.
 
-
-def is_negative_type(type: SheetColumn) -> Bools:
-    """The events that undo an earlier one or speak against an item, which no model learns as a choice."""
-    return _spelled(type, f"{_UNDONE}|dislike")
-
-
-def without_returns(sheet: Sheet, quantity: SheetColumn | None, type: SheetColumn | None) -> Sheet:
-    """Only a quantity's sign is read, so its decimal mark and its unit need no flag.
-
-    A row whose type says that it is a return is an event of that type, and stays.
+    Any other type that is spelled in several ways takes its commonest spelling.
     """
+    text, renamed = as_text(column), column.sheet.options.event_types
+    renamed_by_key = {type_key(name): ours for name, ours in renamed.items()}
+    counts = sorted(
+        text.drop_null().value_counts().to_pylist(), key=lambda each: (-each["counts"], each["values"])
+    )
+    distinct = pa.array([each["values"] for each in counts], pa.string())
+    spellings: dict[str, str] = {}
+    types = []
+    for name in pc.utf8_trim_whitespace(distinct).to_pylist():
+        name = usual_name(renamed.get(name, renamed_by_key.get(type_key(name), name)))
+        types.append(spellings.setdefault(type_key(name), name))
+    named = pa.chunked_array([types], pa.string())
+    return only_where(~matches(named, _NO_VALUE), named).take(pc.index_in(text, distinct))
+
+
+def is_negative(types: pa.ChunkedArray) -> Bools:
+    """The events that undo an earlier one or speak against an item, which no model learns as a choice."""
+    return flags(pc.is_in(types, pa.array(sorted(NEGATIVE_TYPES))))
+
+
+def is_browsing(type: SheetColumn) -> Bools:
+    """The events in which no goods change hands."""
+    return _spelled(type, _BROWSING)
+
+
+def without_void_rows(sheet: Sheet, quantity: SheetColumn | None, type: SheetColumn | None) -> Sheet:
+    """Without the rows in which nothing was taken or returned. A row of a negative type is always an event.
+
+    Only a quantity's sign is read here, so its decimal mark and its unit need no flag.
+    """
+    typed = np.zeros(len(sheet.rows), np.bool_) if type is None else is_negative(type.cells)
+    nothing = np.zeros_like(typed)
     if quantity is not None:
         nothing, negative = _spelled(quantity, _ZERO), _spelled(quantity, _NEGATIVE)
         if type is not None:
-            nothing &= ~_spelled(type, _BROWSING)  # A view has no quantity, and some logs write that as 0.
-        typed = type is not None and is_negative_type(type)
-        sheet = sheet.skip((nothing | negative) & np.logical_not(typed), "with a quantity of 0 or less")
+            # A view has no quantity, and some logs write that as 0. A cart's -1 is no return of goods.
+            nothing = np.where(is_browsing(type), negative & ~nothing, nothing) & ~typed
+        typed = typed | negative
+    sheet, typed = sheet.skip(nothing, "with a quantity of 0 or less"), typed[~nothing]
     if (status := sheet.optional(STATUS)) is not None:
-        sheet = sheet.skip(_spelled(status, _UNDONE), "of returns or cancellations")
+        sheet = sheet.skip(_spelled(status, UNDONE) & ~typed, "of returns or cancellations")
     return sheet
+
+
+def with_returns(types: pa.ChunkedArray, quantity: SheetColumn) -> pa.ChunkedArray:
+    """`types`, in which a row with a negative quantity is a return."""
+    returned = _spelled(quantity, _NEGATIVE) & ~_spelled(quantity, _ZERO) & ~is_negative(types)
+    return pc.if_else(returned, RETURN, types)
+
+
+def order_numbers(order: SheetColumn) -> pa.ChunkedArray:
+    """Null where a row has none."""
+    text = trimmed(order).cells
+    return only_where(~_spelled(order, _NO_ORDER), unwrapped(text, text))
 
 
 def names_no_item(item: SheetColumn) -> Bools:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from espalier.catalog.schema import Kind
 from espalier.errors import InvalidInput
@@ -29,12 +30,20 @@ COLUMNS = (*_TITLE_NAMES, *_PRICE_NAMES)
 def logged_items(file: EventFile) -> pa.Table:
     """`id` and, where the log gives them, each item's latest `title` and `price`. A log gives no stock."""
     events = file.events
-    moments = (
-        events["time"].cast(pa.int64()).to_numpy() if "time" in events.column_names else np.zeros(len(events))
-    )
-    newest_first = np.argsort(moments, kind="stable")[::-1]
-    newest_first = newest_first[~file.negative[newest_first]]
-    ids = pa.chunked_array([events["item"].filter(~file.negative).unique()])
+    moments = np.arange(len(events))
+    if "time" in events.column_names:
+        moments = events["time"].cast(pa.int64()).to_numpy()
+    elif "order" in events.column_names:
+        first = places_in(events["order"], events["order"])
+        moments = np.where(first < 0, moments, first)
+    # The lines of an order go by their items, so that their sequence in the file changes nothing.
+    oldest_first = pc.sort_indices(
+        pa.table({"moment": moments, "item": events["item"]}),
+        [("moment", "ascending"), ("item", "ascending")],
+    ).to_numpy()
+    oldest_first = oldest_first[~file.negative[oldest_first]]
+    newest_first = oldest_first[::-1].astype(np.int64)
+    ids = pa.chunked_array([events["item"].take(oldest_first).unique()])
 
     def latest(column: SheetColumn, kind: Kind) -> pa.ChunkedArray:
         rows = newest_first[~names_no_item(column)[newest_first]]

@@ -18,6 +18,8 @@ class FileOptions:
     item_column: str | None = None
     time_column: str | None = None
     quantity_column: str | None = None
+    value_column: str | None = None
+    order_column: str | None = None
     type_column: str | None = None
     event_types: Mapping[str, str] = field(default_factory=dict)  # The file's name for a type, to ours.
     where: str | None = None

@@ -42,6 +42,7 @@ class EventLog:
     types: Ints  # int32 [events]: places in `type_names`.
     type_names: tuple[str, ...]  # "" for no type, and then the others in sorted order.
     times: Ints | None  # int64 microseconds [events]. None if there are no times, or they are no clock's.
+    guests: Bools  # [events]: the lines of guests' orders. They are learned from, and never tested.
 
     @classmethod
     def of(cls, events: pa.Table, items: pa.Table | None = None) -> Self:
@@ -77,7 +78,10 @@ class EventLog:
             catalog = pa.concat_tables([items, unlisted], promote_options="default")
         listed = pc.index_in(named.dictionary, catalog["id"]).to_numpy()[item[rows]]
         times = order if timed and np.median(order) >= EARLIEST_DATE else None
-        return cls(catalog, listed, firsts, orders, order, fingerprints, types[rows], type_names, times)
+        guests = events["user"].is_null().to_numpy()[rows]
+        return cls(
+            catalog, listed, firsts, orders, order, fingerprints, types[rows], type_names, times, guests
+        )
 
     def __len__(self) -> int:
         return len(self.items)
@@ -124,6 +128,7 @@ class EventLog:
             fingerprints=self.fingerprints[kept],
             types=self.types[kept],
             times=None if self.times is None else self.times[kept],
+            guests=self.guests[kept],
         )
 
     def with_items(self, rows: Ints) -> Self:
@@ -148,7 +153,7 @@ def divide(events: EventLog, split: Split | None) -> Division:
     """With no split there is no test, and validation takes the last order of a few users."""
     position = np.arange(len(events))
     cuts = position if split in (Split.LAST, Split.TIME) else events.orders
-    follows = cuts > events.firsts
+    follows = (cuts > events.firsts) & ~events.guests
     steps = (cuts == position).cumsum()  # A step is an event or an order, whichever is held out whole.
     after = steps[np.searchsorted(events.firsts, events.firsts, side="right") - 1] - steps
     if split is Split.TIME:
@@ -193,10 +198,14 @@ def _users(events: pa.Table) -> tuple[Ints, Ints]:
     """Each row's user as a number, and each user's checksum. Guests go by order, or else by row."""
     names = events["user"].cast(pa.string())
     if names.null_count:
-        own = pc.binary_join_element_wise("row ", pa.array(np.arange(len(events))).cast(pa.string()), "")
-        orders = [events["order"].cast(pa.string())] if "order" in events.column_names else []
-        # A null character keeps a guest's name from being that of any user.
-        names = pc.coalesce(names, pc.binary_join_element_wise("\0", pc.coalesce(*orders, own), ""))
+        own = pa.array(np.arange(len(events))).cast(pa.string())
+        # A till may use a number again, so the time is part of the name. No user's has a null character.
+        if "order" in events.column_names:
+            parts = [
+                events[name].cast(pa.string()) for name in ("order", "time") if name in events.column_names
+            ]
+            own = pc.coalesce(pc.binary_join_element_wise("order", *parts, "\0"), own)
+        names = pc.coalesce(names, pc.binary_join_element_wise("guest", own, "\0"))
     users = names.combine_chunks().dictionary_encode()
     return users.indices.to_numpy(), _checksums(users.dictionary)
 

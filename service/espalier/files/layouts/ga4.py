@@ -16,9 +16,10 @@ from espalier.files.sources import as_cell
 from espalier.files.where import mentions
 
 USER_NAMES, ITEM_NAMES = ("user_pseudo_id",), ("item_id", "items.item_id", "items")
-COLUMNS = (*USER_NAMES, *ITEM_NAMES, "user_id", "event_name", "event_timestamp")
+_ORDER_NAMES = ("transaction_id", "ecommerce.transaction_id")
+COLUMNS = (*USER_NAMES, *ITEM_NAMES, *_ORDER_NAMES, "ecommerce", "user_id", "event_name", "event_timestamp")
 
-_OF_ITEM = ("item_id", "item_name", "price", "quantity")
+_OF_ITEM = ("item_id", "item_name", "price", "quantity", "item_revenue")
 
 
 def recognises(sheet: Sheet) -> bool:
@@ -33,6 +34,11 @@ def event_rows(sheet: Sheet) -> Sheet:
         sheet, options = sheet.having({user.header: user.cells}), replace(options, user_column=user.header)
     shown = matches(text_of(sheet.named("event_name"), sheet), "view_item_list|view_promotion")
     sheet = sheet.skip(shown, "of lists that were only shown")
+    if options.order_column is None and (order := sheet.named(*_ORDER_NAMES) or _nested_transactions(sheet)):
+        sheet, options = (
+            sheet.having({order.header: order.cells}),
+            replace(options, order_column=order.header),
+        )
     if items := sheet.named("items"):
         if options.item_column == items.header:
             options = replace(options, item_column=None)
@@ -57,9 +63,21 @@ def _users(sheet: Sheet) -> SheetColumn:
     return column.holding(pc.coalesce(users, only_where(~shared, owners), browsers))
 
 
+def _nested_transactions(sheet: Sheet) -> SheetColumn | None:
+    """The `transaction_id` inside `ecommerce`, which is a struct in Parquet and JSON text elsewhere."""
+    if (nested := sheet.named("ecommerce")) is None:
+        return None
+    if pa.types.is_struct(nested.cells.type) and "transaction_id" in nested.cells.type.names:
+        cells = pc.struct_field(nested.cells, "transaction_id")
+    else:
+        found = pc.extract_regex(as_text(nested), r'"transaction_id":\s*(?P<id>"[^"]*"|\d+)')
+        cells = pc.utf8_trim(pc.struct_field(found, "id"), '"')
+    return SheetColumn(sheet, f"{nested.header}.transaction_id", cells)
+
+
 def _one_row_an_item(sheet: Sheet, items: SheetColumn) -> Sheet:
     """An event with no items keeps one row, so that it is counted among those skipped."""
-    wanted = {*_OF_ITEM, sheet.options.item_column}
+    wanted = {*_OF_ITEM, sheet.options.item_column, sheet.options.value_column}
     if pa.types.is_list(items.cells.type) and pa.types.is_struct(items.cells.type.value_type):
         lengths, flat = (
             pc.list_value_length(items.cells).fill_null(0).to_numpy(),

@@ -45,4 +45,6 @@ def event_rows(sheet: Sheet) -> Sheet:
         titles = text_of(sheet.named("Lineitem name"), sheet)
         columns[item.header] = pc.coalesce(only_where(~blank(skus), skus), titles)
     options = replace(options, user_column=user.header, item_column=item.header)
+    if options.order_column is None and (name := sheet.named("Name")):
+        options = replace(options, order_column=name.header)
     return replace(sheet.having(columns), options=options)
