@@ -18,6 +18,7 @@ from espalier.errors import InvalidInput
 from espalier.files import write_items
 from espalier.models.folder import load_model
 from espalier.training.synthetic import make_shop
+from tests.support.logs import make_typed_shop
 
 FILES = "--events events.csv --items items.csv"
 
@@ -63,6 +64,27 @@ def test_a_model_that_knows_the_newest_events_is_not_tested_on_them():
     result = run(f"eval --model model {FILES} --split time --sample 200")
     assert "the newest tenth of all events: 200 events" in result.stdout
     assert "those of a copy" in result.stdout
+
+
+def test_last_orders_and_goals_are_tested_with_repeats_allowed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pyarrow.csv.write_csv(make_typed_shop(users=80).events, "events.csv")
+    run("train --events events.csv --out model --split basket --epochs 1")
+    line = "eval --events events.csv --model model"
+    orders = json.loads(run(f"{line} --json").stdout)
+    kept = orders["seen_kept"]
+    assert (orders["split"], orders["users"], orders["copy"]) == ("basket", 80, False)
+    assert orders["events"] > 2 * orders["users"]
+    assert orders["recall@10"] == kept["model"]["recall@10"] > orders["seen_filtered"]["model"]["recall@10"]
+    assert (
+        kept["own_counts"]["recall@10"] > kept["bestsellers"]["recall@10"] > kept["popularity"]["recall@10"]
+    )
+
+    # Orders follow the last carts, and the model has learned some of them.
+    carts = run(f"{line} --goal add_to_cart").stdout
+    assert "last order, of type cart" in carts
+    assert "those of a copy" in carts
+    assert carts.index("Seen items not filtered") < carts.index("Seen items filtered")
 
 
 def test_noise_scores_as_noise_however_it_was_trained_and_read(tmp_path, monkeypatch):

@@ -6,14 +6,17 @@ import pytest
 
 from espalier.catalog.table import Catalog
 from espalier.engine.recommend import recommend
+from espalier.errors import InvalidInput
 from espalier.training import metrics
-from espalier.training.baselines import Baseline, by_popularity
+from espalier.training.baselines import Baseline, Recent, by_popularity
 from espalier.training.cases import Cases
+from espalier.training.evaluation import Trial, evaluate
 from espalier.training.events import EventLog, Split, divide
 from espalier.training.features import co_occurrence
 from espalier.training.ranking import Ranker
 from espalier.training.synthetic import make_shop
 from tests.support.engine import ask, unsorted
+from tests.support.logs import make_typed_shop
 from tests.support.shop import trained_shop
 
 
@@ -52,7 +55,7 @@ def test_a_baseline_ranks_as_a_dense_product_would(filter_seen):
     cases = events.cases(np.arange(0, len(events), 7))
     for case, ranked in zip(
         cases.cuts,
-        Baseline(events, [affinity, affinity], popular).rank(cases, 20, filter_seen, 0.99),
+        Baseline(events, [affinity, affinity], popular, [Recent(0.99)]).rank(cases, 20, filter_seen),
         strict=True,
     ):
         history = events.history(case)
@@ -100,3 +103,49 @@ def test_a_model_is_told_the_types_and_orders_of_its_window(monkeypatch, clock):
     assert (set(told.types), told.goal) == ({"cart"}, "cart")
     assert set(np.unique(told.times, return_counts=True)[1]) == {7}
     assert told.at == times[-1] if clock else told.at > told.times[-1]
+
+
+TYPED = pa.table(
+    {
+        "user": list("uuuuuvvvw"),
+        "item": list("abcdefghi"),
+        "type": ["view", "cart", "view", "cart", "view", "view", "Gift Wrap", "return", "cart"],
+    }
+)
+
+
+@pytest.mark.parametrize(
+    ("goal", "item", "learned"), [("Add to cart", "d", "abfi"), ("gift_wrap", "g", "abcfi")]
+)
+def test_a_goal_tests_each_users_last_event_of_its_type_and_learns_nothing_later(goal, item, learned):
+    trial = Trial.of(EventLog.of(TYPED), Split.LAST, 0.0, 10, goal)
+    assert TYPED["item"].take(trial.events.rows[trial.test.positions]).to_pylist() == [item]
+    assert TYPED["item"].take(trial.training.rows).to_pylist() == list(learned)
+
+
+@pytest.mark.parametrize(
+    ("log", "goal", "cause"),
+    [
+        (TYPED, "refund", "is a negative type"),
+        (TYPED, "purchase", "their types are 'Gift Wrap', 'cart', 'view'"),
+        (TYPED.drop_columns("type"), "cart", "they have no types"),
+        (TYPED[5:], "cart", "no held-out event is of type 'cart' and follows"),
+    ],
+)
+def test_a_goal_that_cannot_be_tested_is_refused(log, goal, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        Trial.of(EventLog.of(log), Split.LAST, 0.0, 10, goal)
+
+
+@pytest.mark.parametrize("learned", [True, False])
+def test_the_model_is_asked_for_the_goal_or_the_result_warns(monkeypatch, learned):
+    shop, contexts = trained_shop(), []
+    model, encode = shop.model, shop.model.encode
+    monkeypatch.setattr(model, "goals", ["cart"] * learned)
+    monkeypatch.setattr(
+        model, "encode", lambda placed, given: contexts.extend(given) or encode(placed, given)
+    )
+    trial = Trial.of(EventLog.of(make_typed_shop(users=20).events, shop.items), Split.LAST, 0.0, 10, "cart")
+    result = evaluate(Ranker.of(model, trial.events, trial.eligible, "cpu"), trial)
+    assert {context.goal for context in contexts} == {"cart" if learned else None}
+    assert len(result["warnings"]) == (not learned)

@@ -47,7 +47,9 @@ def test_the_sequence_of_an_orders_lines_leaves_no_trace(column):
     one, other = (EventLog.of(log.take(np.lexsort((rng.random(300), order)))) for _ in range(2))
     assert len(np.unique(one.orders)) == len(np.unique(order))
     assert one.catalog.equals(other.catalog)
-    np.testing.assert_equal({**vars(one), "catalog": None}, {**vars(other), "catalog": None})
+    np.testing.assert_equal(
+        {**vars(one), "catalog": None, "rows": None}, {**vars(other), "catalog": None, "rows": None}
+    )
 
 
 def test_types_are_numbered_and_negative_events_left_out():

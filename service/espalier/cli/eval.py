@@ -29,13 +29,16 @@ def command(
             "By default, as it was trained."
         ),
     ] = None,
+    goal: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="Test only events of this type, such as purchase.")
+    ] = None,
     cold: Annotated[
         float, typer.Option(help="Rank only this share of items, the newest by `added`, untrained on them.")
     ] = 0.0,
     unseen: Annotated[
         bool, typer.Option("--unseen", help="Vouch that an imported model never trained on the test events.")
     ] = False,
-    sample: Annotated[int, typer.Option(min=1, help="The most events to test.")] = 100_000,
+    sample: Annotated[int, typer.Option(min=1, help="The most events, or orders, to test.")] = 100_000,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     report: Annotated[Path | None, typer.Option(help="Also write an HTML page, with charts.")] = None,
     half: Annotated[
@@ -45,6 +48,8 @@ def command(
     files: "FileOptions",
 ) -> None:
     """Rank held-out events beside simple baselines. A model that may know them is trained anew first."""
+    import numpy as np
+
     from espalier.models.builtin.model import BuiltinModel
     from espalier.models.folder import load_model
     from espalier.serving.devices import choose_device
@@ -70,7 +75,7 @@ def command(
         )
     log, catalog = read_log(events, items, files, model.ids)
     check_known(log, model.ids, folder)
-    trial = Trial.of(EventLog.of(log, catalog), tested, cold, sample)
+    trial = Trial.of(EventLog.of(log, catalog), tested, cold, sample, goal)
 
     with Interrupts(), progress_bars() as progress:
         if isinstance(model, BuiltinModel) and not trial.is_new_to(model):
@@ -80,7 +85,10 @@ def command(
             wanted = replace(trained, split=tested, cold=cold)
             # Only content is lent, since SIDs are made from events. Its terms may be those of cold items.
             lender = None if cold else model
-            model = train(log, catalog, wanted, device=device, progress=progress, content_of=lender)
+            log = log.take(np.sort(trial.events.rows))  # Without what follows a user's last goal.
+            model = train(
+                log, trial.events.catalog, wanted, device=device, progress=progress, content_of=lender
+            )
             model = model.on(device, half=False)
         progress.add_task("Ranking", total=None)
         ranker = exact = Ranker.of(model, trial.events, trial.eligible, device)
@@ -116,7 +124,7 @@ def _show(result: dict[str, Any], as_json: bool) -> None:
     else:
         typer.echo("\n".join(summary(result)))
         for table in tables(result):
-            lines = (f"{name:<24}" + "".join(f"{cell:>17}" for cell in cells) for name, *cells in table)
+            lines = (f"{name:<24}" + "".join(f"{cell:>16}" for cell in cells) for name, *cells in table)
             typer.echo("\n" + "\n".join(lines))
     for warning in result["warnings"]:
         typer.echo(f"warning: {warning}", err=True)

@@ -1,19 +1,20 @@
 """A model against baselines on held-out events, as JSON."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import sparse
 
 from espalier.arrays import Bools, Ints
+from espalier.catalog.schema import shown
 from espalier.errors import InvalidInput
 from espalier.models.base import Model
 from espalier.models.builtin.model import BuiltinModel
-from espalier.training import metrics, overlap
-from espalier.training.baselines import Baseline, by_popularity, text_affinity
+from espalier.training import baselines, metrics, overlap
+from espalier.training.baselines import Baseline
 from espalier.training.cases import Cases
 from espalier.training.events import EventLog, Split, divide, newest_items, sample
 from espalier.training.features import co_occurrence
@@ -21,6 +22,9 @@ from espalier.training.ranking import Ranker
 
 _BEAMS = (10, 16, 32, 64, 128, 256)
 _SWEEP_EVENTS = 3000
+_DEPTH = max(metrics.CUTOFFS)
+_LEAST_TUNING = 200  # With fewer validation cases of a goal, baselines are tuned on those of every type.
+_REPEATING = {"buy_again": baselines.buy_again, "own_counts": baselines.own_counts}
 
 
 @dataclass(frozen=True)
@@ -34,22 +38,39 @@ class Trial:
     validation: Cases
     test: Cases
     eligible: Bools  # [catalog]
+    goals: tuple[str, ...] = ()  # The types that are wanted, if not all. A model is asked for the first.
 
     @classmethod
-    def of(cls, events: EventLog, split: Split, cold: float, most: int) -> Self:
-        """With `cold`, only that share of the items is ranked, the newest, and only for their events."""
-        division = divide(events, split)
+    def of(cls, events: EventLog, split: Split, cold: float, most: int, goal: str | None = None) -> Self:
+        """With `cold`, only that share of the items is ranked, the newest, and only for their events.
+
+        With a `goal`, a split by user takes each user's last events of that type, and drops what follows.
+        """
+        goals = () if goal is None else (events.type_named(goal),)
+        if goals and split is not Split.TIME:
+            events = events.only(events.through_last(events.of_type(*goals)))
         eligible = newest_items(events.catalog, cold) if cold else np.ones(len(events.catalog), bool)
-        validation, test = (
-            cases.wanting(eligible[events.items]) for cases in (division.validation, division.test)
-        )
-        if not len(test):
-            wanted = "is a cold item and " if cold else ""
+        division = divide(events, split).wanting(eligible[events.items])
+        aimed = division.wanting(events.of_type(*goals)) if goals else division
+        if not len(aimed.test):
+            wanted = "".join(f"is of type {shown(goal)} and " for goal in goals)
+            wanted += "is a cold item and " if cold else ""
+            earlier = "order" if split is Split.BASKET else "one"
             raise InvalidInput(
-                f"nothing to test: no held-out event {wanted}follows an earlier one by the same user"
+                f"nothing to test: no held-out event {wanted}follows an earlier {earlier} by the same user"
             )
         training = events.only(division.training & ~eligible[events.items] if cold else division.training)
-        return cls(events, split, cold, training, validation, sample(test, most), eligible)
+        validation = aimed.validation if len(aimed.validation) >= _LEAST_TUNING else division.validation
+        return cls(events, split, cold, training, validation, sample(aimed.test, most), eligible, goals)
+
+    @property
+    def goal(self) -> str | None:
+        return self.goals[0] if self.goals else None
+
+    @property
+    def filter_seen(self) -> bool:
+        """Which figures lead. An order holds what was bought before, and a goal what was viewed before."""
+        return self.split is not Split.BASKET and not self.goals
 
     def is_new_to(self, model: BuiltinModel) -> bool:
         """Whether the model, and all that it was refreshed from, learned only from the training events."""
@@ -66,30 +87,61 @@ class Trial:
 
 
 def evaluate(ranker: Ranker, trial: Trial) -> dict[str, Any]:
-    """The top level has the model's figures with seen items filtered, as they are in a default request."""
-    depth = max(metrics.CUTOFFS)
-    baselines = _baselines(ranker.index.model, trial)
-    identity = sparse.eye_array(len(trial.eligible), dtype=np.float32, format="csr")
-    repeating = Baseline(trial.events, [identity], by_popularity(trial.training, trial.eligible))
-    tables = {}
-    for name, filter_seen in {"seen_filtered": True, "seen_kept": False}.items():
-        rankings = ranker.rank(trial.test, depth, filter_seen=filter_seen)
-        table = {"model": trial.summarise(rankings.items) | {"certified": float(rankings.certified.mean())}}
-        for title, baseline in (baselines if filter_seen else baselines | {"buy_again": repeating}).items():
-            decay = baseline.tune(trial.validation, filter_seen)
-            table[title] = trial.summarise(baseline.rank(trial.test, depth, filter_seen, decay))
-        tables[name] = table
+    """The top level has the model's figures from the table that `leading` names."""
+    rivals = baselines_for(trial, ranker.index.model)
+    tables = {
+        name: {"model": measure_model(ranker, trial, filter_seen)}
+        | measure_baselines(rivals, trial, filter_seen)
+        for name, filter_seen in {"seen_filtered": True, "seen_kept": False}.items()
+    }
+    leading = "seen_filtered" if trial.filter_seen else "seen_kept"
     return {
-        **tables["seen_filtered"]["model"],
+        **tables[leading]["model"],
+        "leading": leading,
+        "goal": trial.goal,
         "split": trial.split.value,
         "cold": trial.cold,
         "events": len(trial.test.positions),
         "users": len(np.unique(trial.events.firsts[trial.test.cuts])),
         "items": int(trial.eligible.sum()),
         "repeats": float(trial.events.repeats(trial.test).mean()),
-        "warnings": _warnings(ranker),
+        "warnings": _warnings(ranker, trial.goal),
         **tables,
     }
+
+
+def measure_model(ranker: Ranker, trial: Trial, filter_seen: bool) -> dict[str, Any]:
+    rankings = ranker.rank(trial.test, _DEPTH, filter_seen=filter_seen, goal=trial.goal)
+    return trial.summarise(rankings.items) | {"certified": float(rankings.certified.mean())}
+
+
+def measure_baselines(rivals: Mapping[str, Baseline], trial: Trial, filter_seen: bool) -> dict[str, Any]:
+    """Each one's figures by name. Those that only repeat a history are left out where that is filtered."""
+    return {
+        name: trial.summarise(
+            rival.tuned(trial.validation, filter_seen).rank(trial.test, _DEPTH, filter_seen)
+        )
+        for name, rival in rivals.items()
+        if not (filter_seen and name in _REPEATING)
+    }
+
+
+def baselines_for(trial: Trial, model: Model | None = None) -> dict[str, Baseline]:
+    """Those that the log can support, by name. The `model` says which columns are a cold item's text."""
+    events, training = trial.events, trial.training
+    wanted = training.of_type(*trial.goals)
+    sales = training.only(wanted) if wanted.any() else training
+    popular = baselines.by_popularity(sales, trial.eligible)
+    # No cold item is more popular than another.
+    rivals = {"random" if trial.cold else "popularity": baselines.blind(events, popular)}
+    if not trial.cold:
+        if sales.times is not None:
+            rivals["bestsellers"] = baselines.bestsellers(events, sales, popular)
+        rivals["item_to_item"] = Baseline(events, [co_occurrence(training)], popular)
+    elif isinstance(model, BuiltinModel):
+        affinity = baselines.text_affinity(events.catalog, model.content.source)
+        rivals["tf_idf"] = Baseline(events, affinity, popular)
+    return rivals | {name: make(events, popular) for name, make in _REPEATING.items()}
 
 
 def sweep_beams(ranker: Ranker, trial: Trial) -> list[dict[str, float]]:
@@ -97,7 +149,7 @@ def sweep_beams(ranker: Ranker, trial: Trial) -> list[dict[str, float]]:
     cases = sample(trial.test, _SWEEP_EVENTS)
     sweep = []
     for beam in _BEAMS:
-        rankings = ranker.rank(cases, 10, filter_seen=True, beam=beam)
+        rankings = ranker.rank(cases, 10, filter_seen=trial.filter_seen, goal=trial.goal, beam=beam)
         recall = metrics.recall(rankings.items, cases, 10)
         sweep.append(
             {"beam": beam, "recall@10": float(recall.mean()), "certified": float(rankings.certified.mean())}
@@ -107,25 +159,20 @@ def sweep_beams(ranker: Ranker, trial: Trial) -> list[dict[str, float]]:
 
 def compare_rankings(ranker: Ranker, reference: Ranker, trial: Trial) -> dict[str, float]:
     """How far one model's top 10 is from another's, such as the same one's in full precision."""
-    ours, theirs = (each.rank(trial.test, 10, filter_seen=True).items for each in (ranker, reference))
+    ours, theirs = (
+        each.rank(trial.test, 10, filter_seen=trial.filter_seen, goal=trial.goal).items
+        for each in (ranker, reference)
+    )
     shared = (ours[:, :, None] == theirs[:, None]).any(2)
     return {"same_items": float(shared.mean()), "same_order": float((ours == theirs).all(1).mean())}
 
 
-def _baselines(model: Model, trial: Trial) -> dict[str, Baseline]:
-    catalog = trial.events.catalog
-    blind = "random" if trial.cold else "popularity"  # No cold item is more popular than another.
-    affinities = {blind: [sparse.csr_array((len(catalog), len(catalog)), dtype=np.float32)]}
-    if not trial.cold:
-        affinities["item_to_item"] = [co_occurrence(trial.training)]
-    elif isinstance(model, BuiltinModel):
-        affinities["tf_idf"] = text_affinity(catalog, model.content.source)
-    popular = by_popularity(trial.training, trial.eligible)
-    return {name: Baseline(trial.events, affinity, popular) for name, affinity in affinities.items()}
-
-
-def _warnings(ranker: Ranker) -> list[str]:
+def _warnings(ranker: Ranker, goal: str | None) -> list[str]:
     warnings = []
+    if goal and goal not in ranker.index.model.goals:
+        warnings.append(
+            f"the model has not learned the goal {shown(goal)}, so it predicts events of any type"
+        )
     if not isinstance(ranker.index.model, BuiltinModel):
         warnings.append("this model keeps no record of its training events, so --unseen could not be checked")
     if unplaced := len(ranker.index.unplaced):

@@ -10,13 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.arrays import Bools, Floats, Ints
-from espalier.catalog.event_types import NEGATIVE_TYPES
+from espalier.catalog.event_types import NEGATIVE_TYPES, type_key, usual_name
+from espalier.catalog.schema import shown
 from espalier.engine.timeline import EARLIEST_DATE
 from espalier.errors import InvalidInput
 from espalier.training.cases import Cases
 
 _TEST_SHARE, _VALIDATION_SHARE = 0.1, 0.05  # Of all events, in a split by time.
 _SPARED_SHARE, _MAX_SPARED = 0.1, 5000  # Of users, who give up one order when nothing is held out.
+_MOST_NAMED = 12  # Types in a message.
 
 
 class Split(StrEnum):
@@ -43,12 +45,15 @@ class EventLog:
     type_names: tuple[str, ...]  # "" for no type, and then the others in sorted order.
     times: Ints | None  # int64 microseconds [events]. None if there are no times, or they are no clock's.
     guests: Bools  # [events]: the lines of guests' orders. They are learned from, and never tested.
+    rows: Ints  # int64 [events]: rows of the table that the log was made of.
 
     @classmethod
     def of(cls, events: pa.Table, items: pa.Table | None = None) -> Self:
         """`events` has `user` and `item`, and may have `time`, `type` and `order`, the order's number."""
+        kept = np.arange(len(events))
         if "type" in events.column_names:
-            events = events.filter(pc.invert(pc.is_in(events["type"], pa.array(sorted(NEGATIVE_TYPES)))))
+            positive = ~pc.is_in(events["type"], pa.array(sorted(NEGATIVE_TYPES))).to_numpy()
+            events, kept = events.filter(positive), kept[positive]
         if not len(events):
             raise InvalidInput("there are no events")
         user, user_checksums = _users(events)
@@ -79,8 +84,9 @@ class EventLog:
         listed = pc.index_in(named.dictionary, catalog["id"]).to_numpy()[item[rows]]
         times = order if timed and np.median(order) >= EARLIEST_DATE else None
         guests = events["user"].is_null().to_numpy()[rows]
+        types, rows = types[rows], kept[rows]
         return cls(
-            catalog, listed, firsts, orders, order, fingerprints, types[rows], type_names, times, guests
+            catalog, listed, firsts, orders, order, fingerprints, types, type_names, times, guests, rows
         )
 
     def __len__(self) -> int:
@@ -96,6 +102,23 @@ class EventLog:
 
     def of_type(self, *names: str) -> Bools:
         return np.isin(self.type_names, names)[self.types]
+
+    def type_named(self, goal: str) -> str:
+        """The log's own spelling of the type that a user asks to predict."""
+        if usual_name(goal) in NEGATIVE_TYPES:
+            raise InvalidInput(f"--goal {shown(goal)} is a negative type, which no model predicts")
+        names = {type_key(name): name for name in self.type_names if name}
+        if name := names.get(type_key(usual_name(goal))):
+            return name
+        found = f"their types are {', '.join(map(shown, list(names.values())[:_MOST_NAMED]))}"
+        advice = found if names else "they have no types, so name their column with --type-column"
+        raise InvalidInput(f"--goal {shown(goal)} is the type of none of the events; {advice}")
+
+    def through_last(self, marked: Bools) -> Bools:
+        """All events but those that follow the order with their user's last `marked` one."""
+        last = np.full(len(self), -1)
+        np.maximum.at(last, self.firsts[marked], self.orders[marked])
+        return np.asarray((last[self.firsts] < 0) | (self.orders <= last[self.firsts]))
 
     def cases(self, wanted: Ints, cuts: Ints | None = None) -> Cases:
         """The events at `wanted`, each predicted from its place in `cuts`, or by default from just before it.
@@ -129,6 +152,7 @@ class EventLog:
             types=self.types[kept],
             times=None if self.times is None else self.times[kept],
             guests=self.guests[kept],
+            rows=self.rows[kept],
         )
 
     def with_items(self, rows: Ints) -> Self:

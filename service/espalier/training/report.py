@@ -34,8 +34,9 @@ svg circle { fill: #26734d }
 
 
 def summary(result: Figures) -> list[str]:
+    tested = TESTED[result["split"]] + (f", of type {result['goal']}" if result["goal"] else "")
     lines = [
-        f"Tested on {TESTED[result['split']]}: {result['events']:,} events of {result['users']:,} users, "
+        f"Tested on {tested}: {result['events']:,} events of {result['users']:,} users, "
         f"ranking {result['items']:,} {'cold ' if result['cold'] else ''}items.",
         f"{result['repeats']:.1%} of them repeat an item, and {result['certified']:.1%} of answers were "
         "certified. Margins are 95% intervals.",
@@ -51,8 +52,8 @@ def summary(result: Figures) -> list[str]:
 
 
 def tables(result: Figures) -> Iterator[list[list[str]]]:
-    """Each table as rows of text, of which the first is its heading."""
-    for key, title in _TABLES.items():
+    """Each table as rows of text, of which the first is its heading. The leading table comes first."""
+    for key, title in sorted(_TABLES.items(), key=lambda table: table[0] != result["leading"]):
         columns = result[key]
         rows = [[title, *(name.replace("_", "-") for name in columns)]]
         for name in (f"{metric}@{k}" for metric in ("recall", "ndcg") for k in CUTOFFS):
@@ -79,7 +80,8 @@ def page(title: str, result: Figures, curve: Sequence[Mapping[str, float]], sids
         }
         parts += [_chart(text, curve, "epoch", name) for name, text in titles.items() if name in curve[0]]
     parts += [
-        "<h2>Beam width</h2><p>One plain pass, with seen items filtered, on a sample of the test.</p>",
+        "<h2>Beam width</h2>",
+        f"<p>One plain pass, with {_TABLES[result['leading']].lower()}, on a sample of the test.</p>",
         _chart("Recall@10", result["beams"], "beam", "recall@10"),
         _chart("Share of answers certified", result["beams"], "beam", "certified"),
         "<h2>Code use</h2><p>The perplexity is the number of codes that, used evenly, would say as much.</p>",
