@@ -14,6 +14,7 @@ from espalier.training.evaluation import Trial
 from espalier.training.events import EventLog, Split
 
 _NEWEST_SHARE = 0.2
+_DRAWS = 5  # Cuts for each visitor. With one, the seed alone moves Recall@10 on google-store by 0.01.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ def as_file(log: pa.Table, events: EventLog) -> pa.Table:
 
 def _arrivals_trial(events: EventLog) -> Trial:
     """Baselines are tuned on the same task a fifth earlier, within the training events."""
+    events = _as_logged(events)
     older = _older(events)
     validation, test = _late_visitors(events, older), _late_visitors(events, np.ones(len(events), bool))
     if not len(test):
@@ -70,23 +72,34 @@ def _arrivals_trial(events: EventLog) -> Trial:
     return Trial(events, Split.TIME, 0.0, events.only(older), validation, test, eligible, (CART, PURCHASE))
 
 
+def _as_logged(events: EventLog) -> EventLog:
+    """With the lines of one time as the file has them. A view and the cart after it often share a second."""
+    lines = np.lexsort((events.rows, events.orders))
+    columns = ("items", "types", "fingerprints", "rows")
+    return replace(events, **{name: getattr(events, name)[lines] for name in columns})
+
+
 def _older(events: EventLog, among: Bools | slice = slice(None)) -> Bools:
     """The oldest four fifths of the events, or of those `among` them. An order is never divided."""
     return np.asarray(events.order <= np.quantile(events.order[among], 1 - _NEWEST_SHARE, method="lower"))
 
 
 def _late_visitors(events: EventLog, period: Bools) -> Cases:
-    """A case for each visitor whose first event is in the newest fifth of `period`, a start of the log.
+    """Cases of the visitors whose first event is in the newest fifth of `period`, a start of the log.
 
-    The cut is at the start of any of their orders but the first, and is drawn without regard to what follows.
-    The case wants the carts and purchases from there on.
+    A cut is between any two of their events, and is drawn without regard to what follows. Its case wants
+    the carts and purchases from there on, and is left out if there are none.
     """
     position = np.arange(len(events))
     late = period & ~_older(events, period)[events.firsts] & ~events.guests
-    places = np.flatnonzero(late & (events.orders == position) & (position > events.firsts))
+    places = np.flatnonzero(late & (position > events.firsts))
     visitors, starts, counts = np.unique(events.firsts[places], return_index=True, return_counts=True)
-    cuts = np.full(len(events), len(events))
-    cuts[visitors] = places[starts + np.random.default_rng(0).integers(counts)]
-    cuts = cuts[events.firsts]
-    wanted = np.flatnonzero(late & (position >= cuts) & events.of_type(CART, PURCHASE))
-    return events.cases(wanted, cuts[wanted])
+    rng, wanted, cuts = np.random.default_rng(0), [], []
+    goals = np.flatnonzero(late & events.of_type(CART, PURCHASE))
+    for _ in range(_DRAWS):
+        by_visitor = np.full(len(events), len(events))
+        by_visitor[visitors] = places[starts + rng.integers(counts)]
+        drawn = by_visitor[events.firsts[goals]]
+        wanted.append(goals[goals >= drawn])
+        cuts.append(drawn[goals >= drawn])
+    return events.cases(np.concatenate(wanted), np.concatenate(cuts))

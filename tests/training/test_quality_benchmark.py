@@ -30,12 +30,13 @@ def test_late_visitors_are_new_and_want_all_their_later_carts_and_purchases():
     cases = trial.test
     assert len(trial.training) / len(EVENTS) == pytest.approx(0.8, abs=0.002)
     assert EVENTS.times[EVENTS.firsts[cases.cuts]].min() > trial.training.times.max()
-    assert len(np.unique(EVENTS.firsts[cases.cuts])) == len(cases) > 50
+    assert len(cases) > 4 * len(np.unique(EVENTS.firsts[cases.cuts])) > 200
     assert len(np.unique(cases.cuts - EVENTS.firsts[cases.cuts])) > 5
     for cut, wanted in zip(cases.cuts, np.split(cases.positions, cases.starts[1:-1]), strict=True):
-        later = (EVENTS.firsts[cut] == EVENTS.firsts) & (EVENTS.times > EVENTS.times[cut - 1])
-        assert EVENTS.firsts[cut] < cut
-        assert wanted.tolist() == np.flatnonzero(later & ~EVENTS.of_type("view")).tolist()
+        rows = np.sort(EVENTS.rows[EVENTS.firsts[cut] == EVENTS.firsts])
+        history, later = np.split(rows, [cut - EVENTS.firsts[cut]])
+        assert trial.events.rows[EVENTS.firsts[cut] : cut].tolist() == history.tolist() != []
+        assert trial.events.rows[wanted].tolist() == later[LOG["type"].to_numpy()[later] != "view"].tolist()
 
 
 @pytest.mark.parametrize("name", ["beauty", "grocery", "google-store"])
