@@ -34,6 +34,8 @@ class Run:
             catalog = cluster.wait_until(partial(shop.catalog, url), url, seconds=FIRST_START_SECONDS)
         shop.open(catalog, self._seed)
         cluster.wait_until(partial(shop.add_variants, self._urls[0], self._seed), "the variants")
+        # A page may hold changes past its position, and the ledger allows for that only after the split.
+        cluster.wait_until(partial(shop.audit_items, self._urls), "every worker to have the variants")
         shop.counts.clear()
         with ThreadPoolExecutor(64) as threads:
             steps = [(shop.recommend, self._page_pause)]

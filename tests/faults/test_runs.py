@@ -10,7 +10,7 @@ from loadtest.stack import ROOT
 # Python runs this at the start of every process. A write is then acknowledged before any replica has it.
 UNCONFIRMED_WRITES = """
 from espalier.feed.redis_client import RedisClient
-RedisClient.write = RedisClient.call
+RedisClient._confirm = lambda *_: None
 """
 
 

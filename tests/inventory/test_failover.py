@@ -8,13 +8,14 @@ import pytest
 
 from espalier.errors import StoreUnavailable
 from espalier.feed import redis_client
+from espalier.feed.base import START
 from espalier.feed.lease import Fenced
 from espalier.feed.redis_client import RedisClient
 from espalier.feed.redis_sentinel import Sentinels
 from espalier.versions.folder import VersionFolder
 from espalier.versions.settings import BuildPolicy
 from tests.inventory.test_crashes import Shopkeeper
-from tests.inventory.workers import ALL, Site, eventually, hide
+from tests.inventory.workers import ALL, PATIENCE, Site, eventually, hide
 from tests.support.redis import RedisServer, SentinelServer, free_port
 
 USUAL_ACL = "ACL SETUSER shop on >secret ~* +@all -@dangerous"
@@ -79,6 +80,20 @@ def acknowledged(write):
             return write()
 
     return eventually(attempt)
+
+
+def ahead(server):
+    """A position from a clock that is a minute fast."""
+    return f"{run(server, 'TIME')[0] + 60}000-0"
+
+
+def claims(worker):
+    """The positions that a worker gives as its own."""
+    return {worker.page().feed_position, worker.status().feed_position, worker.write([])}
+
+
+def is_unconfirmed(worker):
+    return any("not confirmed" in warning for warning in worker.status().warnings)
 
 
 @contextmanager
@@ -149,8 +164,8 @@ def test_a_worker_that_applied_a_lost_entry_passes_over_none_that_was_acknowledg
         worker = site.worker(redis=address.url)
         acknowledged(lambda: worker.write([hide("A")]))
         new.promote()
-        ahead = f"{run(old, 'TIME')[0] + 60}000-0"  # The old primary's clock.
-        worker.reach(site.client.xadd(site.feed, {"id": "B", "available": "true", "price": 7}, ahead))
+        site.client.xadd(site.feed, {"id": "B", "available": "true", "price": 7}, ahead(old))
+        eventually(lambda: worker.served("price = 7"))
         other = site.worker(redis=new.url)
         other.change(hide("B"), hide("C"))
         address.server = new
@@ -168,11 +183,12 @@ def test_two_primaries_may_give_one_position_to_different_entries(pair, tmp_path
     old, new = pair
     with Address(old) as address, Site(tmp_path, old) as site:
         worker = site.worker(redis=address.url)
-        site.client.xadd(site.feed, {"id": "F", "price": 1}, f"{run(old, 'TIME')[0] + 60}000-0")
+        site.client.xadd(site.feed, {"id": "F", "price": 1}, ahead(old))
         acknowledged(lambda: worker.write([hide("A")]))
         new.promote()
         for price in range(lost):
-            worker.reach(site.xadd(id="F", price=price))
+            site.xadd(id="F", price=10 + price)
+        eventually(lambda: worker.served(f"price = {9 + lost}"))
         site.worker(redis=new.url).change(hide("B"))
         site.worker(redis=new.url).change(hide("C"))
         address.server = new
@@ -183,6 +199,103 @@ def test_two_primaries_may_give_one_position_to_different_entries(pair, tmp_path
         run(new, "CLIENT KILL TYPE normal")  # What it had missed is not applied a second time.
         worker.reach(acknowledged(lambda: worker.write([hide("D")])))
         assert worker.served() == set("BEF")
+
+
+@pytest.mark.parametrize("way", ["following", "starting", "swapping"])
+def test_a_worker_applies_an_entry_that_a_failover_could_lose_but_does_not_claim_it(
+    pair, tmp_path, impatient, way
+):
+    old, new = pair
+    with Address(old) as address, Site(tmp_path, old) as site:
+        worker = site.worker(redis=address.url)
+        worker.reach(acknowledged(lambda: worker.write([hide("A")])))
+        loading, load = threading.Event(), worker._follower._try_version
+        worker._follower._try_version = lambda name: loading.wait() and load(name)
+        site.callback(loading.set)
+        site.builder().step()
+        safe = worker.reach(acknowledged(lambda: worker.write([hide("B")])))
+        new.promote()
+        lost = site.client.xadd(site.feed, {"id": "C", "available": "false"}, ahead(old))
+        eventually(lambda: worker.served() == set("DEF"))
+        if way == "starting":
+            loading.set()
+            worker.close()
+            worker = site.worker(redis=address.url)
+            safe = worker.versions()[0].feed_position
+        elif way == "swapping":
+            loading.set()
+            worker.reach_version(2)
+        assert worker.served() == set("DEF") and claims(worker) == {safe}
+
+        kept = str(site.store(redis=new.url).feed.append({"id": "D", "available": "false"}))
+        waiting = worker.when_applied(kept)
+        eventually(lambda: is_unconfirmed(worker))
+        assert not (waiting.done() or worker.has_applied(kept) or worker.has_applied(lost))
+        loading.set()
+        address.server = new
+        old.kill()
+        waiting.result(PATIENCE)
+        assert "D" not in worker.served()
+
+
+@pytest.mark.parametrize("login", ["", "shop:secret@"])
+@pytest.mark.parametrize("reused", [False, True])
+def test_only_the_server_that_was_read_can_confirm_it(pair, tmp_path, impatient, login, reused):
+    old, new = pair
+    for server in pair:
+        run(server, USUAL_ACL)
+    with Address(old) as address, Site(tmp_path, old) as site:
+        feed = site.store(redis=address.url.replace("//", f"//{login}")).feed
+        first = acknowledged(lambda: feed.append({"id": "A"}))
+        acknowledged(lambda: feed.confirm_read(feed.read(START).source, first))
+        new.promote()
+        site.client.xadd(site.feed, {"id": "B"}, lost := ahead(old))
+        if reused:
+            run(new, f"XADD {site.feed} {lost} id C")
+        chunk = feed.read(first)
+        assert not chunk.confirmed
+        with pytest.raises(StoreUnavailable, match="no replica"):
+            feed.confirm_read(chunk.source, chunk.state.last)
+        address.server = new
+        old.kill()
+        assert acknowledged(lambda: [feed.confirm_read(chunk.source, chunk.state.last)]) == [False]
+        assert feed.read(first).confirmed  # A primary that never had a replica needs no second call.
+
+
+def test_with_its_replica_down_a_worker_stays_current_and_claims_once_it_is_back(pair, tmp_path):
+    old, new = pair
+    with Site(tmp_path, old) as site:
+        worker = site.worker()
+        safe = worker.reach(acknowledged(lambda: worker.write([hide("A")])))
+        feed, asked, answer = worker._store.feed, threading.Event(), threading.Event()
+        confirm_read = feed.confirm_read
+        feed.confirm_read = lambda *read: asked.set() or (answer.wait() and confirm_read(*read))
+        site.callback(answer.set)
+        with new.stalled():
+            site.xadd(id="B", available="false")
+            assert asked.wait(PATIENCE)
+            last = site.xadd(id="C", available="false")
+            eventually(lambda: worker.served() == set("DEF"))  # However long the confirmation takes.
+            answer.set()
+            eventually(lambda: is_unconfirmed(worker))
+            assert claims(worker) == {safe} and worker.status().feed_connected
+            site.client.config_set("maxmemory", 1)
+        worker.reach(last)
+        assert claims(worker) == {last} and ("feed", "unreachable") not in worker.events
+        eventually(lambda: not is_unconfirmed(worker))
+
+
+def test_a_worker_claims_nothing_from_a_primary_that_the_sentinels_are_replacing(pair, tmp_path, monkeypatch):
+    old, _ = pair
+    with watched(tmp_path, old) as (_, url), Site(tmp_path, old) as site:
+        worker = site.worker(redis=url)
+        safe = worker.change(hide("A"))
+        with monkeypatch.context() as patch:
+            patch.setattr(Sentinels, "is_replacing", lambda *_: True)
+            last = site.xadd(id="B", available="false")
+            eventually(lambda: is_unconfirmed(worker) or worker.has_applied(last))
+            assert worker.served() == set("CDEF") and claims(worker) == {safe}
+        worker.reach(last)
 
 
 @pytest.mark.parametrize("holder", ["worker", "builder"])

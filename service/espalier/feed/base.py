@@ -74,6 +74,9 @@ class Chunk:
     entries: list[Entry]
     more: bool  # Whether more entries follow, which did not fit.
     source: str = field(default="", compare=False)  # It changes whenever another server may have answered.
+    confirmed: bool = field(
+        default=True, compare=False
+    )  # False if a failover might still lose what was read.
 
 
 class Feed(ABC):
@@ -125,6 +128,10 @@ class Feed(ABC):
     def confirm(self) -> None:
         """Return only if a failover would keep every entry that can be read now."""
         return
+
+    def confirm_read(self, source: str, position: Position) -> bool:
+        """As `confirm`, for what `source` gave up to `position`. False if the server may have changed."""
+        return True
 
     @abstractmethod
     def warnings(self) -> list[str]:

@@ -26,6 +26,9 @@ local function info(...)
 end
 """
 
+# For scripts, after LUA_INFO.
+LUA_HAS_REPLICA = "string.find(info('replication'), 'state=online', 1, true)"
+
 # Returns whether this server has ever had a replica while it was the primary, which a key records.
 # - A primary that loses its replicas cannot tell whether one was promoted, so the key stays when they go,
 #   and survives a restart.
@@ -36,7 +39,7 @@ _IS_REPLICATED = f"""#!lua flags=allow-oom
 {LUA_INFO}
 local key, seen = KEYS[1], ARGV[1] ~= '0'
 if redis.call('EXISTS', key) == 0 then
-    if not seen and not string.find(info('replication'), 'state=online', 1, true) then return 0 end
+    if not seen and not {LUA_HAS_REPLICA} then return 0 end
     redis.set_repl(redis.REPL_AOF)
     redis.call('SET', key, '')
 end
@@ -60,8 +63,8 @@ class RedisClient:
 
     def __init__(self, url: str, flag: str, allow_volatile: bool, namespace: str) -> None:
         self.connects = 0  # Connections made. The server cannot have changed while this has not.
+        self.replicated_key = f"{{{namespace}:feed}}:replicated"
         self._flag, self._allow_volatile = flag, allow_volatile
-        self._replicated_key = f"{{{namespace}:feed}}:replicated"
         self._pool = open_pool(url, flag, redis_connect_func=self._on_connect)
         self._replies = redis.Redis(connection_pool=self._pool)  # Only its parsers are used.
         self._sentinels = (
@@ -85,8 +88,18 @@ class RedisClient:
                 except InvalidInput as error:
                     raise StoreUnavailable(str(error)) from None
             reply = self._ask(connection, *command)
-            if self._is_replicated(connection):
+            try:
                 self._confirm(connection)
+            except StoreUnavailable:
+                self._trusted.clear()  # The URL may lead to another server by now.
+                raise
+            return reply
+
+    def call_confirmed(self, *command: Argument) -> Any:
+        """A read of what a failover would keep. A refusal drops no connection, so it is cheap to repeat."""
+        with self._connection() as connection:
+            reply = self._ask(connection, *command)
+            self._confirm(connection)
             return reply
 
     def check(self) -> list[str]:
@@ -122,18 +135,18 @@ class RedisClient:
 
     def _confirm(self, connection: redis.Connection) -> None:
         """Wait for a replica. WAIT covers only the writes that were sent on the same connection."""
+        if not self._is_replicated(connection):
+            return
         if not self._ask(connection, "WAIT", 1, CONFIRM_MILLIS):
-            self._trusted.clear()
             raise StoreUnavailable(
                 "no replica of Redis confirmed the write, so a failover could lose it. If the replicas "
-                f"are gone for good, delete the key {self._replicated_key}"
+                f"are gone for good, delete the key {self.replicated_key}"
             )
         if self._sentinels and self._sentinels.is_replacing((connection.host, connection.port)):
-            self._trusted.clear()
             raise StoreUnavailable("Redis is failing over, which could lose the write")
 
     def _is_replicated(self, connection: redis.Connection, replicas_seen: int = 0) -> bool:
-        return bool(self._ask(connection, "EVAL", _IS_REPLICATED, 1, self._replicated_key, replicas_seen))
+        return bool(self._ask(connection, "EVAL", _IS_REPLICATED, 1, self.replicated_key, replicas_seen))
 
     def _look_for_replicas(self, connection: redis.Connection) -> None:
         """WAIT finds replicas where INFO is forbidden. With none it blocks, so writes cannot ask it."""

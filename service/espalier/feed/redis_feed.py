@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 from espalier.errors import StoreUnavailable
 from espalier.feed.base import CHUNK_BYTES, CHUNK_ENTRIES, Chunk, Entry, Feed, FeedState, Position
-from espalier.feed.redis_client import LUA_INFO, Argument, RedisClient, RedisFull
+from espalier.feed.redis_client import LUA_HAS_REPLICA, LUA_INFO, Argument, RedisClient, RedisFull
 from espalier.feed.redis_url import TIMEOUT_SECONDS
 
 # Every script gets the same keys. Redis does not undo a failed script, so each one
 # does first the write that can be refused.
-_KEYS = "local feed, state, lease = unpack(KEYS)\n"
+_KEYS = "local feed, state, lease, replicated = unpack(KEYS)\n"
 
 # Only a build and its trim free memory, so their few bytes must be written even at maxmemory.
 _EVEN_IF_FULL = "#!lua flags=allow-oom\n" + _KEYS
@@ -60,8 +61,12 @@ return {{
     summary, store, active, stream['entries-added'] or 0, length, restarted and 1 or 0,
     {{epoch, stream['recorded-first-entry-id'] or '0-0', stream['last-generated-id'] or '0-0',
      stream['max-deleted-entry-id'] or '0-0'}},
-    #redis.call('XRANGE', feed, after, after), entries, more and 1 or 0}}
+    #redis.call('XRANGE', feed, after, after), entries, more and 1 or 0,
+    (redis.call('EXISTS', replicated) == 1 or {LUA_HAS_REPLICA}) and 1 or 0}}
 """
+
+# The server's `run`, if it has an entry at that position.
+_RUN_IF_HELD = _KEYS + _RUN + "return #redis.call('XRANGE', feed, ARGV[1], ARGV[1]) == 1 and run"
 
 # At maxmemory Redis refuses a script that starts with `#!lua`, which is how this one detects it. A large
 # entry can be refused well below maxmemory, since its own bytes count, so its sender then sets `full`.
@@ -117,7 +122,7 @@ class RedisFeed(Feed):
     def __init__(self, client: RedisClient, namespace: str) -> None:
         self._client = client
         self._feed = f"{namespace}:feed"
-        self._keys = (self._feed, f"{{{self._feed}}}:state", f"{{{self._feed}}}:lease")
+        self._keys = (self._feed, f"{{{self._feed}}}:state", f"{{{self._feed}}}:lease", client.replicated_key)
         self._end: _End | None = None
 
     def append(self, fields: Mapping[str, str]) -> Position:
@@ -169,6 +174,10 @@ class RedisFeed(Feed):
     def confirm(self) -> None:
         self._client.write("XLEN", self._feed)
 
+    def confirm_read(self, source: str, position: Position) -> bool:
+        run = self._client.call_confirmed(*self._script(_RUN_IF_HELD, str(position)))
+        return run is not None and self._source(run) == source
+
     def warnings(self) -> list[str]:
         return self._client.check()
 
@@ -176,17 +185,24 @@ class RedisFeed(Feed):
         self._client.close()
 
     def _chunk(self, after: Position, connects: int, reply: list[Any]) -> Chunk:
-        summary, store_id, pointer, added, length, restarted, positions, anchored, found, more = reply
+        summary, store_id, pointer, added, length, restarted, positions, anchored, found, more, replicated = (
+            reply
+        )
         epoch, first, last, deleted = map(_position, positions)
         counts = added, added - length
         state = FeedState(
             store_id.decode(), pointer.decode(), epoch, *counts, first, last, deleted, bool(restarted)
         )
         entries = [Entry(_position(id), dict(zip(flat[::2], flat[1::2], strict=True))) for id, flat in found]
-        source = f"{self._client.connects} {summary.split(b' ')[3].decode()}"  # With the server's run ID.
+        source = self._source(summary.split(b" ")[3])
+        chunk = Chunk(state, bool(anchored), entries, bool(more), source, confirmed=not replicated)
         if last == (entries[-1].position if entries else after):
-            self._end = _End(connects, summary, Chunk(state, bool(entries or anchored), [], False, source))
-        return Chunk(state, bool(anchored), entries, bool(more), source)
+            at_end = replace(chunk, anchored=bool(entries or anchored), entries=[], more=False)
+            self._end = _End(connects, summary, at_end)
+        return chunk
+
+    def _source(self, run: bytes) -> str:
+        return f"{self._client.connects} {run.decode()}"
 
     def _run(self, script: str, *arguments: Argument) -> Any:
         return self._client.call(*self._script(script, *arguments))

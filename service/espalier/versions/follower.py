@@ -1,4 +1,4 @@
-"""A worker's two loops: one applies the feed to the snapshot being served, and one swaps versions in."""
+"""A worker's loops: they apply the feed to the snapshot being served, confirm it, and swap versions in."""
 
 import itertools
 import threading
@@ -11,7 +11,8 @@ import structlog
 
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import EspalierError, InvalidFilter, NotReady, StoreUnavailable
-from espalier.feed.base import CHUNK_ENTRIES, Chunk, FeedState
+from espalier.feed.base import CHUNK_ENTRIES, START, Chunk, FeedState
+from espalier.feed.entries import Update
 from espalier.feed.lease import Busy, Fenced
 from espalier.versions.background import in_background, release_when, when_dropped
 from espalier.versions.build import Plan, build, building
@@ -49,6 +50,8 @@ class Follower:
         self._feed_state: FeedState | None = None
         self._changing = threading.Lock()  # Held while the served items change, or are swapped or copied.
         self._check_version = threading.Event()  # Tells the swapping loop to look at `_feed_state`.
+        self._last_read = "", START  # Its source, and the position that it brought the replica to.
+        self._check_read = threading.Event()  # Tells the confirming loop to look at `_last_read`.
 
     @property
     def replica(self) -> Replica:
@@ -75,6 +78,20 @@ class Follower:
                 self.progress.fail(error)
                 self._stop.wait(RETRY_SECONDS)
 
+    def confirm_entries(self) -> None:
+        """Claim what a replica of Redis has too. This waits in its own thread, so that no entry does.
+
+        Each poll of the feed asks for another try, until all that is applied is claimed.
+        """
+        while not self._stop.is_set() and self._check_read.wait():
+            self._check_read.clear()
+            try:
+                self._confirm_once()
+            except Exception as error:
+                if not isinstance(error, EspalierError):
+                    logger.exception("entries could not be confirmed")
+                self.progress.unconfirmed = str(error)
+
     def swap_versions(self) -> None:
         pause = RETRY_SECONDS
         while self._check_version.wait() and not self._stop.is_set():
@@ -93,6 +110,7 @@ class Follower:
     def wake(self) -> None:
         """Make the loops notice that `stop` is set."""
         self._check_version.set()
+        self._check_read.set()
         self.progress.close()
 
     def _follow_once(self) -> Chunk | None:
@@ -114,11 +132,30 @@ class Follower:
             if update.cursor != replica.cursor:
                 self._on_engine(lambda: replica.apply(update))
             self.progress.note_rejections(update)
-            self.progress.advance(update.cursor.position, None if update.chunk.more else started)
+            self._note_applied(update, started)
         for gap in new_gaps:
             logger.error("entries are missing from the feed; run `feed push --replace`", gap=str(gap))
             self._observe("feed", "gap", 0)
         return update.chunk
+
+    def _note_applied(self, update: Update, started: float) -> None:
+        """The served replica holds `update`, which was read after `started`. The caller holds `_changing`."""
+        self._last_read, claimed = (update.chunk.source, update.cursor.position), self.replica.claimed
+        if claimed < update.cursor.position:
+            self._check_read.set()
+        else:
+            self.progress.unconfirmed = None
+        self.progress.note_read(None if update.chunk.more else started)
+        self.progress.advance(claimed)
+
+    def _confirm_once(self) -> None:
+        source, position = self._last_read
+        if self.progress.position < position and self._store.feed.confirm_read(source, position):
+            with self._changing:
+                if self.replica.claimed < position <= self.replica.cursor.position:
+                    self.replica.claim(position)
+                    self.progress.unconfirmed = None
+                    self.progress.advance(position)
 
     def _await_more(self, chunk: Chunk) -> None:
         """Wait for new entries. No replica is held here, so a swap meanwhile frees the old one at once."""
@@ -174,17 +211,19 @@ class Follower:
         self._catch_up_in_small_chunks(new)
         with self._changing:
             started = time.monotonic()
-            new.catch_up(self.progress.note_rejections)
+            update = new.catch_up(self.progress.note_rejections)
             if new.active > active and set(new.cursor.gaps) - set(new.version.cursor.gaps):
                 return False  # The feed was trimmed for a later version, which is the one to load.
             if old is not None and old.has_parted_from(new):
                 old.hand_over(new)
-                new.catch_up(self.progress.note_rejections)
+                update = new.catch_up(self.progress.note_rejections)
                 old = None  # It now holds nothing that `new` lacks.
             if old is None or new.cursor.covers(old.cursor):
+                if new.claimed < self.progress.position:  # What was confirmed before the swap still is.
+                    new.claim(min(self.progress.position, new.cursor.position))
                 self._on_engine(lambda: setattr(self, "_replica", new))
                 self.refusal = None
-                self.progress.advance(new.cursor.position, started)
+                self._note_applied(update, started)
                 logger.info("serving", version=new.version.number, position=str(new.cursor.position))
                 return True
         self._repair(new.version)

@@ -68,6 +68,8 @@ class Inventory:
             }
             if self._settings.redis is None:
                 loops["builder"] = self._build
+            else:
+                loops["confirms"] = self._follower.confirm_entries
             for name, loop in loops.items():
                 self._threads.append(threading.Thread(target=loop, name=name, daemon=True))
                 self._threads[-1].start()

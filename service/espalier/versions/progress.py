@@ -24,8 +24,9 @@ class Progress:
     """Safe to use from any thread."""
 
     def __init__(self, observe: Observer) -> None:
-        self.position = START
+        self.position = START  # Every entry up to here is applied, and a failover would keep it.
         self.error: str | None = None  # Why the feed cannot be followed just now.
+        self.unconfirmed: str | None = None  # Why `position` cannot follow the entries that are applied.
         self.rejected = 0
         self.wanted = threading.Event()  # Set when someone begins to wait.
         self._observe = observe
@@ -56,15 +57,18 @@ class Progress:
         self.wanted.set()
         return future
 
-    def advance(self, position: Position, current_at: float | None) -> None:
-        """Requests now see `position`. If that was the feed's end, `current_at` says when."""
-        with self._lock:
-            self.position = position
-            served = [future for future, wanted in self._waiting.items() if wanted <= position]
+    def note_read(self, current_at: float | None) -> None:
+        """A read has been applied. If it reached the feed's end, `current_at` says when."""
         self._current_at = current_at or self._current_at
         if self.error is not None:
             logger.info("following the feed again")
             self.error = None
+
+    def advance(self, position: Position) -> None:
+        """Pages now claim `position`."""
+        with self._lock:
+            self.position = position
+            served = [future for future, wanted in self._waiting.items() if wanted <= position]
         for future in served:
             with suppress(InvalidStateError):  # Its caller has cancelled it.
                 future.set_result(None)

@@ -16,7 +16,7 @@ from espalier.engine.index import Index
 from espalier.engine.retriever import Runtime
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import Damaged
-from espalier.feed.base import CHUNK_ENTRIES, START, Chunk, Entry, Mark
+from espalier.feed.base import CHUNK_ENTRIES, START, Chunk, Entry, Mark, Position
 from espalier.feed.cursor import Cursor
 from espalier.feed.entries import CHANGES_AN_ENTRY, EPOCH, Update, batch, parse_chunk
 from espalier.versions.folder import Version
@@ -38,10 +38,11 @@ class Replica:
     active: str  # The newest version that it has seen active.
     marks: deque[Mark] = field(default_factory=deque)  # Of its start, then of its latest entries.
     source: str = ""  # Where those entries were last found.
+    claimed: Position = field(init=False)  # What pages give as their position. It may trail the cursor.
 
     def __post_init__(self) -> None:
         self.marks = deque(self.marks or [(self.cursor.position, 0)], KEPT_MARKS)
-        self.snapshot.feed_position = str(self.cursor.position)
+        self.claim(self.version.cursor.position)  # A version is confirmed before it is published.
 
     @classmethod
     def load(cls, store: Store, name: str) -> Self:
@@ -105,9 +106,19 @@ class Replica:
             if changes:
                 # Every parsed change has its own time.
                 update.superseded += apply_changes(catalog, changes, 0, sid_map).dropped
-        self.cursor, self.snapshot.feed_position = update.cursor, str(update.cursor.position)
+        self.cursor = update.cursor
         self.marks.extend(update.marks)
         self.source = update.chunk.source
+        if update.chunk.confirmed:
+            self.claim(self.cursor.position)
+
+    def claim(self, position: Position) -> None:
+        """Let pages say that they hold every change up to `position`, which must be applied and confirmed.
+
+        If a failover lost that entry, the next primary could acknowledge others at or below its position.
+        This is safe during a batch, since the entry was applied before the batch began.
+        """
+        self.claimed, self.snapshot.feed_position = position, str(position)
 
     def catch_up(self, each: Callable[[Update], None] = lambda _: None) -> Update:
         """Apply the feed to its end, and return the last update."""

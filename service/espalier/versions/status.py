@@ -11,6 +11,7 @@ from espalier.versions.follower import Follower
 def status_of(follower: Follower, warnings: list[str]) -> messages.Status:
     replica, progress, refusal = follower.replica, follower.progress, follower.refusal
     gaps, error = replica.cursor.gaps, progress.error
+    stuck = progress.unconfirmed
     indexed, pending, unplaced = _count_states(replica.snapshot)
     return messages.Status(
         version=replica.version.number,
@@ -29,6 +30,7 @@ def status_of(follower: Follower, warnings: list[str]) -> messages.Status:
         refused_version=refusal.message if refusal else None,
         warnings=[
             *([error] if error else []),
+            *([f"entries after feed_position are applied, but not confirmed: {stuck}"] if stuck else []),
             *(f"feed entries from {gap} may be lost; run `feed push --replace`" for gap in gaps),
             *warnings,
         ],
