@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from espalier.engine.messages import PastEvent as PastEvent
     from espalier.engine.messages import RecommendRequest as RecommendRequest
     from espalier.errors import EspalierError as EspalierError
+    from espalier.events.messages import Event as Event
     from espalier.index.bitmap import Bitmap as Bitmap
     from espalier.index.build import build_trie as build_trie
     from espalier.index.trie import Trie as Trie
@@ -28,6 +29,7 @@ _EXPORTS = {
     "CpuKernel": "search.cpu",
     "Decoder": "search.decoder",
     "EspalierError": "errors",
+    "Event": "events.messages",
     "ExplainRequest": "engine.messages",
     "Page": "engine.answers",
     "PastEvent": "engine.messages",

@@ -9,7 +9,7 @@ import pytest
 from espalier.catalog.values import SECOND, now_micros
 from espalier.engine.explain import explain
 from espalier.engine.messages import PastEvent, RecommendRequest
-from espalier.engine.moments import micros_of, micros_of_each
+from espalier.engine.moments import micros_of
 from espalier.engine.recommend import recommend
 from espalier.engine.resolve import resolve
 from espalier.engine.timeline import Timeline
@@ -102,8 +102,11 @@ def test_every_spelling_of_a_time_gives_the_same_microsecond():
     for micros in np.random.default_rng(0).integers(0, 10**15, 300).tolist():
         time = start + timedelta(microseconds=micros)
         for each in time, time.replace(tzinfo=None), time.astimezone(timezone(timedelta(hours=9))):
-            assert micros_of_each([each], "")[0] == micros_of(each) == NOON * SECOND + micros
-    assert micros_of_each([NOON, NOON + 0.25], "").tolist() == [NOON * SECOND, NOON * SECOND + 250_000]
+            assert (
+                Timeline.of([PastEvent("A", time=each)]).times[0] == micros_of(each) == NOON * SECOND + micros
+            )
+    numbers = Timeline.of([PastEvent("A", time=NOON), PastEvent("A", time=NOON + 0.25)])
+    assert numbers.times.tolist() == [NOON * SECOND, NOON * SECOND + 250_000]
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_a_format_1_history_is_read_and_knows_its_event_ids(store, monkeypatch):
         await histories.close()
         return found
 
-    assert asyncio.run(read()) == HISTORY
+    assert asyncio.run(read()).items == HISTORY
 
 
 def test_a_format_2_store_gives_the_answers_that_it_gave_and_can_be_built_on(store_2):
@@ -113,4 +113,4 @@ def test_a_format_2_store_knows_its_histories_and_its_erasure(store_2, monkeypat
         await histories.close()
         return found
 
-    assert asyncio.run(read()) == (["item-3", "item-6"], [])
+    assert [list(timeline.items) for timeline in asyncio.run(read())] == [["item-3", "item-6"], []]

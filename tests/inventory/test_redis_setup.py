@@ -126,9 +126,9 @@ def test_the_documented_acl_is_enough_for_the_feed_and_for_histories(own_redis, 
     async def remember_and_erase():
         histories = open_histories("", url, "espalier", 200, 600)
         await histories.append([Event("u1", "A", None, None)])
-        found = await histories.read("u1")
+        found = list((await histories.read("u1")).items)
         await histories.erase("u1")
-        found += await histories.read("u1")
+        found += (await histories.read("u1")).items
         await histories.close()
         return found
 

@@ -56,3 +56,16 @@ def test_the_command_answers_line_for_line_as_windows_saves_a_file(recommender, 
     )
     assert (refused["error"]["code"], empty["items"]) == ("invalid", [])
     assert result.exit_code == 1 and "line 3" in result.stderr
+
+
+def test_the_command_takes_events_and_a_goal(recommender, tmp_path):
+    first, second = ids(recommender.recommend(RecommendRequest(k=2)))
+    events = [{"item_id": first, "type": "dislike", "time": 1_740_830_400}]
+    lines = [{"events": events, "exclude_history": False, "goal": "wish", "k": 1}, {"goal": "return"}]
+    (path := tmp_path / "requests.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    shop = trained_shop()
+    arguments = ["recommend", "--model", shop.model_path, "--items", shop.items_path, "--requests", path]
+    result = CliRunner().invoke(build_app(["recommend"]), list(map(str, arguments)))
+    page, refused = map(json.loads, result.stdout.splitlines())
+    assert (page["items"][0]["id"], page["notices"]) == (second, ["goal_not_learned"])
+    assert refused["error"]["field"] == "goal"

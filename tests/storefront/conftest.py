@@ -39,13 +39,20 @@ def run():
 
 
 @pytest.fixture
+def read(run):
+    """`read(histories, user)` is the item IDs of that user's stored events."""
+    return lambda histories, user: list(run(histories.read(user)).items)
+
+
+@pytest.fixture
 def connect(run, tmp_path, monkeypatch):
     """Opens a worker's view of this test's store. A busy machine must not pass for a stalled store."""
     monkeypatch.setattr("espalier.events.reader.STALL_SECONDS", 30)
     opened, own = [], uuid.uuid4().hex
 
-    def connect(redis=None, items=200, seconds=86_400, namespace=own):
-        opened.append(open_histories(str(tmp_path), redis and redis.url, namespace, items, seconds))
+    def connect(redis=None, items=200, seconds=86_400, namespace=own, purchases=1000):
+        url = redis and redis.url
+        opened.append(open_histories(str(tmp_path), url, namespace, items, seconds, max_purchases=purchases))
         return opened[-1]
 
     yield connect

@@ -13,9 +13,10 @@ from functools import partial
 import pytest
 from typer.testing import CliRunner
 
+from espalier import Event, PastEvent, RecommendRequest
 from espalier.cli.main import build_app
 from espalier.errors import Forbidden, InvalidInput, LimitExceeded
-from tests.support.transports import Http, ids, refusal
+from tests.support.transports import Grpc, Http, ids, refusal
 
 HISTORY = ["item-3", "item-40", "item-7"]
 
@@ -78,6 +79,59 @@ def test_times_event_ids_and_the_bound_hold_over_the_wire(api, user):
     assert stored(api, user) == ["earlier", "later"]
     add(api, user, map(str, range(49)))
     assert stored(api, user) == ["later", *map(str, range(49))]
+
+
+def test_typed_events_give_one_page_whether_stored_or_in_the_request(api, user):
+    past = [
+        {"item_id": "item-3", "type": "view_item", "time": "2020-01-01T10:00:00Z"},
+        {"item_id": "item-40", "type": "purchase", "time": "2020-01-02T10:00:00Z"},
+        {"item_id": "item-7", "type": "dislike", "time": "2020-01-03T10:00:00Z"},
+    ]
+    api.call("add_events", events=[{"user_id": user, "value": 9.5, "quantity": 1, **each} for each in past])
+    request = {"k": 1000, "exclude_types": ["purchase"], "at": "2020-01-04T00:00:00Z"}
+    page = ids(by_user(api, user, **request))
+    assert page == ids(api.call("recommend", events=past, **request))
+    assert "item-3" in page and not {"item-40", "item-7"} & set(page)
+    for source in {"user_id": user}, {"events": past}:
+        told = api.call("explain", item_id="item-7", exclude_history=False, **source)
+        assert told["reasons"] == ["disliked"]
+
+
+def test_views_push_out_no_purchase_and_no_dislike(api, user):
+    types = {"bought": "purchase", "item-7": "dislike"} | {f"seen-{n}": "view" for n in range(60)}
+    api.call("add_events", events=[{"user_id": user, "item_id": id, "type": types[id]} for id in types])
+    assert stored(api, user) == ["bought", *(f"seen-{n}" for n in range(10, 60))]
+    assert ids(by_user(api, user, candidates=["item-7", "item-3"], exclude_history=False)) == ["item-3"]
+
+
+def test_a_request_s_events_and_goal_are_checked(api):
+    assert api.call("recommend", goal="wish")["notices"] == ["goal_not_learned"]
+    assert refusal(api, "recommend", goal="dislike").field == "goal"
+    assert refusal(api, "recommend", history=["item-3"], events=[{"item_id": "item-7"}]).field == "events"
+    assert refusal(api, "recommend", events=[{"item_id": "item-7", "type": "x" * 65}]).code == "invalid"
+    assert refusal(api, "recommend", events=[{"item_id": "item-7"}] * 10_001).code == "limit_exceeded"
+
+
+def test_a_time_may_be_unix_seconds_but_not_milliseconds(http, user):
+    times = {"later": 1_577_880_000.5, "earlier": 1_577_880_000, "first": "2020-01-01T11:59:59Z"}
+    http.call("add_events", events=[{"user_id": user, "item_id": id, "time": times[id]} for id in times])
+    assert stored(http, user) == ["first", "earlier", "later"]
+    event = {"item_id": "item-3", "time": 1_577_880_000_000}
+    for refused in (
+        refusal(http, "add_events", events=[{"user_id": user, **event}]),
+        refusal(http, "recommend", events=[event]),
+    ):
+        assert (refused.status, refused.field) == (422, "events[0].time") and "milliseconds" in refused.detail
+
+
+def test_a_value_that_is_not_finite_is_refused_by_grpc_and_by_the_client(embedded, client, user):
+    with closing(Grpc(embedded, "root-secret")) as api:
+        event = {"user_id": user, "item_id": "x", "value": "NaN"}
+        assert refusal(api, "add_events", events=[event]).field == "events[0].value"
+    with pytest.raises(InvalidInput, match=r"events\[1\].quantity: expected a finite number"):
+        client.add_events([Event(user, "x"), Event(user, "y", quantity=math.inf)])
+    with pytest.raises(InvalidInput, match=r"events\[0\].time: expected a finite number"):
+        client.recommend(RecommendRequest(events=[PastEvent("x", time=math.nan)]))
 
 
 def test_each_request_of_a_batch_reads_its_own_user(api, user):

@@ -13,7 +13,9 @@ from pathlib import Path
 import pytest
 
 from espalier.errors import Damaged, StoreUnavailable
+from espalier.events import records
 from espalier.events.messages import Event
+from espalier.events.sqlite_store import SqliteHistories
 from espalier.events.stores import HISTORY_FILE
 from espalier.feed.base import START
 from espalier.feed.sqlite_feed import SqliteFeed
@@ -58,7 +60,7 @@ def test_an_erased_or_expired_history_is_gone_from_the_disk(connect, run, tmp_pa
     assert b"kept-item" in stored and b"erased-" not in stored and b"expired-" not in stored
 
 
-def test_no_id_outlives_the_upgrade_of_a_format_1_file(connect, run, tmp_path):
+def test_no_id_outlives_the_upgrade_of_a_format_1_file(connect, run, read, tmp_path):
     """Among so many rows SQLite moves some, and its secure delete misses the copies."""
     users = [f"shopper-{number}" for number in random.Random(0).sample(range(10**6), 3000)]
     with closing(sqlite3.connect(shutil.copy(FORMAT_1 / HISTORY_FILE, tmp_path))) as db, db:
@@ -68,7 +70,7 @@ def test_no_id_outlives_the_upgrade_of_a_format_1_file(connect, run, tmp_path):
     histories = connect(seconds=FOREVER)
     run(histories.erase(users[0]))
     assert b"shopper-" not in on_disk(tmp_path)
-    assert (run(histories.read(users[0])), run(histories.read(users[1]))) == ([], ["item-3", "built-in"])
+    assert (read(histories, users[0]), read(histories, users[1])) == ([], ["item-3", "built-in"])
 
 
 def test_an_erasure_is_not_acknowledged_while_a_reader_keeps_a_copy(connect, run, tmp_path, monkeypatch):
@@ -83,21 +85,39 @@ def test_an_erasure_is_not_acknowledged_while_a_reader_keeps_a_copy(connect, run
     assert b"erased-item" not in on_disk(tmp_path)
 
 
-def test_a_format_2_file_knows_its_histories_and_erasures(connect, run, tmp_path):
+def test_a_format_2_file_knows_its_histories_and_erasures(connect, run, read, tmp_path):
     """It has `u1` with `item-3`, and the erasure of `u2`, who had `item-4` under the event ID `e2`."""
     shutil.copy(Path(__file__).with_name("histories-2.sqlite"), tmp_path / HISTORY_FILE)
     histories = connect(seconds=FOREVER)
     old = [Event("u2", "item-4", None, "e2"), Event("u2", "item-5", datetime(2020, 1, 1, tzinfo=UTC))]
     run(histories.append([*old, Event("u2", "item-6")]))
-    assert (run(histories.read("u1")), run(histories.read("u2"))) == (["item-3"], ["item-6"])
+    assert (read(histories, "u1"), read(histories, "u2")) == (["item-3"], ["item-6"])
+    assert format_at(tmp_path / HISTORY_FILE) == 3
+
+
+def test_a_format_3_file_knows_its_events_and_erasures(connect, run, read, tmp_path):
+    """It has five events of `u1`, and the erasure of `u2`, who had `item-4` under the event ID `e2`."""
+    shutil.copy(Path(__file__).with_name("histories-3.sqlite"), tmp_path / HISTORY_FILE)
+    histories = connect(seconds=FOREVER)
+    run(histories.append([Event("u1", "a repeat", None, "e1"), Event("u2", "item-4", None, "e2")]))
+    assert read(histories, "u2") == []
+    with closing(SqliteHistories(tmp_path / HISTORY_FILE)) as store:
+        events = records.events_of(*store.histories(["u1"]))
+    assert [(e.item, e.time // 10**6 - 1_740_830_400, e.type, e.value, e.quantity) for e in events] == [
+        ("item-3", 0, "view", None, None),
+        ("item-6", 60, "purchase", 19.5, 2),
+        ("item-7", 60, "purchase", None, None),
+        ("item-9", 120, "dislike", None, None),
+        ("item-8", 180, None, None, None),
+    ]
 
 
 def test_a_file_from_a_later_release_is_refused_even_on_a_full_disk(connect, tmp_path):
     with closing(sqlite3.connect(shutil.copy(FORMAT_1 / HISTORY_FILE, tmp_path))) as db:
-        db.execute("PRAGMA user_version = 3")
-    with full_disk(), pytest.raises(Damaged, match="history format 3"):
+        db.execute("PRAGMA user_version = 4")
+    with full_disk(), pytest.raises(Damaged, match="history format 4"):
         connect()
-    with pytest.raises(Damaged, match="history format 3"):
+    with pytest.raises(Damaged, match="history format 4"):
         connect()
 
 
@@ -120,7 +140,7 @@ def test_a_commit_is_synced(tmp_path):
         assert db.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL.
 
 
-def test_histories_are_read_on_a_full_disk_and_written_once_there_is_room(connect, run, tmp_path):
+def test_histories_are_read_on_a_full_disk_and_written_once_there_is_room(connect, run, read, tmp_path):
     shutil.copy(FORMAT_1 / HISTORY_FILE, tmp_path)
     with full_disk():
         histories = connect(seconds=FOREVER)
@@ -128,22 +148,22 @@ def test_histories_are_read_on_a_full_disk_and_written_once_there_is_room(connec
         for call in (histories.append([Event("u1", "refused")]), histories.erase("u1")):
             with pytest.raises(StoreUnavailable):
                 run(call)
-            assert run(histories.read("u1")) == ["item-3", "built-in"]
+            assert read(histories, "u1") == ["item-3", "built-in"]
     run(histories.append([Event("u1", "A")]))
     assert histories.warnings() == []
     with full_disk():
         with pytest.raises(StoreUnavailable):
             run(histories.append([Event("u1", "refused")]))
         assert len(histories.warnings()) == 1
-        assert run(histories.read("u1")) == ["item-3", "built-in", "A"]
+        assert read(histories, "u1") == ["item-3", "built-in", "A"]
 
 
-def test_histories_open_empty_on_a_disk_that_was_full_from_the_start(connect, run):
+def test_histories_open_empty_on_a_disk_that_was_full_from_the_start(connect, run, read):
     with full_disk():
         histories = connect()
-        assert run(histories.read("u")) == []
+        assert read(histories, "u") == []
     run(histories.append([Event("u", "A")]))
-    assert run(histories.read("u")) == ["A"]
+    assert read(histories, "u") == ["A"]
 
 
 def test_a_format_1_feed_is_read_on_a_full_disk_and_upgraded_by_its_first_write(tmp_path):

@@ -1,5 +1,6 @@
 """A small client for the HTTP interface. It raises the errors that the service did."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
@@ -117,7 +118,10 @@ class Client:
         return self._read(self._send("GET", path, params=params), kind)
 
     def _post(self, path: str, body: object, kind: type[Answer], **options: Any) -> Answer:
-        return self._read(self._send("POST", path, content=msgspec.json.encode(body), **options), kind)
+        content = msgspec.json.encode(body)
+        if isinstance(body, msgspec.Struct) and b"null" in content:
+            _check_finite(msgspec.to_builtins(body), "")
+        return self._read(self._send("POST", path, content=content, **options), kind)
 
     def _send(self, method: str, path: str, **options: Any) -> bytes:
         try:
@@ -137,6 +141,20 @@ class Client:
             return msgspec.json.decode(body, type=kind)
         except msgspec.DecodeError as error:
             raise EspalierError(f"{self._http.base_url} did not answer as Espalier does: {error}") from None
+
+
+def _check_finite(value: object, field: str) -> None:
+    """JSON would spell NaN or an infinity as null, which the service takes for a field that was left out."""
+    match value:
+        case float() if not math.isfinite(value):
+            raise InvalidInput(f"expected a finite number, got {value}").at(field.lstrip("."))
+        case dict():
+            for name, each in value.items():
+                if name != "params":  # There NaN, as pandas has it, serves for NULL.
+                    _check_finite(each, f"{field}.{name}")
+        case list():
+            for place, each in enumerate(value):
+                _check_finite(each, f"{field}[{place}]")
 
 
 def _segment(id: str) -> str:

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,7 +27,6 @@ app = typer.Typer(help="Load and erase stored histories.", no_args_is_help=True)
 
 _LONGEST_ID = 1024
 _SAMPLE = 1000  # Events.
-_LONG_AGO = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @app.command()
@@ -50,13 +50,13 @@ def push(
 
     with Client(url, key) as client:
         client.add_events([])  # A wrong address or key shows before a long file is read.
-        log = read_event_file(file, files)
+        log = read_event_file(file, files, guests=False)
         table = _with_catalog_ids(client, log)
         _check(table, file)
         if not allow_unknown_items:
             _check_items(client, table, file)
-        events, sent = _events(table), 0
-        while batch := list(islice(events, batch_size)):
+        sent = 0
+        for batch in _batches(_events(table), batch_size):
             try:
                 client.add_events(batch)
             except EspalierError as error:
@@ -89,7 +89,7 @@ def _with_catalog_ids(client: "Client", log: "EventFile") -> "pa.Table":
 
     from espalier.files.matching import SKU_NAMES, catalog_ids
 
-    table = log.positive()
+    table = log.events
     try:
         if log.layout != "shopify" and client.schema().keys().isdisjoint(SKU_NAMES):
             return table
@@ -104,15 +104,16 @@ def _check(table: "pa.Table", file: Path) -> None:
     """Refuse now what the service would refuse halfway through."""
     import pyarrow.compute as pc
 
+    from espalier.catalog.event_types import LONGEST_TYPE
     from espalier.catalog.schema import shown
     from espalier.catalog.values import now_micros
-    from espalier.events.records import check_time
+    from espalier.events.incoming import check_time
 
-    for name in ("user", "item"):
-        if len(long := table[name].filter(pc.greater(pc.utf8_length(table[name]), _LONGEST_ID))):
-            raise InvalidInput(
-                f"{file}: the {name} {shown(long[0].as_py())} is over {_LONGEST_ID:,} characters"
-            )
+    for name, most in {"user": _LONGEST_ID, "item": _LONGEST_ID, "type": LONGEST_TYPE}.items():
+        if name not in table.column_names:
+            continue
+        if len(long := table[name].filter(pc.greater(pc.utf8_length(table[name]), most))):
+            raise InvalidInput(f"{file}: the {name} {shown(long[0].as_py())} is over {most:,} characters")
     if "time" in table.column_names:
         try:
             check_time(pc.max(table["time"]).value, now_micros())
@@ -146,19 +147,38 @@ def _check_items(client: "Client", table: "pa.Table", file: Path) -> None:
 def _events(table: "pa.Table") -> Iterator["Event"]:
     """By user, so that each history is written once, and with IDs by which a second push is recognised.
 
-    An event is known by its item, its time and how many such the user had before, so exports may overlap.
-    A row with no time cannot be shown to be newer than an erasure or another event, so it counts as older.
-    The file's own time says nothing of a row, since a copy or one more row renews it.
+    An event is known by its item, its time, its type and how many such the user had before, so exports may
+    overlap. A row with no time cannot be shown to be newer than an erasure or another event, so it counts as
+    older. The file's own time says nothing of a row, since a copy or one more row renews it.
     """
+    from espalier.events.incoming import UNDATED
     from espalier.events.messages import Event
 
-    user, seen = None, Counter[str]()
+    user, seen, long_ago = None, Counter[str](), datetime.fromtimestamp(UNDATED, UTC)
     for batch in table.sort_by("user").to_batches(10_000):  # The sort is stable.
         for row in batch.to_pylist():
             if row["user"] != user:
                 user, seen = row["user"], Counter()
-            time = row.get("time", _LONG_AGO)
+            time, type = row.get("time", long_ago), row.get("type")
             name = f"{time.isoformat()} {row['item']}"
+            if type is not None:
+                name = f"{type!r} {name}"
             seen[name] += 1
             id = hashlib.blake2s(f"{seen[name]} {name}".encode(), digest_size=12).hexdigest()
-            yield Event(row["user"], row["item"], time, id)
+            yield Event(row["user"], row["item"], time, id, type, row.get("value"), row.get("quantity"))
+
+
+def _batches(events: Iterable["Event"], size: int) -> Iterator[list["Event"]]:
+    """A user's events share a call if they fit, since only there does a replay keep undated rows in turn."""
+    batch: list[Event] = []
+    for _, group in groupby(events, attrgetter("user_id")):
+        own = list(group)
+        if batch and len(batch) + len(own) > size:
+            yield batch
+            batch = []
+        batch += own
+        while len(batch) > size:
+            yield batch[:size]
+            del batch[:size]
+    if batch:
+        yield batch

@@ -106,7 +106,12 @@ def assemble(
     threads: Annotated[int, flag("threads", "Threads for torch. A large model gains.", ENGINE, min=1)] = 1,
     mask_mib: Annotated[int, flag("mask-mib", "Memory for cached filters.", ENGINE, min=1)] = 256,
     history_redis: Annotated[str | None, flag("history-redis", "Another server than --redis.", USERS)] = None,
-    history_items: Annotated[int, flag("history-items", "Events kept for a user.", USERS, min=1)] = 200,
+    history_items: Annotated[
+        int, flag("history-items", "Views and other events kept for a user.", USERS, min=1)
+    ] = 200,
+    history_purchases: Annotated[
+        int, flag("history-purchases", "Purchases kept, and as many dislikes.", USERS, min=1)
+    ] = 1000,
     history_days: Annotated[float, flag("history-days", "How long they are kept.", USERS, min=1e-6)] = 90,
     log_level: Annotated[LogLevel, flag("log-level", "`debug` logs every call.", "Options")] = LogLevel.INFO,
     limits: Limits,
@@ -153,6 +158,7 @@ def assemble(
         history_items,
         history_days * 86_400,
         allow_volatile_redis,
+        history_purchases,
     )
     return Service(settings, histories, limits), known, ports
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from espalier.arrays import Ints
 from espalier.catalog.event_types import DISLIKE, usual_name
 from espalier.catalog.filters.tree import Filter, IsNull, all_of, own
 from espalier.catalog.mask import Mask
@@ -23,6 +24,8 @@ from espalier.models.base import NO_TIME, Context
 if TYPE_CHECKING:
     from espalier.engine.messages import RecommendRequest
 
+_NO_ROWS = np.empty(0, np.int64)
+
 
 @dataclass(slots=True)
 class Request:
@@ -37,7 +40,7 @@ class Request:
     # Rows and masks hold for one state of one snapshot, so `bind` sets them as the request's batch starts.
     retriever: Retriever = field(init=False, repr=False)
     timeline: Timeline = field(init=False, repr=False)  # The stored history, then the message's own.
-    history: list[int] = field(init=False, repr=False)  # The product of each of those events, or -1.
+    history: Ints = field(init=False, repr=False)  # The product of each of those events, or -1.
     seen: list[int] = field(init=False, repr=False)  # The products that `exclude_history` leaves out.
     disliked: list[int] = field(init=False, repr=False)
     goal: str | None = field(init=False, repr=False)  # None unless the model has learned it.
@@ -63,31 +66,33 @@ class Request:
     def bind(self, snapshot: Snapshot) -> None:
         asked, catalog, unknown = self.asked, snapshot.catalog, dict[str, None]()
 
-        def found(ids: Sequence[str], reported: bool = True) -> list[int]:
-            rows: list[int] = snapshot.visible_rows(ids, self.key_filter).tolist() if ids else []
-            if reported and -1 in rows:
-                unknown.update((id, None) for id, row in zip(ids, rows, strict=True) if row < 0)
+        def found(ids: Sequence[str], unreported: int = 0) -> Ints:
+            """Each ID's row, or -1. The first `unreported` are never listed as unknown."""
+            rows = snapshot.visible_rows(ids, self.key_filter) if ids else _NO_ROWS
+            if ids and rows[rows.argmin()] < 0:
+                places = np.flatnonzero(rows < 0)
+                unknown.update((ids[place], None) for place in places[places >= unreported].tolist())
             return rows
 
-        def products(rows: list[int]) -> list[int]:
-            if not rows or not catalog.variants:
-                return rows
-            given = np.array(rows)
-            return list(np.where(given < 0, -1, catalog.products(given)).tolist())
+        def products(rows: Ints) -> Ints:
+            return np.where(rows < 0, -1, catalog.products(rows)) if len(rows) and catalog.variants else rows
 
         stored = self.stored_history
         given = Timeline.of(asked.events) if asked.events else Timeline(asked.history)
         self.timeline = timeline = stored.followed_by(given)
         # A stored history may name items that the key's filter hides.
-        self.history = products(found(stored.items, self.key_filter is None) + found(given.items))
+        self.history = products(found(timeline.items, 0 if self.key_filter is None else len(stored)))
         self.seen = _known(self._excluded_events())
-        self.disliked = _known(timeline.pick(self.history, {DISLIKE}))
-        if self.key_filter is not None and (ids := stored.pick(stored.items, {DISLIKE})):
+        self.disliked = _known(self.history[places]) if (places := timeline.having({DISLIKE})) else []
+        if self.key_filter is not None and (places := stored.having({DISLIKE})):
             # The key may see a product, and not the variant of it that the user disliked.
-            self.disliked += products(_known(catalog.rows(ids).tolist()))
-        named = None if asked.candidates is None else _known(found(asked.candidates))
-        self.candidates = named and products(named)
-        self.exclude = products(_known(found(asked.exclude)))
+            self.disliked += _known(products(catalog.rows([stored.items[place] for place in places])))
+        named = self.candidates = None
+        if asked.candidates is not None:
+            rows = found(asked.candidates)
+            named = _known(rows)
+            self.candidates = _known(products(rows)) if catalog.variants else named
+        self.exclude = _known(products(found(asked.exclude))) if asked.exclude else []
         self.unknown_ids = list(unknown)
         self.retriever = snapshot.retriever(self.retriever_name)
         goal = asked.goal and usual_name(asked.goal)
@@ -108,12 +113,13 @@ class Request:
                 raise InvalidInput(cause).at(f"caps[{number}].attribute")
 
     def context(self, exact: bool) -> Context:
-        index, rows = self.retriever.index, np.array(self.history, np.int64)
+        index, rows = self.retriever.index, self.history
         context = self.timeline.context(rows, index.are_placed(rows), index.model.window)
         context.exact, context.goal, context.at = exact, self.goal, self.at
         if context.times is not None:
             # A sender's clock may run ahead of ours, and no model has learned from an event yet to come.
-            context.at = max(now_micros() if self.at == NO_TIME else self.at, int(context.times.max()))
+            newest = int(context.times[context.times.argmax()])
+            context.at = max(now_micros() if self.at == NO_TIME else self.at, newest)
         return context
 
     def boost(self, position: int) -> float:
@@ -123,13 +129,14 @@ class Request:
             [boost.factor for boost, mask in rules if position in mask.bitmaps[order]], start=1.0
         )
 
-    def _excluded_events(self) -> list[int]:
+    def _excluded_events(self) -> Ints:
         """The part of `history` that `exclude_history` covers. An event with no type is of no named type."""
         if not self.asked.exclude_history:
-            return []
+            return _NO_ROWS
         types = self.asked.exclude_types
-        return self.timeline.pick(self.history, set(map(usual_name, types))) if types else self.history
+        return self.history[self.timeline.having(set(map(usual_name, types)))] if types else self.history
 
 
-def _known(rows: list[int]) -> list[int]:
-    return [row for row in rows if row >= 0] if -1 in rows else rows
+def _known(rows: Ints) -> list[int]:
+    known: list[int] = (rows[rows >= 0] if len(rows) and rows[rows.argmin()] < 0 else rows).tolist()
+    return known

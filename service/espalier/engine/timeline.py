@@ -2,21 +2,20 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import compress
-from typing import TYPE_CHECKING, Self, TypeVar
+from datetime import datetime
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from espalier.arrays import Bools, Ints
 from espalier.catalog.event_types import NEGATIVE_TYPES, usual_name
 from espalier.catalog.values import SECOND
-from espalier.engine.moments import micros_of_each
+from espalier.engine.moments import micros_of
+from espalier.errors import InvalidInput
 from espalier.models.base import NO_TIME, Context
 
 if TYPE_CHECKING:
     from espalier.engine.messages import PastEvent
-
-T = TypeVar("T")
 
 # An earlier time than this one, in 1979, is no date. It is a row's number or the like, and only gives order.
 EARLIEST_DATE = 300_000_000 * SECOND
@@ -35,7 +34,7 @@ class Timeline:
         return cls(
             [event.item_id for event in events],
             [event.type and usual_name(event.type) for event in events],
-            micros_of_each([event.time for event in events], "events[{}].time"),
+            _micros([event.time for event in events]),
         )
 
     def __len__(self) -> int:
@@ -51,31 +50,60 @@ class Timeline:
             np.concatenate([np.full(len(p), NO_TIME) if p.times is None else p.times for p in parts]),
         )
 
-    def pick(self, values: Sequence[T], types: Collection[str]) -> list[T]:
-        """Of `values`, one for each event, those of the events that have one of `types`."""
-        return list(compress(values, map(types.__contains__, self.types))) if self.types else []
+    def having(self, types: Collection[str]) -> list[int]:
+        """The places of the events that have one of `types`."""
+        if not self.types or set(types).isdisjoint(self.types):
+            return []
+        return [place for place, type in enumerate(self.types) if type in types]
 
     def context(self, rows: Ints, placed: Bools, window: int) -> Context:
         """What a model reads of these events. `rows` and `placed` have an entry for each."""
         if self.types is None and self.times is None:
             return Context(rows[placed][-window:])
-        if self.types and not NEGATIVE_TYPES.isdisjoint(self.types):
-            placed = placed & [type not in NEGATIVE_TYPES for type in self.types]
-        read, times = np.flatnonzero(placed), None  # `read` holds places in the timeline.
+        if negative := self.having(NEGATIVE_TYPES):
+            placed = placed.copy()
+            placed[negative] = False
+        (read,), times = placed.nonzero(), None  # `read` holds places in the timeline.
         if self.times is not None:
-            read = read[_time_order(self.times[read])]
             times = self.times[read]
-            times[times < EARLIEST_DATE] = NO_TIME
+            if np.count_nonzero(times[1:] < times[:-1]):
+                order = _time_order(times)
+                read, times = read[order], times[order]
         if (start := len(read) - window) > 0:
-            if times is not None and times[start] != NO_TIME:
-                start = int(np.argmax(times == times[start]))  # The first line of that order.
+            if times is not None and times[start] >= EARLIEST_DATE:
+                start = int((times == times[start]).argmax())  # The first line of that order.
             read, times = read[start:], None if times is None else times[start:]
         types = list(map(self.types.__getitem__, read.tolist())) if self.types else []
-        return Context(
-            rows[read],
-            types=types if any(types) else None,
-            times=times if times is not None and times.max(initial=NO_TIME) != NO_TIME else None,
+        return Context(rows[read], types=types if any(types) else None, times=_dates(times))
+
+
+def _dates(times: Ints | None) -> Ints | None:
+    """With NO_TIME for each time that is no date, or None if none is one."""
+    if times is None or not (count := np.count_nonzero(dated := times >= EARLIEST_DATE)):
+        return None
+    return times if count == len(times) else np.where(dated, times, NO_TIME)
+
+
+def _micros(times: Sequence[datetime | float | None]) -> Ints | None:
+    """NO_TIME stands for None, unless all are."""
+    if not any(times) and times.count(None) == len(times):
+        return None
+    try:
+        # A request may bring thousands. A float of seconds holds each microsecond up to the year 2106.
+        seconds = np.array(
+            [t.timestamp() if isinstance(t, datetime) and t.tzinfo else t for t in times], float
         )
+        if seconds.min() >= 0 and seconds.max() < 2**32:  # None has become NaN, which fails both.
+            return np.asarray(np.rint(seconds * SECOND), np.int64)
+    except (TypeError, OverflowError):
+        pass
+    micros = []
+    for place, time in enumerate(times):
+        try:
+            micros.append(NO_TIME if time is None else micros_of(time))
+        except InvalidInput as error:
+            raise error.at(f"events[{place}].time") from None
+    return np.array(micros, np.int64)
 
 
 def _time_order(times: Ints) -> Ints:

@@ -7,8 +7,10 @@ import msgspec
 
 from espalier.errors import Damaged
 from espalier.events import records
-from espalier.events.records import NewEvent, Retention
+from espalier.events.incoming import NewEvent
+from espalier.events.retention import Retention
 
+_FORMAT = 1
 _MOST_TRACES = 4096  # If a user is erased many times, only the newest traces are kept.
 
 
@@ -24,23 +26,23 @@ def record_of(user: str, history: bytes | None, earlier: bytes | None, now: int)
     """The erasure of `history`, which also covers an `earlier` one. Damage to either does not stop it."""
     erasure, events = _Erasure(now, []), []
     with suppress(Damaged):
-        erasure = erasure if earlier is None else records.decoded(earlier, _DECODER)
+        erasure = erasure if earlier is None else records.decoded(earlier, _DECODER, _FORMAT)
     with suppress(Damaged):
         events = records.events_of(history)
     traces = [_trace(user, event.item, event.mark) for event in events if event.mark]
     kept = (erasure.traces + traces)[-max(_MOST_TRACES, len(traces)) :]
     # A sender's clock may run ahead, and a retry of its events must not pass for something new.
-    return records.encoded(_Erasure(max(now, erasure.time, *(event.time for event in events)), kept))
+    return records.encoded(_Erasure(max(now, erasure.time, *(event.time for event in events)), kept), _FORMAT)
 
 
 def newer(user: str, incoming: list[NewEvent], record: bytes | None, retention: Retention) -> list[NewEvent]:
     """The incoming events that the erasure does not cover."""
     if record is None:
         return incoming
-    erasure = records.decoded(record, _DECODER)
+    erasure = records.decoded(record, _DECODER, _FORMAT)
     traces = set(erasure.traces)
-    erased = {n for n, (item, _, mark) in enumerate(incoming) if mark and _trace(user, item, mark) in traces}
-    if erased and len(incoming) > retention.items:
+    erased = {n for n, new in enumerate(incoming) if new.mark and _trace(user, new.item, new.mark) in traces}
+    if erased and len(incoming) > retention.fewest:
         # This retries more events than a history holds. Its first ones were dropped, and so have no trace.
         erased.update(range(max(erased)))
     return [

@@ -1,4 +1,4 @@
-"""Reading, extending and erasing histories. The rules are here and in `records`, whatever the store."""
+"""Reading, extending and erasing histories. The rules are here and in `retention`, whatever the store."""
 
 import asyncio
 import math
@@ -7,10 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from espalier.catalog.values import now_micros
+from espalier.engine.timeline import Timeline
 from espalier.errors import Damaged, StoreUnavailable
-from espalier.events import erasures, records
+from espalier.events import erasures
+from espalier.events.incoming import NewEvent, by_user
 from espalier.events.messages import Event
 from espalier.events.reader import HistoryReader
+from espalier.events.retention import Retention, extended, kept_timeline
 from espalier.events.store import HistoryStore, Stored, Write
 
 WRITE_SECONDS = 5.0
@@ -21,7 +24,7 @@ _USERS_AT_ONCE = 256  # A long write goes in parts, so that other calls, and the
 class Histories:
     """One event loop makes all calls. Each raises StoreUnavailable soon if the store is down or stalled."""
 
-    def __init__(self, store: HistoryStore, retention: records.Retention) -> None:
+    def __init__(self, store: HistoryStore, retention: Retention) -> None:
         self._store = store
         self._retention = retention
         self._reader = HistoryReader(store)
@@ -38,17 +41,17 @@ class Histories:
         failing = [f"writes to histories are failing: {self._failure}"] if self._failure else []
         return [*(self._store.warnings() or failing), *self._risks]
 
-    async def read(self, user_id: str, seconds: float = math.inf) -> list[str]:
-        """Item IDs, oldest first. `seconds` can shorten the wait, for a request with a near deadline."""
+    async def read(self, user_id: str, seconds: float = math.inf) -> Timeline:
+        """The events, oldest first. `seconds` can shorten the wait, for a request with a near deadline."""
         record = await self._reader.get(user_id, seconds)
         try:
-            return records.items_of(record, self._retention, now_micros())
+            return kept_timeline(record, self._retention, now_micros())
         except Damaged as error:
             raise StoreUnavailable(str(error)) from None
 
     async def append(self, events: Sequence[Event]) -> None:
         """An invalid event refuses them all. If the store fails midway, each user has all theirs or none."""
-        incoming = records.by_user(events, now_micros())
+        incoming = by_user(events, now_micros())
         users = list(incoming)
         for start in range(0, len(users), _USERS_AT_ONCE):
             await self._write(partial(self._extend, users[start : start + _USERS_AT_ONCE], incoming))
@@ -62,17 +65,17 @@ class Histories:
         self._writers.shutdown(wait=False, cancel_futures=True)
         await asyncio.to_thread(self._store.close)
 
-    def _extend(self, users: list[str], incoming: Mapping[str, list[records.NewEvent]]) -> None:
+    def _extend(self, users: list[str], incoming: Mapping[str, list[NewEvent]]) -> None:
         first_seen: dict[str, bytes | None] = {}
 
-        def extended(user: str, old: Stored) -> Stored:
+        def appended(user: str, old: Stored) -> Stored:
             if first_seen.setdefault(user, old.erasure) != old.erasure:
                 return old  # These events arrived before an erasure that has overtaken them.
             if not (newer := erasures.newer(user, incoming[user], old.erasure, self._retention)):
                 return old
-            return Stored(records.extended(old.history, newer, self._retention, now_micros()), old.erasure)
+            return Stored(extended(old.history, newer, self._retention, now_micros()), old.erasure)
 
-        self._change(users, extended)
+        self._change(users, appended)
 
     def _erase(self, user_id: str) -> None:
         self._change([user_id], lambda user, old: Stored(None, erasures.record_of(user, *old, now_micros())))

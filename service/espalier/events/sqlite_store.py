@@ -27,9 +27,13 @@ def _hash_users(db: sqlite3.Connection) -> None:
     db.execute("CREATE TABLE erasures (user BLOB PRIMARY KEY, record BLOB NOT NULL)")
 
 
+def _allow_types(db: sqlite3.Connection) -> None:
+    """Format 3 has the same tables. Its number keeps out a release that cannot read the records in them."""
+
+
 class SqliteHistories:
     def __init__(self, path: Path) -> None:
-        self._file = SqliteFile(path, "history", (_create_table, _hash_users), private=True)
+        self._file = SqliteFile(path, "history", (_create_table, _hash_users, _allow_types), private=True)
 
     def histories(self, users: Sequence[str]) -> list[bytes | None]:
         return [stored.history for stored in self.get(users)]

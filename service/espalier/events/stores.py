@@ -2,8 +2,8 @@
 
 from espalier.errors import InvalidInput
 from espalier.events.histories import Histories
-from espalier.events.records import Retention
 from espalier.events.redis_store import RedisHistories
+from espalier.events.retention import Retention
 from espalier.events.sqlite_store import SqliteHistories
 from espalier.feed.redis_client import RedisClient
 from espalier.versions.folder import VersionFolder
@@ -20,9 +20,10 @@ def open_histories(
     max_items: int,
     ttl_seconds: float,
     allow_volatile_redis: bool = False,
+    max_purchases: int = 1000,
 ) -> Histories:
     """Redis need not be up yet."""
-    retention = Retention(max_items, min(ttl_seconds, _FOREVER))
+    retention = Retention(max_items, max_purchases, min(ttl_seconds, _FOREVER))
     if redis is not None:
         client = RedisClient(redis, "--redis or --history-redis", allow_volatile_redis, namespace)
         return Histories(RedisHistories(client, namespace), retention)

@@ -9,7 +9,6 @@ from espalier.engine.answers import Explanation, Page
 from espalier.engine.messages import ExplainRequest, RecommendRequest
 from espalier.engine.request import Request
 from espalier.engine.resolve import resolve
-from espalier.engine.timeline import Timeline
 from espalier.errors import StoreUnavailable
 from espalier.serving.batcher import COSTLY, cost_of
 from espalier.serving.calls import Call
@@ -69,7 +68,7 @@ async def _prepare(
         try:
             with service.waiting_for("histories"):
                 # Half of the deadline, so that a page can still be made without it.
-                request.stored_history = Timeline(await service.histories.read(asked.user_id, seconds / 2))
+                request.stored_history = await service.histories.read(asked.user_id, seconds / 2)
         except StoreUnavailable:
             notices.append("history_unavailable")
             service.metrics.histories_missed.inc()
