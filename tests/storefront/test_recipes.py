@@ -4,6 +4,7 @@ import time
 import uuid
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 
@@ -69,6 +70,20 @@ def test_the_next_page_repeats_and_skips_nothing_across_a_swap(recipes, client, 
     assert ids(first) == before[:24] and ids(rest[0]) != before[24:48]
     assert first.version < version <= rest[0].version
     assert sorted(id for page in [first, *rest] for id in ids(page)) == sorted(catalog.keys() - HISTORY)
+
+
+def test_likely_purchases_and_not_for_me(recipes, client, catalog):
+    user, (bought, carted, disliked, viewed) = uuid.uuid4().hex, sorted(catalog)[:4]
+    types = {bought: "purchase", carted: "cart", viewed: "view"}
+    client.add_events(Event(user, item, type=type) for item, type in types.items())
+    recipes["not_for_me"](user, disliked)
+    expected = RecommendRequest(
+        history=list(types), exclude_history=False, exclude=[bought, carted, disliked], k=1000
+    )
+    recipes["RecommendRequest"] = partial(RecommendRequest, k=1000)
+    pages = (recipes["likely_purchases"](user) for _ in range(1000))
+    page = next(page for page in pages if "history_unavailable" not in page.notices)
+    assert viewed in ids(page) and sorted(ids(page)) == sorted(ids(client.recommend(expected)))
 
 
 def test_a_fresh_items_shelf(recipes, client, user):
