@@ -76,6 +76,16 @@ def test_a_placeholder_or_a_rounded_number_names_no_order(save):
     assert [order for (order,) in columns(path, "order")] == [None] * 5 + ["7", "007"]
 
 
+def test_order_numbers_written_as_decimals_still_tell_the_files_direction(save):
+    path = save("user,item,order_id\n" + "".join(f"u,p{number},{number}.0\n" for number in range(9, 0, -1)))
+    assert columns(path, "order") == [(str(number),) for number in range(1, 10)]
+
+
+def test_a_quantity_may_have_an_exponent(save):
+    path = save("user,item,qty\nu,A,5E-01\nu,B,0E+00\nu,C,-2E+00\nu,D,-0.0e0\n")
+    assert columns(path, "item", "type", "quantity") == [("A", None, 0.5), ("C", "return", 2)]
+
+
 def test_browsing_under_an_order_number_keeps_its_times(save):
     rows = ["A,cart,1700000001", "B,cart,1700000002", "A,purchase,1700000003", "B,purchase,1700000004"]
     path = save("user,order_id,item,event,time\n" + "".join(f"u,1,{row}\n" for row in rows))

@@ -19,7 +19,7 @@ _GUEST = (
 )
 _MINUS = "[-\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH HYPHEN-MINUS}]"
 _NEGATIVE = rf"""(?:'|=")?(?:{_MINUS}|\() ?[.,]?\pN.*|\pN.*{_MINUS}"""
-_ZERO = r"""(?:'|=")?[-+]?(?:0+[.,]?0*|[.,]0+)(?: ?\pL+\.?)?"?"""
+_ZERO = r"""(?:'|=")?[-+]?(?:0+[.,]?0*|[.,]0+)(?:e[-+]?\d+)?(?: ?\pL+\.?)?"?"""
 _BROWSING = r".*(?:view|click|visit|select|detail|cart|wish|like).*"
 # Many orders would share these: a placeholder, or a long number that a spreadsheet has rounded.
 _NO_ORDER = rf"{_NO_VALUE}|na|-+|-1(?:\.0)?|0+(?:\.0)?|\d(?:[.,]\d+)?e\+\d+"
@@ -81,9 +81,10 @@ def with_returns(types: pa.ChunkedArray, quantity: SheetColumn) -> pa.ChunkedArr
 
 
 def order_numbers(order: SheetColumn) -> pa.ChunkedArray:
-    """Null where a row has none."""
+    """Null where a row has none. In a column with blanks, pandas writes 7 as 7.0."""
     text = trimmed(order).cells
-    return only_where(~_spelled(order, _NO_ORDER), unwrapped(text, text))
+    numbers = pc.replace_substring_regex(unwrapped(text, text), r"^(\d+)\.0$", r"\1")
+    return only_where(~_spelled(order, _NO_ORDER), numbers)
 
 
 def names_no_item(item: SheetColumn) -> Bools:
