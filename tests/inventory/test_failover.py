@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 import pytest
 
 from espalier.errors import StoreUnavailable
-from espalier.feed import redis_client
+from espalier.feed import redis_client, redis_sentinel
 from espalier.feed.base import START
 from espalier.feed.lease import Fenced
 from espalier.feed.redis_client import RedisClient
@@ -372,8 +372,29 @@ def test_a_planned_failover_loses_nothing_although_a_second_replica_still_confir
                 run(sentinel, "SENTINEL FAILOVER shop")
                 eventually(lambda: sentinel.primary_port() != old.port)
                 shopkeeper.adds(20)
-            eventually(lambda: idle.call("INFO", "server")["tcp_port"] != old.port)
+            eventually(lambda: idle.call_unchecked("INFO", "server")["tcp_port"] != old.port)
             assert {id.decode() for id in idle.call("SMEMBERS", "ids")} >= shopkeeper.acknowledged.keys()
+
+
+def test_no_read_comes_from_a_primary_that_the_sentinels_have_replaced(pair, tmp_path, monkeypatch):
+    monkeypatch.setattr(redis_client, "WATCH_SECONDS", PATIENCE)
+    old, new = pair
+    with watched(tmp_path, old) as (sentinel, url), connect(url) as reader, connect(url) as writer:
+        reader.write("SET", "key", 1)
+        run(sentinel, "SENTINEL FAILOVER shop")
+        eventually(lambda: sentinel.primary_port() == new.port)
+        acknowledged(lambda: writer.write("SET", "key", 2))
+        assert acknowledged(lambda: reader.call("GET", "key")) == b"2"
+
+
+@pytest.mark.parametrize(("flags", "asks"), [("master", 1), ("s_down,master", 3)])
+def test_reads_ask_the_sentinels_each_time_only_while_a_failover_may_be_near(flags, asks, monkeypatch):
+    monkeypatch.setattr(redis_sentinel, "CALM_SECONDS", PATIENCE)
+    state, asked = {"ip": "127.0.0.1", "port": 1, "config-epoch": 1, "flags": flags}, []
+    sentinels = Sentinels([], "shop", {})
+    monkeypatch.setattr(sentinels, "_ask", lambda each: asked.append(each) or ({"one": state}, []))
+    assert not any(sentinels.has_replaced(("127.0.0.1", 1)) for _ in range(3)) and len(asked) == asks
+    assert sentinels.has_replaced(("127.0.0.1", 2))
 
 
 @pytest.mark.parametrize("flag", ["s_down", "o_down", "failover_in_progress"])

@@ -76,6 +76,16 @@ class RedisClient:
         threading.Thread(target=self._watch, name="redis", daemon=True).start()
 
     def call(self, *command: Argument) -> Any:
+        """A read that must see every acknowledged write. Only Sentinels can tell that it may not have."""
+        with self._connection() as connection:
+            reply = self._ask(connection, *command)
+            if self._sentinels and self._sentinels.has_replaced((connection.host, connection.port)):
+                self._trusted.clear()
+                raise StoreUnavailable("Redis has failed over, and the old primary answered")
+            return reply
+
+    def call_unchecked(self, *command: Argument) -> Any:
+        """A command that a primary may answer after it was replaced, for a caller that allows for that."""
         with self._connection() as connection:
             return self._ask(connection, *command)
 

@@ -144,7 +144,7 @@ class RedisFeed(Feed):
 
     def wait(self, after: Position, seconds: float) -> None:
         millis = max(1, round(1000 * min(seconds, TIMEOUT_SECONDS / 2)))
-        self._client.call("XREAD", "COUNT", 1, "BLOCK", millis, "STREAMS", self._feed, str(after))
+        self._client.call_unchecked("XREAD", "COUNT", 1, "BLOCK", millis, "STREAMS", self._feed, str(after))
 
     def trim(self, before: Position) -> None:
         self._run(_TRIM, str(before))
@@ -205,7 +205,7 @@ class RedisFeed(Feed):
         return f"{self._client.connects} {run.decode()}"
 
     def _run(self, script: str, *arguments: Argument) -> Any:
-        return self._client.call(*self._script(script, *arguments))
+        return self._client.call_unchecked(*self._script(script, *arguments))
 
     def _script(self, script: str, *arguments: Argument) -> tuple[Argument, ...]:
         # EVAL, not EVALSHA: Redis caches the script all the same, and a restart needs no special case.

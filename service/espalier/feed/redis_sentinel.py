@@ -1,11 +1,15 @@
 """Which server is the primary, as a set of Sentinels has it."""
 
+import time
 from typing import Any
 
 import redis
 from redis.sentinel import MasterNotFoundError, Sentinel
 
 PrimaryState = dict[str, Any]
+
+# A failover takes several ticks of a Sentinel's timer, so none ends this soon after all were calm.
+CALM_SECONDS = 0.1
 
 _REPLACING = {"s_down", "o_down", "failover_in_progress"}
 
@@ -21,6 +25,7 @@ class Sentinels(Sentinel):
         self.service = service
         self._answered: list[redis.Redis] = []
         self._replicas = 0
+        self._calm = ("", 0), 0.0  # A primary that no Sentinel doubted, and until when that is relied on.
 
     def discover_master(self, service_name: str) -> tuple[str, int]:
         states, errors = self._ask(self.sentinels)
@@ -39,10 +44,25 @@ class Sentinels(Sentinel):
         """
         if self._replicas < 2:
             return False
-        states, _ = self._ask(self._answered)  # Asking one that is down would delay every write.
-        return any(
-            (state["ip"], state["port"]) != address or _REPLACING & set(state["flags"].split(","))
-            for state in _newest(list(states.values()))
+        return any(self._opinion_of(address))
+
+    def has_replaced(self, address: tuple[str, int]) -> bool:
+        """Whether another primary may have acknowledged a write. The old one answers reads for a while."""
+        (primary, until), now = self._calm, time.monotonic()
+        if primary == address and now < until:
+            return False
+        replaced, doubted = self._opinion_of(address)
+        if not (replaced or doubted):
+            self._calm = address, now + CALM_SECONDS
+        return replaced
+
+    def _opinion_of(self, address: tuple[str, int]) -> tuple[bool, bool]:
+        """Whether any Sentinel names another primary, and whether any may be about to."""
+        answers, _ = self._ask(self._answered)  # Asking one that is down would delay every call.
+        states = _newest(list(answers.values()))
+        return (
+            any((state["ip"], state["port"]) != address for state in states),
+            any(_REPLACING & set(state["flags"].split(",")) for state in states),
         )
 
     def _ask(self, sentinels: list[redis.Redis]) -> tuple[dict[redis.Redis, PrimaryState], list[str]]:
