@@ -12,14 +12,15 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.types.containers import BaseTuple
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-LANES = 32
+LANES, TILE_ROWS = 32, 4
+_REORDERING = {"reassoc", "contract", "nsz", "arcp"}
 
 _IMPORTS_A_COMPILER = re.compile(rb"^ *(from|import) .*\b(jit|numba|llvmlite)\b", re.MULTILINE)
 
@@ -106,12 +107,22 @@ def brief_kernel(function: Function) -> Function:
 
 def vector_kernel(function: Function) -> Function:
     """As `kernel`, but sums may be reordered so that loops vectorise. NaN and infinity keep their meaning."""
-    return _compile(function, fastmath={"reassoc", "contract", "nsz", "arcp"})
+    return _compile(function, fastmath=_REORDERING)
+
+
+def borrowing_kernel(function: Function) -> Function:
+    """As `vector_kernel`, for one that makes no array. It counts no references, which are atomic and slow."""
+    return _compile(function, fastmath=_REORDERING, _nrt=False)
 
 
 def inline(function: Function) -> Function:
     """Compile a small helper into each kernel that calls it."""
     return _compile(function, forceinline=True)
+
+
+def inline_vector(function: Function) -> Function:
+    """As `inline`, for the body of a `vector_kernel`'s loop."""
+    return _compile(function, forceinline=True, fastmath=_REORDERING)
 
 
 def _popcount(_: Any, value: Any) -> Any:
@@ -143,6 +154,40 @@ def _not_below(_: Any, address: Any, index: Any, least: Any) -> Any:
     return types.int64(types.int64, types.int64, types.float32), emit
 
 
+def _multiply_tile(
+    _: Any, x: Any, weights: Any, start: Any, out: Any, depth: Any, width: Any, step: Any
+) -> Any:
+    """`start + x @ weights` for TILE_ROWS rows and LANES columns of float32, summed in registers.
+
+    The first four are addresses. A row of `x` has `depth` numbers, and one of `weights` or `out` has `width`.
+    `step` is 1, or 0 for a single row, which is then computed several times over.
+    """
+
+    def emit(context: Any, builder: Any, __: Any, args: Any) -> Any:
+        vector = ir.VectorType(ir.FloatType(), LANES)
+        x, weights, start, out, depth, width, step = args
+        rows = [builder.mul(step, context.get_constant(types.int64, row)) for row in range(TILE_ROWS)]
+        zeros, fused = ir.Constant(ir.VectorType(ir.IntType(32), LANES), None), ("contract",)
+
+        def at(address: Any, index: Any, kind: Any = vector) -> Any:
+            first = builder.gep(builder.inttoptr(address, ir.FloatType().as_pointer()), [index])
+            return builder.bitcast(first, kind.as_pointer())
+
+        sums = [cgutils.alloca_once_value(builder, builder.load(at(start, rows[0]), align=4)) for _ in rows]
+        with cgutils.for_range(builder, depth) as loop:
+            columns = builder.load(at(weights, builder.mul(loop.index, width)), align=4)
+            for row, total in zip(rows, sums, strict=True):
+                one = builder.load(at(x, builder.add(builder.mul(row, depth), loop.index), ir.FloatType()))
+                spread = builder.insert_element(ir.Constant(vector, None), one, ir.IntType(32)(0))
+                product = builder.fmul(builder.shuffle_vector(spread, spread, zeros), columns, flags=fused)
+                builder.store(builder.fadd(builder.load(total), product, flags=fused), total)
+        for row, total in zip(rows, sums, strict=True):
+            builder.store(builder.load(total), at(out, builder.mul(row, width)), align=4)
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 7), emit
+
+
 def _widest_vectors(_: Any) -> Any:
     """Let the calling kernel's loops use 512 bits. On Intel's processors the compiler would stop at 256."""
 
@@ -155,6 +200,7 @@ def _widest_vectors(_: Any) -> Any:
 
 
 widest_vectors: Callable[[], None] = intrinsic(_widest_vectors)
+multiply_tile: Callable[[Any, Any, Any, Any, int, int, int], None] = intrinsic(_multiply_tile)
 not_below: Callable[[Any, Any, Any], int] = intrinsic(_not_below)
 popcount: Callable[[Any], int] = intrinsic(_popcount)
 load_int64: Callable[[Any, Any], int] = intrinsic(_load_int64)

@@ -1,11 +1,12 @@
 """A batch of requests to pages: bind, encode, search, and name the items."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from time import perf_counter
 
 from torch import Tensor
 
+from espalier.arrays import Floats, Ints
 from espalier.engine.answers import Answers, Item, Page
 from espalier.engine.request import Request
 from espalier.engine.retriever import Retriever
@@ -119,7 +120,7 @@ def _page(snapshot: Snapshot, decoder: Decoder, owner: int, request: Request, pi
 
 
 class _Timed(Decoder):
-    """Adds up the time spent in another decoder, which may work lazily, level by level."""
+    """Adds up the time that a CPU's search spends in another decoder, which may work level by level."""
 
     def __init__(self, decoder: Decoder, seconds: float) -> None:
         self._decoder = decoder
@@ -127,9 +128,12 @@ class _Timed(Decoder):
         self.proof_width, self.exact_width = decoder.proof_width, decoder.exact_width
         self.seconds = seconds
 
-    def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterator[Tensor]:
+    def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterable[Tensor]:
+        return self._decoder.logits(owners, codes, levels)
+
+    def arrays(self, owners: Ints, codes: Ints, levels: range) -> Iterator[Floats]:
         started = perf_counter()
-        for logits in self._decoder.logits(owners, codes, levels):
+        for logits in self._decoder.arrays(owners, codes, levels):
             self.seconds += perf_counter() - started
             yield logits
             started = perf_counter()

@@ -7,8 +7,9 @@ Neither rises on the way down, so a beam's bound holds for every item below it.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,41 +18,49 @@ from espalier.index.trie import Trie
 from espalier.search.decoder import Decoder
 from espalier.search.query import Constraints, Query
 
+_FLOAT32 = {torch.float32, np.dtype(np.float32)}
 UNSCORED = -(2.0**100)
 """Stands in for NaN and -inf. Such a beam ranks last but lives on, so that the page still fills."""
 
 
-class Beams(Protocol):
-    """The live prefixes of a batch of queries, one row each. They start as one root per query."""
+Array = TypeVar("Array", Tensor, np.ndarray)
 
-    owners: Tensor  # int64 [rows]
-    codes: Tensor  # int64 [rows, depth]: filled as far as the beams have come, and with any forced tail.
 
-    def branch(self, level: int, logits: Tensor) -> None:
+class Beams(Protocol[Array]):
+    """The live prefixes of a batch of queries, one row each. They start as one root per query.
+
+    Their arrays, and the logits that they take, are all torch's or all numpy's.
+    """
+
+    owners: Array  # int64 [rows]
+    codes: Array  # int64 [rows, depth]: filled as far as the beams have come, and with any forced tail.
+
+    def branch(self, level: int, logits: Array) -> None:
         """Move to each query's best children that have an eligible item below and reach its floor."""
 
-    def follow(self, level: int, logits: Tensor) -> None:
+    def follow(self, level: int, logits: Array) -> None:
         """Add the score of each beam's only code at `level`."""
 
 
-def decode(trie: Trie, decoder: Decoder, beams: Beams) -> None:
+def decode(trie: Trie, decoder: Decoder, beams: Beams[Array]) -> None:
     """Take `beams` from the root to items: a model call per branching level, and one for all the rest."""
     branching = len(trie.levels)
     calls = [range(level, level + 1) for level in range(branching)] + [range(branching, trie.depth)]
+    ask: Any = decoder.arrays if isinstance(beams.owners, np.ndarray) else decoder.logits
     for levels in calls:
         rows = beams.owners.shape[0]
         if not rows or not levels:
             return
-        logits = iter(decoder.logits(beams.owners, beams.codes, levels))
+        logits = iter(ask(beams.owners, beams.codes, levels))
         for level in levels:
             step = beams.branch if level < branching else beams.follow
             # No variable keeps this level's logits, so the next level can reuse their memory, still in cache.
             step(level, _checked(next(logits), rows, trie.vocab_sizes[level]))
 
 
-def _checked(logits: Tensor, rows: int, vocab_size: int) -> Tensor:
+def _checked(logits: Any, rows: int, vocab_size: int) -> Any:
     shape = logits.shape
-    if len(shape) != 2 or shape[0] != rows or shape[1] < vocab_size or logits.dtype != torch.float32:
+    if len(shape) != 2 or shape[0] != rows or shape[1] < vocab_size or logits.dtype not in _FLOAT32:
         raise ValueError(
             f"the decoder gave {logits.dtype} logits of shape {list(shape)}; "
             f"the trie needs float32 [{rows}, {vocab_size} or more]"

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from espalier.arrays import Floats, Ints
 from espalier.index.bitmap import rank
@@ -49,12 +47,12 @@ class _CpuBeams:
         self.pruned = np.full(len(reach.widths), -np.inf, np.float32)
         self._move_to(_roots(constraints, reach.widths, trie.depth))
 
-    def branch(self, level: int, logits: Tensor) -> None:
+    def branch(self, level: int, logits: Floats) -> None:
         trie = self._trie
         self._move_to(
             _branch(
                 self.rows,
-                _array(logits),
+                logits,
                 self._normalized,
                 level,
                 trie.levels[level],
@@ -65,16 +63,13 @@ class _CpuBeams:
             )
         )
 
-    def follow(self, level: int, logits: Tensor) -> None:
-        _follow(self.rows, _array(logits), self._normalized, level)
+    def follow(self, level: int, logits: Floats) -> None:
+        _follow(self.rows, logits, self._normalized, level)
 
     def _move_to(self, rows: _Live) -> None:
         self.rows = rows
-        self.owners, self.codes = torch.from_numpy(rows.owners), torch.from_numpy(rows.codes)
-
-
-def _array(logits: Tensor) -> Floats:
-    return np.ascontiguousarray((logits.detach() if logits.requires_grad else logits).numpy())
+        self.owners: np.ndarray = rows.owners
+        self.codes: np.ndarray = rows.codes
 
 
 @kernel

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from espalier.arrays import Ints
+from espalier.arrays import Floats, Ints
 
 
 class Decoder(ABC):
@@ -37,6 +39,11 @@ class Decoder(ABC):
         of each SID is forced. Past the end of a short SID a code is -1, and its logits are ignored.
         The search has finished with one level's tensor before it takes the next.
         """
+
+    def arrays(self, owners: Ints, codes: Ints, levels: range) -> Iterable[Floats]:
+        """`logits` in numpy, for a CPU's search. A model that computes in numpy overrides it."""
+        for logits in self.logits(torch.from_numpy(owners), torch.from_numpy(codes), levels):
+            yield np.ascontiguousarray(logits.detach().numpy())
 
     def tolerance(self, owner: int, sids: Ints) -> float:
         """The most by which the scores given for `sids` [items, depth] may exceed the true ones.

@@ -1,12 +1,13 @@
 """Log-sum-exp of one row of logits, written so that the compiler turns it into vector instructions."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from espalier.arrays import Floats
-from espalier.jit import vector_kernel, widest_vectors
+from espalier.jit import inline_vector, vector_kernel, widest_vectors
 
 _LOG2_E = np.float32(math.log2(math.e))
 _REACH = np.float32(70)  # Millions of terms of exp(70) still sum within float32.
@@ -36,17 +37,22 @@ def log_sum_exp(logits: Floats, row: int) -> float:
 
 @vector_kernel
 def _sum_exp(logits: Floats, row: int, shift: float) -> float:
-    """Sum exp(logit - shift) as 2^n * 2^f: n goes straight into a float's exponent, f into the series."""
     widest_vectors()
     total = np.float32(0)
+    for code in range(logits.shape[1]):
+        total += exp_from(logits[row, code], shift)
+    return float(total)
+
+
+@inline_vector
+def exp_from(logit: float, shift: float) -> np.float32:
+    """exp(logit - shift) as 2^n * 2^f: n goes straight into a float's exponent, f into the series."""
     # As constants, the limits would compile to a compare and a blend rather than one instruction each.
     low, high = shift - shift - _REACH, shift - shift + _REACH
-    for code in range(logits.shape[1]):
-        gap = logits[row, code] - shift
-        gap = low if gap < low else gap  # Unlike min and max, these keep a NaN.
-        gap = high if gap > high else gap
-        bits = np.float32(gap * _LOG2_E + _ROUNDER).view(np.int32)
-        f = gap * _LOG2_E - np.float32(np.int32(bits - _ROUNDER_BITS))
-        series = ((((_C5 * f + _C4) * f + _C3) * f + _C2) * f + _C1) * f + _C0
-        total += series * np.int32(bits << 23).view(np.float32)
-    return float(total)
+    gap: Any = logit - shift
+    gap = low if gap < low else gap  # Unlike min and max, these keep a NaN.
+    gap = high if gap > high else gap
+    bits = np.float32(gap * _LOG2_E + _ROUNDER).view(np.int32)
+    f = gap * _LOG2_E - np.float32(np.int32(bits - _ROUNDER_BITS))
+    series = ((((_C5 * f + _C4) * f + _C3) * f + _C2) * f + _C1) * f + _C0
+    return np.float32(series * np.int32(bits << 23).view(np.float32))
