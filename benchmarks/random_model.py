@@ -7,12 +7,13 @@ import torch
 from espalier.models.builtin.content import Content, ContentColumns
 from espalier.models.builtin.items import LOOKALIKES, KnownItems
 from espalier.models.builtin.model import BuiltinModel
-from espalier.models.builtin.network import Network, Shape
+from espalier.models.builtin.network import Network
+from espalier.models.builtin.shape import Shape
 from espalier.training.sids import group_codes_of, plan_codes
 
 
 def random_model(ids: pa.Array | pa.ChunkedArray, *, seed: int = 0, device: str = "cpu") -> BuiltinModel:
-    """An untrained model of the shape that training would give these items. It cannot place any others."""
+    """An untrained model of the shape that training would give these items."""
     rng = np.random.default_rng(seed)
     size, plan = len(ids), plan_codes(len(ids))
     groups = np.arange(size) * int(np.prod(plan)) // size

@@ -26,7 +26,10 @@ DeviceFlag = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 @file_flags(ITEM_FLAGS, EVENT_FLAGS)
 def command(
     *,
-    events: EventsFile,
+    events: Annotated[
+        Path | None,
+        typer.Option(help="Who took which item, and when. Without it, the model goes by content."),
+    ] = None,
     items: ItemsFile = None,
     out: Annotated[Path, typer.Option(help="The model folder to write.")],
     save_items: Annotated[
@@ -62,11 +65,13 @@ def command(
     device: DeviceFlag = "auto",
     files: "FileOptions",
 ) -> None:
-    """Train a model on an event log. A model that is in --out stays until the run has finished."""
+    """Train on an event log, or on a catalog alone. A model in --out stays until the run has finished."""
     import pyarrow as pa
 
     from espalier.files import write_items
+    from espalier.files.items import read_item_file
     from espalier.files.sheet import snake_case
+    from espalier.files.variants import products_alone
     from espalier.folders import MANIFEST, check_replaceable
     from espalier.models.folder import KIND
     from espalier.serving.devices import choose_device
@@ -94,11 +99,14 @@ def command(
             "--save-items writes the items of the event log, so it cannot go with --items or --from"
         )
     known = origin.ids if origin is not None and previous else None
-    log, catalog = read_log(events, items, files, known, partial=previous is not None)
-    if save_items:
-        write_items(pa.table({"id": log["item"].unique()}) if catalog is None else catalog, save_items)
-    if origin is not None and (source := sids or previous):
-        check_known(log, origin.ids, source)
+    if events is None:
+        log, catalog = None, items and products_alone(read_item_file(items, files).table)
+    else:
+        log, catalog = read_log(events, items, files, known, partial=previous is not None)
+        if save_items:
+            write_items(pa.table({"id": log["item"].unique()}) if catalog is None else catalog, save_items)
+        if origin is not None and (source := sids or previous):
+            check_known(log, origin.ids, source)
 
     def keep(model: "BuiltinModel") -> None:
         with interrupts.held():

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from espalier.arrays import Floats, Ints
-from espalier.jit import kernel
+from espalier.jit import inline, kernel
 from espalier.models.builtin.content import insert
 from espalier.models.builtin.items import LOOKALIKES
 from espalier.training.events import EventLog
-from espalier.training.features import REACH, successions
+from espalier.training.features import succession, successions
 
 _BACKWARDS = 0.5  # What coming before an item counts for.
 _CHANCE = 1.0  # A count that says nothing yet.
@@ -26,20 +26,19 @@ class Covisits(NamedTuple):
     Training does that, or the counts would give every answer away.
     """
 
-    items: Tensor  # int32 [..., LOOKALIKES]
-    counts: Tensor  # float32 [..., LOOKALIKES], with 0 for a blank.
-    log_totals: Tensor  # float32 [..., 1]: of all that followed, on the list or not.
+    items: Ints  # int32 [items, LOOKALIKES]
+    counts: Floats  # float32 [items, LOOKALIKES], with 0 for a blank.
+    log_totals: Floats  # float32 [items, 1]: of all that followed, on the list or not.
 
     @classmethod
-    def of(cls, events: EventLog, device: str) -> Self:
+    def of(cls, events: EventLog) -> Self:
         after = successions(events)
         near = (after + _BACKWARDS * after.T).tocsr()
         items = np.zeros((near.shape[0], LOOKALIKES + 1), np.int32)
         counts = np.zeros(items.shape, np.float32)
         _largest(near.indptr, near.indices, near.data, items, counts)
         leads = (counts[:, :-1] - counts[:, -1:].clip(_CHANCE)).clip(0)
-        arrays = items[:, :-1].copy(), leads, np.log(near.sum(1)[:, None] + _PRIOR_TOTAL)
-        return cls(*(torch.as_tensor(array, device=device) for array in arrays))
+        return cls(items[:, :-1].copy(), leads, np.log(near.sum(1)[:, None] + _PRIOR_TOTAL))
 
 
 class CovisitWeight(nn.Module):
@@ -54,11 +53,12 @@ class CovisitWeight(nn.Module):
         return torch.exp(scale + up * counts.clamp(min=_NONE).log() - down * log_totals) * (counts > _NONE)
 
 
-def own_counts(length: int, device: torch.device) -> Tensor:
-    """[length, length - 1]: what the event at each position added to each earlier item's counts."""
-    position = torch.arange(length, device=device)
-    gap = position[:, None] - position[:-1]
-    return torch.where((gap > 0) & (gap <= REACH), 1 / gap, 0)
+@inline
+def own_count(orders: Ints, listing: int, listed: int) -> float:
+    """What the two events at these positions add to the count of the second's item in the first's list."""
+    if listing < listed:
+        return succession(orders, listing, listed)
+    return _BACKWARDS * succession(orders, listed, listing)
 
 
 def merge(items: Tensor, likeness: Tensor, sharpness: Tensor) -> tuple[Tensor, Tensor]:

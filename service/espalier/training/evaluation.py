@@ -78,6 +78,8 @@ class Trial:
             cold_ids = self.events.catalog["id"].filter(self.eligible).cast(pa.large_string())
             if pc.any(pc.is_in(cold_ids, model.ids)).as_py():
                 return False
+        if model.record.get("events") == 0:  # It goes by content alone.
+            return True
         return overlap.trained_within(model.record.get("sketch", []), self.training.fingerprints)
 
     def summarise(self, ranked: Ints) -> dict[str, Any]:

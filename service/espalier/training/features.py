@@ -6,11 +6,14 @@ from scipy import sparse
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
-from espalier.arrays import Floats
+from espalier.arrays import Floats, Ints
+from espalier.jit import inline, kernel
 from espalier.models.builtin.content import Content, SparseRows
 from espalier.training.events import EventLog
 
-REACH = 3  # Items co-occur when they are at most this many events apart.
+_REACH = 3  # Items co-occur when they are at most this many events apart,
+_ORDER_REACH = 12  # or this many lines of one order, which are in no sequence.
+_IN_ORDER = 0.4  # What each such pair counts for.
 _CO_OCCURRENCE_WIDTH = 64
 _MAX_FITTED_ROWS = 50_000
 
@@ -22,15 +25,32 @@ def as_matrix(rows: SparseRows, columns: int) -> sparse.csr_array:
 
 
 def successions(events: EventLog) -> sparse.csr_array:
-    """[item, another]: how often the other came soon after it in a history, weighted by 1 / distance."""
+    """[item, another]: how often the other came soon after it in a history, or with it in an order."""
     size = len(events.catalog)
     counts = sparse.csr_array((size, size), dtype=np.float32)
-    for gap in range(1, REACH + 1):
+    for gap in range(1, 1 + (_ORDER_REACH if events.has_baskets() else _REACH)):
         later = np.flatnonzero(np.arange(len(events)) - events.firsts >= gap)
-        later = later[events.items[later] != events.items[later - gap]]
-        pairs = (events.items[later - gap], events.items[later])
-        counts += sparse.csr_array((np.full(len(later), 1 / gap, np.float32), pairs), (size, size))
+        weights = _successions(events.orders, later, gap) * (events.items[later] != events.items[later - gap])
+        later, weights = later[weights > 0], weights[weights > 0]
+        counts += sparse.csr_array((weights, (events.items[later - gap], events.items[later])), (size, size))
     return counts
+
+
+@inline
+def succession(orders: Ints, earlier: int, later: int) -> float:
+    """What two of a user's events count for, by their positions."""
+    gap = later - earlier
+    if orders[earlier] == orders[later]:
+        return _IN_ORDER if gap <= _ORDER_REACH else 0.0
+    return 1 / gap if gap <= _REACH else 0.0
+
+
+@kernel
+def _successions(orders: Ints, later: Ints, gap: int) -> Floats:
+    weights = np.empty(len(later), np.float32)
+    for at, event in enumerate(later):
+        weights[at] = succession(orders, event - gap, event)
+    return weights
 
 
 def co_occurrence(events: EventLog) -> sparse.csr_array:

@@ -83,4 +83,6 @@ def carried_over(start: BuiltinModel, earlier: BuiltinModel) -> BuiltinModel:
     known = copy.deepcopy(start.known)
     known.lookalikes[old] = np.take_along_axis(moved.clip(0), blanks_last, 1)
     known.similarity[old] = np.take_along_axis(strengths, blanks_last, 1)
-    return BuiltinModel(start.network, known, start.content, start.sid_map, {})
+    if earlier.network.shape.repeats:
+        known.habits[old] = earlier.known.habits[rows[old]]
+    return BuiltinModel(earlier.network, known, start.content, start.sid_map, {})

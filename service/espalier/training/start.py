@@ -11,13 +11,15 @@ from espalier.catalog.schema import Kind, Schema
 from espalier.errors import InvalidInput
 from espalier.files import SidMap
 from espalier.models.builtin.content import Content, ContentColumns, embedding_width
+from espalier.models.builtin.inputs import HABITS
 from espalier.models.builtin.items import LOOKALIKES, KnownItems
 from espalier.models.builtin.model import BuiltinModel
-from espalier.models.builtin.network import Network, Shape
+from espalier.models.builtin.network import Network
 from espalier.training.events import EventLog
 from espalier.training.features import describe_content, describe_for_sids
 from espalier.training.inheritance import columns_of, inherit_content, inherit_vectors, rows_in
-from espalier.training.settings import Settings, plan_window
+from espalier.training.plan import plan_shape
+from espalier.training.settings import Settings
 from espalier.training.sids import complete_sids, group_codes_of, make_sids
 
 _FIRST_SPREAD = 0.02
@@ -39,32 +41,37 @@ def begin(
     """
     catalog = events.catalog
     ids = catalog["id"].combine_chunks().cast(pa.large_string())
-    if described is None:
-        content = Content.fit(catalog, _source(catalog, settings, ContentColumns()))
-    else:
-        source = _source(catalog, settings, described.content.source)
-        content = inherit_content(catalog, ids, source, described)
+    content = content_of_catalog(catalog, settings, described)
     features = describe_content(content, catalog, settings.seed)
     sids = _sids(ids, describe_for_sids(features, events, settings.seed), origin, settings.seed)
     order = np.lexsort(sids.T[::-1])
     ids, sids, content, features = ids.take(order), sids[order], content.take(order), features[order]
 
-    network = Network(
-        origin.network.shape
-        if isinstance(origin, BuiltinModel)
-        else Shape(group_codes_of(sids), plan_window(events))
-    )
+    if isinstance(origin, BuiltinModel):
+        network = origin.network.reshaped(plan_shape(events, (), origin.network.shape))
+    else:
+        network = Network(plan_shape(events, group_codes_of(sids), None))
     vectors = np.random.default_rng(settings.seed).standard_normal(
         (len(ids), network.shape.width), np.float32
     )
     vectors *= _FIRST_SPREAD
-    known = KnownItems(ids, sids, vectors, np.zeros(len(ids), np.float32), *content.lookalikes(LOOKALIKES))
+    biases, habits = (
+        np.zeros(len(ids), np.float32),
+        np.zeros((len(ids) * network.shape.repeats, HABITS), np.float32),
+    )
+    known = KnownItems(ids, sids, vectors, biases, *content.lookalikes(LOOKALIKES), habits)
     sid_map = hashlib.sha256(sids.tobytes() + "\n".join(ids.to_pylist()).encode()).hexdigest()
     if isinstance(origin, BuiltinModel):
         sid_map = origin.sid_map
-        network.load_state_dict(origin.network.state_dict())
         inherit_vectors(known, origin.known)
     return Start(BuiltinModel(network, known, content, sid_map, {}), events.with_items(order), features)
+
+
+def content_of_catalog(catalog: pa.Table, settings: Settings, described: BuiltinModel | None) -> Content:
+    if described is None:
+        return Content.fit(catalog, _source(catalog, settings, ContentColumns()))
+    ids = catalog["id"].combine_chunks().cast(pa.large_string())
+    return inherit_content(catalog, ids, _source(catalog, settings, described.content.source), described)
 
 
 def _source(catalog: pa.Table, settings: Settings, earlier: ContentColumns) -> ContentColumns:

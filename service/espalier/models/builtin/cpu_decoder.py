@@ -4,7 +4,7 @@ It works in logarithms, so only the few codes that a pointer reaches cost an exp
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from espalier.arrays import Floats, Ints
-from espalier.jit import inline, vector_kernel
-from espalier.models.builtin.arrivals import Links
-from espalier.models.builtin.cpu_products import affine, affine_rows, dot, matrix
-from espalier.models.builtin.cpu_reader import ReaderWeights, Reading, read
+from espalier.jit import borrowing_kernel, inline, vector_kernel, widest_vectors
+from espalier.models.builtin.cpu_products import affine, dot, matrix
+from espalier.models.builtin.cpu_reader import Reading
 from espalier.models.builtin.items import FLOOR, SPARE_SHARES, WITH_SPARES, KnownItems
 from espalier.models.builtin.network import Network
 from espalier.search.decoder import Decoder
@@ -53,28 +52,30 @@ class HeadWeights(NamedTuple):
         )
 
 
-class CpuWeights:
-    def __init__(self, network: Network, known: KnownItems, vocab_sizes: tuple[int, ...]) -> None:
-        self.reader, self.head = ReaderWeights.of(network, known), HeadWeights.of(network, known)
-        self.vocab_sizes = vocab_sizes
-
-
 class CpuDecoder(Decoder):
     normalized = True
 
-    def __init__(self, weights: CpuWeights, links: Links, histories: Sequence[Ints]) -> None:
-        self._weights = weights
-        lengths = np.array([len(history) for history in histories], np.int64)
-        self._reading = read(weights.reader, links, np.concatenate(histories, dtype=np.int64), lengths)
+    def __init__(self, head: HeadWeights, vocab_sizes: tuple[int, ...], reading: Reading) -> None:
+        self._head, self._vocab_sizes, self._reading = head, vocab_sizes, reading
         # The code head's log-sum-exp after each first code and, last, after none. NaN until it is known.
-        self._totals = np.full((len(histories), weights.reader.first_codes + 1), np.nan, np.float32)
+        self._totals = np.full((len(reading.states), vocab_sizes[0] + 1), np.nan, np.float32)
+        # Every pass begins with these.
+        self._first = self._score(
+            np.arange(len(reading.states)), np.empty((len(reading.states), 0), np.int64), 0
+        )
 
     def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterator[Tensor]:
         whose, prefixes = np.ascontiguousarray(owners.numpy()), np.ascontiguousarray(codes.numpy())
+        return map(torch.from_numpy, self.arrays(whose, prefixes, levels))
+
+    def arrays(self, owners: Ints, codes: Ints, levels: range) -> Iterator[Floats]:
         for level in levels:
-            out = np.empty((len(whose), self._weights.vocab_sizes[level]), np.float32)
-            _score_level(self._weights.head, self._reading, self._totals, whose, prefixes, level, out)
-            yield torch.from_numpy(out)
+            yield self._score(owners, codes, level) if level else self._first.take(owners, 0)
+
+    def _score(self, owners: Ints, codes: Ints, level: int) -> Floats:
+        out = np.empty((len(owners), self._vocab_sizes[level]), np.float32)
+        _score_level(self._head, self._reading, self._totals, owners, codes, level, out)
+        return out
 
 
 @vector_kernel
@@ -87,21 +88,38 @@ def _score_level(
     if level < group_levels:
         hiddens = np.empty((len(owners), len(hidden)), np.float32)
         for row in range(len(owners)):
-            _hidden_layer(head, reading.states[owners[row]], codes[row, :level], hiddens[row])
-        affine_rows(hiddens, _code_weights(head, level), out)
+            _hidden_layer(head, reading.code_states[owners[row]], codes[row, :level], hiddens[row])
+        affine(hiddens, _code_weights(head, level), out)
+    _mix(head, reading, totals, owners, codes, level, (hidden, scratch, pointed, reached), out)
+
+
+@borrowing_kernel
+def _mix(
+    head: HeadWeights,
+    reading: Reading,
+    totals: Floats,
+    owners: Ints,
+    codes: Ints,
+    level: int,
+    room: tuple[Floats, Floats, Floats, Ints],
+    out: Floats,
+) -> None:
+    """Add the pointers to the generator, and normalise. At a group level, `out` has the head's logits."""
+    widest_vectors()
+    (hidden, scratch, pointed, reached), group_levels, size = room, len(head.first_code) - 1, out.shape[1]
     for row in range(len(owners)):
-        state, known = reading.states[owners[row]], totals[owners[row]]
+        owner, known = owners[row], totals[owners[row]]
         prefix, logs = codes[row, :level], out[row]
         # `logs` holds log masses, where exp(unit) is the generator's mass on the prefix's group codes.
         if level < group_levels:
             unit = _total(logs, known, prefix) - math.log(WITH_SPARES)
             total = WITH_SPARES
         else:
-            unit, total = _member_logits(head, state, prefix, scratch, logs)
+            unit, total = _member_logits(head, reading.states[owner], prefix, scratch, logs)
 
-        count = _gather_pointers(reading, owners[row], prefix, pointed, reached)
+        count = _gather_pointers(reading, owner, prefix, pointed, reached)
         if count:
-            log_generated = _log_chance(head, state, known, prefix, hidden, scratch)
+            log_generated = _log_chance(head, reading.code_states[owner], known, prefix, hidden, scratch)
             scale = math.exp(min(-log_generated, 600.0))  # Any more could overflow, and changes nothing.
             for code in reached[:count]:
                 logs[code] = unit + math.log(math.exp(logs[code] - unit) + scale * pointed[code])
@@ -116,11 +134,10 @@ def _score_level(
             logs[code] = np.float32(FLOOR) if logs[code] - shift < np.float32(FLOOR) else logs[code] - shift
 
 
-@vector_kernel
-def _hidden_layer(head: HeadWeights, state: Floats, prefix: Ints, hidden: Floats) -> None:
-    own = state[len(state) - len(hidden) :]
+@borrowing_kernel
+def _hidden_layer(head: HeadWeights, code_state: Floats, prefix: Ints, hidden: Floats) -> None:
     for i in range(len(hidden)):
-        hidden[i] = own[i]
+        hidden[i] = code_state[i]
     for earlier in range(len(prefix)):
         added = head.code_prefix[head.first_code[earlier] + prefix[earlier]]
         for i in range(len(hidden)):
@@ -146,27 +163,28 @@ def _total(logits: Floats, known: Floats, prefix: Ints) -> float:
 
 @inline
 def _log_chance(
-    head: HeadWeights, state: Floats, known: Floats, prefix: Ints, hidden: Floats, scratch: Floats
+    head: HeadWeights, code_state: Floats, known: Floats, prefix: Ints, hidden: Floats, scratch: Floats
 ) -> float:
     """The generator's log-probability of the group codes in `prefix`."""
     chance = 0.0
     for level in range(min(len(prefix), len(head.first_code) - 1)):
-        _hidden_layer(head, state, prefix[:level], hidden)
+        _hidden_layer(head, code_state, prefix[:level], hidden)
         total = known[prefix[0] if level else -1] if level < 2 else np.nan
         if math.isnan(total):
             logits = scratch[: head.first_code[level + 1] - head.first_code[level]]
-            affine(hidden, _code_weights(head, level), logits)
+            affine(hidden[None], _code_weights(head, level), logits[None])
             total = _total(logits, known, prefix[:level])
         weights = head.code_rows[head.first_code[level] + prefix[level]]
         chance += dot(hidden, weights) + weights[-1] - total
     return chance
 
 
-@vector_kernel
+@borrowing_kernel
 def _member_logits(
     head: HeadWeights, state: Floats, prefix: Ints, scores: Floats, logs: Floats
 ) -> tuple[float, float]:
     """Fill in the log masses of a group's members after `prefix`. Returns their unit, and their total."""
+    widest_vectors()
     level, group_levels = len(prefix), len(head.first_code) - 1
     logs[:] = -np.inf
     key = 0
@@ -203,7 +221,7 @@ def _member_logits(
     return unit, total * WITH_SPARES
 
 
-@vector_kernel
+@borrowing_kernel
 def _gather_pointers(reading: Reading, owner: int, prefix: Ints, pointed: Floats, reached: Ints) -> int:
     """Sum the pointers that continue `prefix` by their next code. Lists those codes, and counts them."""
     level, count = len(prefix), 0

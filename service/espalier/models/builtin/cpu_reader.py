@@ -1,178 +1,171 @@
-"""`Network.read` for a CPU: one compiled call a batch, for each history's last position only."""
+"""Runs the encoder on a CPU, and turns its odds into pointers for `cpu_decoder`."""
 
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from espalier.arrays import Floats, Ints
-from espalier.jit import inline, kernel, vector_kernel
+from espalier.jit import inline, kernel
 from espalier.models.builtin.arrivals import Links
-from espalier.models.builtin.cpu_products import affine, dot, matrix
+from espalier.models.builtin.histories import Histories, Requests, read_requests
 from espalier.models.builtin.items import KnownItems
-from espalier.models.builtin.network import MAX_LOG_ODDS, NORM_EPSILON, Network
+from espalier.models.builtin.network import Network
+from espalier.models.builtin.program import Program, run
+from espalier.models.builtin.tracing import trace
+
+_DIMENSIONS = (2, 1, 3, 2, 2, 3, 3, 3, 2, 2)  # Of the repeat term's first two inputs, and then the encoder's.
 
 
 class Reading(NamedTuple):
     """What a batch of histories leaves for decoding. Pointers are chained by owner and first code."""
 
-    states: Floats  # float32 [requests, width + hidden]: the state, then its part of the code head's input.
+    states: Floats  # float32 [requests, width]
+    code_states: Floats  # float32 [requests, hidden]: the state's part of the code head's hidden layer.
     chains: Ints  # int32 [requests, first codes]: the first pointer of each chain, or -1.
     pointers: Ints  # int32 [pointers, 1 + depth]: the next in the chain or -1, then the SID.
     masses: Floats  # float32 [pointers]
 
 
-class ReaderWeights(NamedTuple):
-    """Matrices are float32 [inputs + 1, outputs], with the bias last. Neighbouring products are made one."""
+class _Known(NamedTuple):
+    """What the kernel needs of a model, besides its program."""
 
-    start: Floats
-    probe: (
-        Floats  # The last input to, for each head, the vector whose product with an input is its attention.
-    )
-    attention_by_age: Floats
-    merge: Floats  # The heads' averages of the inputs, to their sum.
-    expand: Floats
-    contract: Floats
-    project: Floats  # The normalised output to: state, code hidden layer, two pointer queries, two gates.
-    pointer_by_age: Floats
     vectors: Floats
+    habits: Floats
     sids: Ints
     lookalikes: Ints
     similarity: Floats
     sharpness: float
+    unlike_sids: Ints
+    prior: float
     first_codes: int
+    hidden: int
 
-    @classmethod
-    def of(cls, network: Network, known: KnownItems) -> Self:
-        width, heads = network.shape.width, network.shape.heads
-        query, key, value = (
-            part.weight.view(heads, -1, width) for part in (network.query, network.key, network.value)
-        )
-        merge = network.merge.weight.view(width, heads, -1).transpose(0, 1) @ value
-        readers = [
-            (torch.eye(width), torch.zeros(width)),
-            (network.code_state.weight, network.code_state.bias),
-            (network.pointer_query.weight / width, network.pointer_query.bias / width),
-            (network.pointer_gate.weight, network.pointer_gate.bias),
-        ]
-        return cls(
-            network.start.numpy(),
-            matrix((key.mT @ query).flatten(0, 1) * (width // heads) ** -0.5),
-            network.attention_by_age.numpy(),
-            matrix(merge.transpose(0, 1).flatten(1)),
-            matrix(network.expand.weight, network.expand.bias),
-            matrix(network.contract.weight, network.contract.bias),
-            np.hstack([matrix(weight * network.gain, bias) for weight, bias in readers]),
-            network.pointer_by_age.numpy(),
+
+class CpuReader:
+    def __init__(self, network: Network, known: KnownItems) -> None:
+        def encode(features: Tensor, moments: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+            states, odds = network.encoder(*inputs)
+            again = (
+                network.repeat_term(features, moments, states.flatten(0, 1))
+                if network.repeat_term
+                else features
+            )
+            return states, network.code_state(states), odds, again
+
+        shape = network.shape
+        self._program = trace(encode, _DIMENSIONS)
+        self._known = _Known(
             known.vectors,
+            known.habits[None],
             known.sids,
             known.lookalikes,
             known.similarity,
             float(network.sharpness),
-            network.shape.group_codes[0],
+            known.unlike_sids,
+            float(shape.prior),
+            shape.group_codes[0],
+            shape.hidden,
         )
+
+    def read(self, links: Links, requests: Requests) -> Reading:
+        return Reading(*_read(self._program, self._known, links, requests))
 
 
 @kernel
-def read(weights: ReaderWeights, links: Links, rows: Ints, lengths: Ints) -> Reading:
-    """Read histories that lie end to end in `rows`. None may be longer than the window."""
-    width, outputs = len(weights.start), weights.project.shape[1]
-    kept = outputs - 2 * width - 2
-    most = len(rows) * (1 + weights.lookalikes.shape[1] + links.list_likeness.shape[1])
-    reading = Reading(
-        np.empty((len(lengths), kept), np.float32),
-        np.full((len(lengths), weights.first_codes), -1, np.int32),
-        np.empty((most, 1 + weights.sids.shape[1]), np.int32),
-        np.empty(most, np.float32),
+def _read(
+    program: Program, known: _Known, links: Links, requests: Requests
+) -> tuple[Floats, Floats, Ints, Ints, Floats]:
+    """Each history is encoded alone, so that none pays for another's length."""
+    histories = read_requests(links.items, known.habits, requests)
+    rows, repeats = histories.rows, histories.repeats
+    states = np.empty((len(rows), known.vectors.shape[1]), np.float32)
+    code_states = np.empty((len(rows), known.hidden), np.float32)
+    odds, again = (
+        np.zeros((len(rows), 2, rows.shape[1]), np.float32),
+        np.empty(len(repeats.moments), np.float32),
     )
-    inputs = np.empty((weights.attention_by_age.shape[1], width), np.float32)
-    readable = np.empty(len(inputs), np.int64)
-    projected = np.empty(outputs, np.float32)
-    _normalise(weights.start, inputs[0])
-    end = count = 0
-    for owner in range(len(lengths)):
-        end += lengths[owner]
-        last = 0
-        for row in rows[end - lengths[owner] : end]:
-            if links.items[row] >= 0:
-                last += 1
-                readable[last] = row
-                _normalise(weights.vectors[links.items[row]], inputs[last])
-        _encode(weights, inputs[: last + 1], projected)
-        for i in range(kept):
-            reading.states[owner, i] = projected[i]
-        for at in range(1, last + 1):
-            row, item, new = readable[at], links.items[readable[at]], links.lists[readable[at]]
-            repeat = _odds(projected[kept:], inputs[at], weights.pointer_by_age[0, last - at], 0)
-            alike = _odds(projected[kept:], inputs[at], weights.pointer_by_age[1, last - at], 1)
-            count = _point(reading, owner, count, links.sids, row, repeat)
-            for k in range(weights.lookalikes.shape[1]):
-                mass = alike * _likeness(weights.similarity[item, k], weights.sharpness)
-                count = _point(reading, owner, count, weights.sids, weights.lookalikes[item, k], mass)
-            list_sids = links.list_sids[new]
-            for k in range(len(list_sids)):
-                count = _point(reading, owner, count, list_sids, k, alike * links.list_likeness[new, k])
-    return reading
+    for owner in range(len(rows)):
+        first, end = np.searchsorted(repeats.moments, owner), np.searchsorted(repeats.moments, owner + 1)
+        values = _inputs(known.vectors, histories, owner, repeats.features[first:end])
+        run(program, values)
+        state, code_state, pointing, repeating = [values[output].ravel() for output in program.outputs]
+        _copy(state, states[owner])
+        _copy(code_state, code_states[owner])
+        _copy(pointing[: len(pointing) // 2], odds[owner, 0])
+        _copy(pointing[len(pointing) // 2 :], odds[owner, 1])
+        _copy(repeating, again[first:end])
+    chains, pointers, masses = _point(known, links, rows, odds, repeats.moments, repeats.events, again)
+    return states, code_states, chains, pointers, masses
 
 
-@vector_kernel
-def _encode(weights: ReaderWeights, inputs: Floats, projected: Floats) -> None:
-    last, width = len(inputs) - 1, inputs.shape[1]
-    probes = np.empty(weights.probe.shape[1], np.float32)
-    averages = np.zeros(len(probes), np.float32)
-    attention = np.empty(len(inputs), np.float32)
-    affine(inputs[last], weights.probe, probes)
-    for head in range(len(weights.attention_by_age)):
-        probe, average = (
-            probes[head * width : (head + 1) * width],
-            averages[head * width : (head + 1) * width],
-        )
-        top, total = np.float32(-np.inf), np.float32(0)
-        for at in range(len(inputs)):
-            attention[at] = dot(probe, inputs[at]) + weights.attention_by_age[head, last - at]
-            top = max(top, attention[at])
-        for at in range(len(inputs)):
-            attention[at] = math.exp(attention[at] - top)
-            total += attention[at]
-        for at in range(len(inputs)):
-            share = attention[at] / total
-            for i in range(width):
-                average[i] += share * inputs[at, i]
-
-    x, step = np.empty(width, np.float32), np.empty(width, np.float32)
-    hidden = np.empty(weights.expand.shape[1], np.float32)
-    affine(averages, weights.merge, x)
-    for i in range(width):
-        x[i] += inputs[last, i]
-    _normalise(x, step)
-    affine(step, weights.expand, hidden)
-    for i in range(len(hidden)):
-        hidden[i] = max(hidden[i], np.float32(0))
-    affine(hidden, weights.contract, step)
-    for i in range(width):
-        x[i] += step[i]
-    _normalise(x, step)
-    affine(step, weights.project, projected)
-
-
-@vector_kernel
-def _normalise(x: Floats, out: Floats) -> None:
-    mean, squares, size = np.float32(0), np.float32(0), np.float32(len(x))
-    for i in range(len(x)):
-        mean += x[i] / size
-    for i in range(len(x)):
-        squares += (x[i] - mean) * (x[i] - mean)
-    scale = np.float32(1 / math.sqrt(squares / size + NORM_EPSILON))
-    for i in range(len(x)):
-        out[i] = (x[i] - mean) * scale
+@kernel
+def _inputs(vectors: Floats, histories: Histories, owner: int, features: Floats) -> list[Floats]:
+    """One history's inputs to the program, without its padding."""
+    items, (types, gaps, ages, lapses, newest, goals, waits) = histories.items[owner], histories.inputs
+    slots = 1 + np.count_nonzero(items >= 0)
+    read = np.zeros((1, 1, slots, vectors.shape[1]), np.float32)
+    for slot in range(1, slots):
+        _copy(vectors[items[slot]], read[0, 0, slot])
+    return [
+        features.reshape(1, 1, *features.shape),
+        np.zeros((1, 1, 1, len(features)), np.float32),
+        read,
+        _value(types[owner, :slots]),
+        _value(gaps[owner, :slots]),
+        _value(ages[owner, 0, :slots]),
+        _value(lapses[owner, 0, :slots]),
+        _value(newest[owner, 0, :slots]),
+        _value(goals[owner]),
+        _value(waits[owner]),
+    ]
 
 
 @inline
-def _odds(queries: Floats, item: Floats, by_age: float, kind: int) -> float:
-    width = len(item)
-    log_odds = dot(queries[kind * width : (kind + 1) * width], item) + queries[2 * width + kind] + by_age
-    return math.exp(min(log_odds, np.float32(MAX_LOG_ODDS)))
+def _value(numbers: Ints | Floats) -> Floats:
+    value = np.empty((1, 1, 1, len(numbers)), np.float32)
+    _copy(numbers, value[0, 0, 0])
+    return value
+
+
+@inline
+def _copy(source: Ints | Floats, target: Floats) -> None:
+    """A loop compiles and runs several times faster than numba's assignment to a slice."""
+    for at in range(len(source)):
+        target[at] = source[at]
+
+
+@kernel
+def _point(
+    known: _Known, links: Links, rows: Ints, odds: Floats, owners: Ints, repeated: Ints, again: Floats
+) -> tuple[Ints, Ints, Floats]:
+    """`Reading`'s chains, pointers and masses. `again` has the repeat term's log-odds for `repeated`."""
+    for_each = 1 + known.lookalikes.shape[1] + links.list_likeness.shape[1]
+    most = (rows >= 0).sum() * for_each + len(rows) * len(known.unlike_sids) + len(owners)
+    chained = (
+        np.full((len(rows), known.first_codes), -1, np.int32),
+        np.empty((most, 1 + known.sids.shape[1]), np.int32),
+        np.empty(most, np.float32),
+    )
+    count = 0
+    for (owner, slot), row in np.ndenumerate(rows):
+        if slot == 0:
+            for k in range(len(known.unlike_sids)):
+                count = _add(chained, count, owner, known.unlike_sids, k, known.prior)
+        if row < 0 or odds[owner, 1, slot] == -np.inf:
+            continue
+        item, new, alike = links.items[row], links.lists[row], math.exp(odds[owner, 1, slot])
+        count = _add(chained, count, owner, links.sids, int(row), math.exp(odds[owner, 0, slot]))
+        for k in range(known.lookalikes.shape[1]):
+            mass = alike * _likeness(known.similarity[item, k], known.sharpness)
+            count = _add(chained, count, owner, known.sids, known.lookalikes[item, k], mass)
+        list_sids = links.list_sids[new]
+        for k in range(len(list_sids)):
+            count = _add(chained, count, owner, list_sids, k, alike * links.list_likeness[new, k])
+    for at, owner in enumerate(owners):
+        count = _add(chained, count, owner, links.sids, repeated[at], math.exp(again[at]))
+    return chained
 
 
 @inline
@@ -182,15 +175,15 @@ def _likeness(similarity: float, sharpness: float) -> float:
 
 
 @inline
-def _point(reading: Reading, owner: int, count: int, sids: Ints, row: int, mass: float) -> int:
+def _add(
+    chained: tuple[Ints, Ints, Floats], count: int, owner: int, sids: Ints, row: int, mass: float
+) -> int:
     """Add a pointer to `sids[row]` as number `count`, unless it has no mass. Returns the new count."""
-    if mass == 0:
+    chains, pointers, masses = chained
+    if np.float32(mass) == 0:
         return count
-    reading.pointers[count, 0], reading.chains[owner, sids[row, 0]] = (
-        reading.chains[owner, sids[row, 0]],
-        count,
-    )
+    pointers[count, 0], chains[owner, sids[row, 0]] = chains[owner, sids[row, 0]], count
     for level in range(sids.shape[1]):
-        reading.pointers[count, 1 + level] = sids[row, level]
-    reading.masses[count] = mass
+        pointers[count, 1 + level] = sids[row, level]
+    masses[count] = mass
     return count + 1

@@ -1,13 +1,14 @@
 """The items that a model was trained on, and the room that their SIDs leave for new ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from espalier.arrays import Floats, Ints
-from espalier.models.builtin.network import Shape
+from espalier.models.builtin.inputs import HABITS
+from espalier.models.builtin.shape import Shape
 
 LOOKALIKES = 16  # For each item.
 # A new item sits beside its anchor, the most similar known item: it has the anchor's SID, with the last code
@@ -29,6 +30,8 @@ class KnownItems:
     biases: Floats  # float32 [items]
     lookalikes: Ints  # int32 [items, count]: other items that have similar content, or often follow.
     similarity: Floats  # float32 [items, count]: on the scale of a cosine, with 0 for a blank.
+    # float32 [items, HABITS], or no rows in a model with no repeat term.
+    habits: Floats = field(default_factory=lambda: np.zeros((0, HABITS), np.float32))
 
     @cached_property
     def stride(self) -> int:
@@ -39,6 +42,13 @@ class KnownItems:
         """A SID whose first code no known item has."""
         return np.array([self.sids[:, 0].max() + 1] + [0] * (self.sids.shape[1] - 1), np.int32)
 
+    @cached_property
+    def unlike_sids(self) -> Ints:
+        """The spares of the free SID, which are for new items that are like no known one."""
+        sids = np.tile(self.free_sid, (len(SPARE_SHARES), 1))
+        sids[:, -1] = self.stride * np.arange(1, 1 + len(SPARE_SHARES))
+        return sids
+
     def check(self, shape: Shape) -> None:
         """Raise ValueError unless kernels, which check no index, can read these arrays safely."""
         size = len(self.ids)
@@ -46,12 +56,11 @@ class KnownItems:
         if (
             shapes != ((size, shape.width), (size,), (size, LOOKALIKES), (size, LOOKALIKES))
             or len(self.sids) != size
+            or self.habits.shape not in ((size, HABITS), (size if shape.repeats else 0, HABITS))
         ):
             raise ValueError("the item arrays differ in shape")
-        types = [
-            array.dtype for array in (self.sids, self.lookalikes, self.vectors, self.biases, self.similarity)
-        ]
-        if types != [np.int32] * 2 + [np.float32] * 3:
+        arrays = self.sids, self.lookalikes, self.vectors, self.biases, self.similarity, self.habits
+        if [array.dtype for array in arrays] != [np.int32] * 2 + [np.float32] * 4:
             raise ValueError("an item array has the wrong type")
         if self.lookalikes.min() < 0 or self.lookalikes.max() >= size:
             raise ValueError("a lookalike is not an item")

@@ -22,15 +22,18 @@ from espalier.folders import new_folder, write_manifest
 from espalier.models.base import Context, Model, Placement
 from espalier.models.builtin.arrivals import PROFILE_WIDTH, BuiltinPlacement, Links, link, profile, spare_sids
 from espalier.models.builtin.content import Content, ContentColumns, SparseRows
-from espalier.models.builtin.cpu_decoder import CpuDecoder, CpuWeights
+from espalier.models.builtin.cpu_decoder import CpuDecoder, HeadWeights
+from espalier.models.builtin.cpu_reader import CpuReader
+from espalier.models.builtin.histories import pack_contexts, read_requests
 from espalier.models.builtin.items import SPARE_SHARES, KnownItems
-from espalier.models.builtin.network import Network, Shape
+from espalier.models.builtin.network import Network, weights_of_format_1
+from espalier.models.builtin.shape import Shape
 from espalier.models.builtin.tensor_decoder import TensorDecoder, TensorWeights, pack_histories
 from espalier.models.folder import FORMAT, KIND
 from espalier.search.decoder import Decoder
 from espalier.search.gpu.deferred import DeferredDecoder, Encoder
 
-_ITEM_ARRAYS = ("sids", "vectors", "biases", "lookalikes", "similarity")
+_ITEM_ARRAYS = ("sids", "vectors", "biases", "lookalikes", "similarity", "habits")
 
 
 class BuiltinModel(Model):
@@ -48,7 +51,7 @@ class BuiltinModel(Model):
         self.known, self.ids, self.content = known, known.ids, content
         self.record = record  # How it was trained, as JSON.
         self.device, self.half = device, half
-        self.sid_map, self.window = sid_map, network.shape.window
+        self.sid_map, self.window, self.goals = sid_map, network.shape.memory, network.shape.types
         group_codes = network.shape.group_codes
         middle = known.sids[:, len(group_codes) : -1].max(0) + 1
         self.vocab_sizes = (*group_codes, *middle.tolist(), known.stride * (1 + len(SPARE_SHARES)))
@@ -56,6 +59,16 @@ class BuiltinModel(Model):
 
     def on(self, device: str, *, half: bool) -> Self:
         return type(self)(self.network, self.known, self.content, self.sid_map, self.record, device, half)
+
+    def changed(
+        self,
+        network: Network | None = None,
+        known: KnownItems | None = None,
+        record: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """A model on the CPU with these parts in place of its own."""
+        record = self.record if record is None else record
+        return type(self)(network or self.network, known or self.known, self.content, self.sid_map, record)
 
     def place(
         self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None
@@ -69,7 +82,7 @@ class BuiltinModel(Model):
         if given is not None:
             whole = new[((given[new] >= 0) & (given[new] < self.vocab_sizes)).all(1)]
             sids[whole] = given[whole]
-        if not len(new) or not len(self.content.vocabulary):
+        if not len(new):
             return BuiltinPlacement(sids, inputs, np.zeros((0, PROFILE_WIDTH), np.float32))
 
         profiles, anchors, cosines = profile(self.content, self.content.vectors(items.take(new)))
@@ -92,11 +105,16 @@ class BuiltinModel(Model):
     def encode(self, placement: Placement, contexts: Sequence[Context]) -> Decoder:
         if self.device != "cpu" or self.half:
             return self.tensor_decoder(placement, contexts)
-        return CpuDecoder(self._cpu_weights, self.links(placement), self._newest(contexts))
+        reading = self._reader.read(self.links(placement), pack_contexts(self.network.shape, contexts))
+        return CpuDecoder(self._head, self.vocab_sizes, reading)
 
     def tensor_decoder(self, placement: Placement, contexts: Sequence[Context]) -> Decoder:
         """As `encode`, in plain torch on any device."""
-        packed = pack_histories(self.links(placement), self._newest(contexts), self.window)
+        links = self.links(placement)
+        histories = read_requests(
+            links.items, self.known.habits[None], pack_contexts(self.network.shape, contexts)
+        )
+        packed = pack_histories(self.network.shape, links, histories)
         return DeferredDecoder(self._encoder, packed, normalized=True)
 
     def links(self, placement: Placement) -> Links:
@@ -106,17 +124,18 @@ class BuiltinModel(Model):
             links = self._links[placement] = link(placement, self.known, self.content, self.network)
         return links
 
-    def _newest(self, contexts: Sequence[Context]) -> list[Ints]:
-        return [context.history[-self.window :] for context in contexts]
-
     @cached_property
     def _encoder(self) -> Encoder:
         weights = TensorWeights(self.network, self.known, self.vocab_sizes, self.device, self.half)
         return partial(TensorDecoder, weights)
 
     @cached_property
-    def _cpu_weights(self) -> CpuWeights:
-        return CpuWeights(self.network, self.known, self.vocab_sizes)
+    def _head(self) -> HeadWeights:
+        return HeadWeights.of(self.network, self.known)
+
+    @cached_property
+    def _reader(self) -> CpuReader:
+        return CpuReader(self.network, self.known)
 
     def save(self, path: Path) -> None:
         content = self.content
@@ -143,11 +162,10 @@ def load(path: Path, manifest: Mapping[str, Any], device: str, half: bool) -> Bu
         weights, items, terms = (
             map_tensors(path / f"{name}.safetensors") for name in ("network", "items", "content")
         )
-        network = Network(
-            Shape(**manifest["shape"] | {"group_codes": tuple(manifest["shape"]["group_codes"])})
-        )
-        network.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
-        known = KnownItems(_unpack(items), *(items[name] for name in _ITEM_ARRAYS))
+        network = Network(Shape.of(manifest["shape"]))
+        tensors = {name: torch.from_numpy(array) for name, array in weights.items()}
+        network.load_state_dict(weights_of_format_1(tensors) if manifest["format"] == 1 else tensors)
+        known = KnownItems(_unpack(items), **{name: items[name] for name in _ITEM_ARRAYS if name in items})
         rows = SparseRows(*(terms[name] for name in SparseRows._fields))
         content = Content(
             ContentColumns(**manifest["content"]), terms["directions"], _unpack(terms), terms["rarity"], rows

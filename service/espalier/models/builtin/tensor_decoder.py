@@ -5,7 +5,7 @@ Shapes depend only on the numbers of requests and rows, and nothing is read back
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -13,11 +13,12 @@ from torch import Tensor
 
 from espalier.arrays import Ints
 from espalier.models.builtin.arrivals import LIST_LENGTH, Links
+from espalier.models.builtin.histories import Histories
+from espalier.models.builtin.inputs import MOST_REPEATS, repeat_features
 from espalier.models.builtin.items import FLOOR, SPARE_SHARES, WITH_SPARES, KnownItems
 from espalier.models.builtin.network import Network
+from espalier.models.builtin.shape import Shape
 from espalier.search.decoder import Decoder
-
-_FIXED_POINT = 2**30
 
 
 class TensorWeights:
@@ -30,6 +31,9 @@ class TensorWeights:
         keys, starts = known.groups(network.shape.group_codes)
         self.vocab_sizes, self.stride = vocab_sizes, known.stride
         self.network = copy.deepcopy(network).to(device, dtype).eval().requires_grad_(False)
+        if network.repeat_term:  # Its inputs overflow half precision.
+            self.network.repeat_term = copy.deepcopy(network.repeat_term).to(device)
+        self.unlike_sids = torch.as_tensor(known.unlike_sids, device=device)
         self.vectors = torch.as_tensor(known.vectors).to(device, dtype)
         self.biases, self.sids, self.lookalikes, self.group_keys, self.group_starts, similarity = (
             torch.as_tensor(array, device=device)
@@ -40,26 +44,36 @@ class TensorWeights:
         self.shares = torch.tensor([1, *SPARE_SHARES], device=device)
 
 
-def pack_histories(links: Links, histories: Sequence[Ints], window: int) -> Ints:
-    """int32 [requests, window * fields], oldest first: all that a `TensorDecoder` needs of a placement.
+def _fields(shape: Shape, depth: int) -> list[tuple[int, ...]]:
+    """The shapes of what `pack_histories` holds for one request."""
+    slots, repeats = (1 + shape.window,), MOST_REPEATS if shape.repeats else 0
+    inputs = [slots, slots, (1, *slots), (1, *slots), (1, *slots), (1,), (1,)]
+    pointers = [(*slots, 1 + LIST_LENGTH, depth), (*slots, LIST_LENGTH)]
+    return [slots, *inputs, *pointers, (repeats, repeat_features(len(shape.types))), (repeats, depth)]
 
-    The fields are the known item (-1 for padding), its SID, its new lookalikes' SIDs, and their likeness.
+
+def pack_histories(shape: Shape, links: Links, histories: Histories) -> Ints:
+    """int32 [requests, words]: all that a `TensorDecoder` needs of a placement, with floats as their bits.
+
+    That is the known items and the encoder's other inputs; each slot's own SID, its new lookalikes' SIDs and
+    their likeness; and the repeat term's features and SIDs. An item or a repeat's code of -1 is padding.
     """
-    rows = np.concatenate(histories, dtype=np.int64)
-    owners = np.arange(len(histories)).repeat([len(history) for history in histories])
-    readable = links.items[rows] >= 0
-    rows, lengths = rows[readable], np.bincount(owners[readable], minlength=len(histories))
-    lists = links.lists[rows]
-    fields = [
-        links.items[rows, None],
-        links.sids[rows],
-        links.list_sids.reshape(len(links.list_sids), -1).take(lists, 0),
-        (links.list_likeness.take(lists, 0) * _FIXED_POINT).astype(np.int32),
-    ]
-    packed = np.zeros((len(histories), window, sum(field.shape[1] for field in fields)), np.int32)
-    packed[:, :, 0] = -1
-    packed[np.arange(window) < lengths[:, None]] = np.hstack(fields)
-    return packed.reshape(len(histories), -1)
+    rows, items, inputs, repeats = histories
+    # Row -1 is padding, which gets no mass, so it may stand for any row. A placement may have none.
+    sids = links.sids[rows].clip(0) if len(links.sids) else np.zeros((*rows.shape, links.sids.shape[1]), int)
+    lists = links.lists[rows] if len(links.sids) else np.zeros_like(rows)
+    listed_sids = np.concatenate([sids[:, :, None], links.list_sids[lists]], 2)
+    fields = [np.zeros((len(rows), *field), np.int32) for field in _fields(shape, links.sids.shape[1])]
+    fields[0][:], fields[3][:], fields[-1][:] = -1, shape.window + 1, -1
+    for field, array in zip(fields, [items, *inputs, listed_sids, links.list_likeness[lists]], strict=False):
+        field[tuple(map(slice, array.shape))] = array.view(np.int32) if array.dtype == np.float32 else array
+    if shape.repeats:
+        cells = (
+            repeats.moments,
+            np.arange(len(repeats.moments)) - repeats.moments.searchsorted(repeats.moments),
+        )
+        fields[-2][cells], fields[-1][cells] = repeats.features.view(np.int32), links.sids[repeats.events]
+    return np.hstack([field.reshape(len(rows), -1) for field in fields])
 
 
 class TensorDecoder(Decoder):
@@ -73,19 +87,37 @@ class TensorDecoder(Decoder):
     def __init__(self, weights: TensorWeights, packed: Tensor) -> None:
         """`packed` is from `pack_histories`."""
         self._weights = weights
-        fields = packed.unflatten(1, (weights.network.shape.window, -1))  # [requests, window, fields]
-        items, lengths = fields[:, :, 0].clamp(min=0), (fields[:, :, 0] >= 0).sum(1)
-        listed_sids = fields[:, :, 1:-LIST_LENGTH].unflatten(2, (1 + LIST_LENGTH, -1)).int()
-        new_likeness = fields[:, :, -LIST_LENGTH:] / _FIXED_POINT
-
-        states, odds = weights.network.read(weights.vectors[items])
-        requests = torch.arange(len(items), device=items.device)
-        self._states = states[requests, lengths]  # [requests, width]
-        # [requests, window, 1] each
-        repeat, alike = odds[requests, :, lengths, :, None].float().exp().unbind(1)
-        sids = torch.cat([listed_sids, weights.sids[weights.lookalikes[items]]], 2)
-        masses = torch.cat([repeat, alike * new_likeness, alike * weights.likeness[items]], 2)
-        self._pointer_sids, self._pointer_masses = sids.flatten(1, 2), masses.flatten(1)
+        network, requests = weights.network, len(packed)
+        shapes = _fields(network.shape, len(weights.vocab_sizes))
+        parts = packed.split([math.prod(shape) for shape in shapes], 1)
+        items, types, gaps, ages, lapses, newest, goals, waits, listed_sids, new_likeness, *repeats = (
+            part.reshape(requests, *shape) for part, shape in zip(parts, shapes, strict=True)
+        )
+        present, items = (items >= 0)[:, :, None], items.clamp(min=0)
+        vectors = weights.vectors[items] * present
+        states, odds = network.encoder(
+            vectors, types, gaps, ages, lapses, _floats(newest).to(vectors.dtype), goals, waits
+        )
+        self._states = states[:, 0]
+        repeat, alike = (odds[:, :, 0, :, None].float().exp() * present[:, None]).unbind(1)
+        pointers = [  # SIDs [requests, pointers, depth] and their masses.
+            (listed_sids.flatten(1, 2), torch.cat([repeat, alike * _floats(new_likeness)], 2).flatten(1)),
+            (
+                weights.sids[weights.lookalikes[items]].flatten(1, 2),
+                (alike * weights.likeness[items]).flatten(1),
+            ),
+            (
+                weights.unlike_sids.expand(requests, -1, -1),
+                repeat.new_full((requests, len(weights.unlike_sids)), network.shape.prior),
+            ),
+        ]
+        if network.repeat_term:
+            features, sids = repeats
+            moments = torch.arange(requests * MOST_REPEATS, device=packed.device) // MOST_REPEATS
+            again = network.repeat_term(_floats(features).flatten(0, 1), moments, self._states.float())
+            pointers.append((sids.clamp(min=0), again.view(requests, -1).exp() * (sids[:, :, 0] >= 0)))
+        self._pointer_sids = torch.cat([sids.int() for sids, _ in pointers], 1)
+        self._pointer_masses = torch.cat([masses for _, masses in pointers], 1)
 
     def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterator[Tensor]:
         weights = self._weights
@@ -135,3 +167,7 @@ class TensorDecoder(Decoder):
         masses = masses * (sids[:, :, :level] == codes[:, None, :level]).all(2)
         sums = masses.new_zeros(len(masses), self._weights.vocab_sizes[level])
         return sums.scatter_add_(1, sids[:, :, level].long(), masses)
+
+
+def _floats(words: Tensor) -> Tensor:
+    return words.int().view(torch.float32)
