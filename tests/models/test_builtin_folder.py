@@ -1,15 +1,21 @@
 """The built-in retriever's folder."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from espalier.catalog.table import Catalog
+from espalier.engine.messages import PastEvent
+from espalier.engine.recommend import recommend
 from espalier.errors import Damaged
 from espalier.folders import read_manifest, write_manifest
 from espalier.models.folder import FORMAT, KIND, load_model
+from tests.support.engine import ask, unsorted
 from tests.support.shop import trained_shop
 
 
@@ -69,3 +75,19 @@ def test_arrays_that_a_kernel_could_not_read_safely_are_refused(tmp_path, file, 
     write_manifest(folder, KIND, FORMAT, fields)
     with pytest.raises(Damaged, match="not a consistent model"):
         load_model(folder)
+
+
+def test_a_format_2_model_gives_the_scores_that_it_gave():
+    model = load_model(Path(__file__).parents[1] / "fixtures/model-format-2")
+    now, day = 1_717_200_000, 86_400
+    events = [
+        ("item-3", "purchase", now - 9 * day),
+        ("item-7", "purchase", now - 9 * day),
+        ("item-1", "cart", now - day),
+    ]
+    request = ask(
+        k=4, events=[PastEvent(*each) for each in events], at=now, goal="purchase", exclude_history=False
+    )
+    (page,) = recommend(unsorted(model, Catalog.from_arrow(pa.table({"id": model.ids}))), [request]).pages
+    scores = {"item-7": -1.981, "item-3": -1.999, "item-1": -2.194, "item-8": -3.274}
+    assert {item.id: item.score for item in page.items} == pytest.approx(scores, abs=2e-3)

@@ -225,3 +225,9 @@ def test_only_a_finished_run_replaces_a_model(folder, tmp_path):
     run(f"train {FILES} --from {out}.unfinished --out {out} --epochs 1")
     assert load_model(out).record["settings"]["epochs"] == 1
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_catalog_alone_gives_a_model_that_is_tested_as_it_is():
+    assert "300 items and no events" in run("train --items items.csv --out bare --epochs 1").stdout
+    result = json.loads(run(f"eval --model bare {FILES} --json").stdout)
+    assert not result["copy"] and result["recall@10"] > 2 * 10 / 300

@@ -125,11 +125,22 @@ def command(
             interrupts.farewell = f"Interrupted: {out} holds the finished model."
     if model.record["epoch"] == 0:
         typer.echo(f"Training did not better {previous} on validation, so its weights are kept.", err=True)
+    typer.echo(f"Wrote {out}: {_summary(model)}")
+
+
+def _summary(model: "BuiltinModel") -> str:
+    record, shape = model.record, model.network.shape
+    if not record["events"]:
+        return f"{len(model.ids):,} items and no events, so it goes by content."
+    validation = record.get("validation", {})
     figures = "".join(
-        f", validation {name} {value:.4f}" for name, value in model.record.get("validation", {}).items()
+        f", validation {name} {validation[name]:.4f}" for name in ("recall@10", "ndcg@10") if validation
     )
-    sizes = f"{len(model.known.ids):,} items, {model.record['events']:,} events"
-    typer.echo(f"Wrote {out}: {sizes}, epoch {model.record['epoch']}{figures}.")
+    parts = {"types": shape.typed, "times": shape.timed, "repeat buying": shape.repeats}
+    read = [f"a window of {shape.window} events", *(name for name, has in parts.items() if has)]
+    sizes = f"{len(model.ids):,} items, {record['events']:,} events"
+    goals = f" Its goals: {', '.join(shape.types)}." if len(shape.types) > 1 else ""
+    return f"{sizes}, epoch {record['epoch']}{figures}.\nIt uses {', '.join(read)}.{goals}"
 
 
 def read_log(

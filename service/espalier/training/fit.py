@@ -144,7 +144,7 @@ def _run(
         curve.append({"epoch": epoch, **figures})
         if not progress.disable:
             shown = "  ".join(f"{name} {value:.4f}" for name, value in figures.items())
-            progress.console.print(f"epoch {epoch}/{epochs}  {shown}")
+            progress.console.print(f"epoch {epoch}/{epochs}  {shown}", soft_wrap=True)
         score = merit(model) if validation.decisive else 0.0
         if score >= best_score:
             best, best_epoch, best_score = model, epoch, score
