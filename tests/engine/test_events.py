@@ -84,10 +84,11 @@ def test_a_stored_history_and_the_request_s_own_are_one_timeline(shop):
     assert spelled(shop, told(shop, history=["B"], stored="A:view:1")) == "A:view:1 B"
 
 
-def test_a_time_that_is_no_date_gives_only_the_order(shop):
+def test_a_time_that_is_no_date_gives_the_order_and_0_is_no_time(shop):
     page(shop, events=[PastEvent("A", time=2), PastEvent("B", time=0), PastEvent("C", time=0)])
     (context,) = shop.default.model.contexts
-    assert (spelled(shop, context), context.times) == ("B C A", None)
+    assert shop.catalog.ids(context.history) == ["B", "C", "A"]
+    assert context.times.tolist() == [NO_TIME, NO_TIME, 2_000_000]
 
 
 def test_the_time_to_predict_for_is_now_unless_given_and_never_before_an_event(shop):

@@ -1,7 +1,7 @@
 """What training makes of types, times, orders and repeat buying, and of a shop with no log."""
 
 from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cache
 
 import numpy as np
@@ -53,7 +53,9 @@ def content_model():
 
 
 def pages(model, *requests, items=SHOP.items):
-    snapshot = unsorted(model, Catalog.from_arrow(items.drop_columns("available")))
+    snapshot = unsorted(
+        model, Catalog.from_arrow(items.select([name for name in items.column_names if name != "available"]))
+    )
     found = recommend(snapshot, list(requests)).pages
     assert all(page.certified for page in found)
     return [[item.id for item in page.items] for page in found]
@@ -192,3 +194,47 @@ def test_a_model_with_no_content_gives_a_new_item_an_average_items_chance():
     (page,) = recommend(unsorted(model, Catalog.from_arrow(items)), [ask([], k=100)]).pages
     chances = {item.id: np.exp(item.score) for item in page.items}
     assert chances.pop("new") == pytest.approx(np.mean(list(chances.values())), rel=0.1)
+
+
+def departments(lines, time):
+    """Each order is from one of four departments of 100 items, and the next is from the next department."""
+    rng, rows = np.random.default_rng(0), []
+    for user, order in np.ndindex(60, 4):
+        items = 100 * ((user + order) % 4) + rng.permutation(100)[:lines]
+        rows += [{"user": str(user), "item": str(item), "time": time(order)} for item in items]
+    return pa.Table.from_pylist(rows)
+
+
+def test_an_order_that_is_longer_than_the_window_teaches_what_follows_it():
+    log = departments(80, lambda order: END + timedelta(days=order))
+    model, lines = train(log, settings=Settings(epochs=3)), [PastEvent(str(n), None, NOW) for n in range(80)]
+    assert model.network.shape.window < 80
+    (page,) = pages(model, ask(events=lines, at=NOW + DAY), items=pa.table({"id": model.ids}))
+    assert {int(id) // 100 for id in page} == {1}
+
+
+def test_times_that_are_no_dates_still_make_orders_in_a_request():
+    lines = [PastEvent(f"item-{n}", "purchase", 1) for n in (1, 40, 70)]
+    one, other = pages(typed_model(), ask(events=lines, k=50), ask(events=lines[::-1], k=50))
+    assert one == other
+
+
+def test_purchases_are_learned_though_eight_other_types_are_commoner():
+    types = np.repeat([*"abcdefgh", "purchase"], [50] * 8 + [20])
+    shape = plan_shape(EventLog.of(pa.table({"user": types, "item": types, "type": types})), (2,), None)
+    assert shape.types == (*"abcde", "purchase")
+
+
+def test_placeholder_dates_neither_stop_a_run_nor_count_as_waits():
+    times = [datetime(1900, 1, 1, tzinfo=UTC), END, END + timedelta(days=2)]
+    log = departments(1, lambda order: [*times, datetime(9999, 12, 31, tzinfo=UTC)][order])
+    assert train(log, settings=Settings(epochs=1)).record["validation"]
+    assert (
+        plan_shape(EventLog.of(departments(1, lambda order: times[min(order, 2)])), (2,), None).longest_wait
+        == 2 * DAY
+    )
+
+
+def test_a_new_shops_first_events_are_learned_whatever_a_few_cases_say(monkeypatch):
+    monkeypatch.setattr(Validation, "measure", lambda _, model: {"ndcg@10": 0.1 if model.record else 0.9})
+    assert train(SHOP.events[:200], None, Settings(epochs=1), origin=content_model()).record["epoch"] == 1

@@ -17,9 +17,9 @@ from espalier.catalog.values import now_micros
 from espalier.engine.moments import micros_of
 from espalier.engine.retriever import Retriever
 from espalier.engine.snapshot import Snapshot
-from espalier.engine.timeline import EARLIEST_DATE, Timeline
+from espalier.engine.timeline import Timeline
 from espalier.errors import InvalidInput
-from espalier.models.base import NO_TIME, Context
+from espalier.models.base import EARLIEST_DATE, NO_TIME, Context
 
 if TYPE_CHECKING:
     from espalier.engine.messages import RecommendRequest

@@ -17,9 +17,6 @@ from espalier.models.base import NO_TIME, Context
 if TYPE_CHECKING:
     from espalier.engine.messages import PastEvent
 
-# An earlier time than this one, in 1979, is no date. It is a row's number or the like, and only gives order.
-EARLIEST_DATE = 300_000_000 * SECOND
-
 
 @dataclass(slots=True)
 class Timeline:
@@ -70,18 +67,18 @@ class Timeline:
                 order = _time_order(times)
                 read, times = read[order], times[order]
         if (start := len(read) - window) > 0:
-            if times is not None and times[start] >= EARLIEST_DATE:
+            if times is not None and times[start] > 0:
                 start = int((times == times[start]).argmax())  # The first line of that order.
             read, times = read[start:], None if times is None else times[start:]
         types = list(map(self.types.__getitem__, read.tolist())) if self.types else []
-        return Context(rows[read], types=types if any(types) else None, times=_dates(times))
+        return Context(rows[read], types=types if any(types) else None, times=_known(times))
 
 
-def _dates(times: Ints | None) -> Ints | None:
-    """With NO_TIME for each time that is no date, or None if none is one."""
-    if times is None or not (count := np.count_nonzero(dated := times >= EARLIEST_DATE)):
+def _known(times: Ints | None) -> Ints | None:
+    """With NO_TIME for 0, under which a row with no time is stored. None if no time is left."""
+    if times is None or not (count := np.count_nonzero(known := times > 0)):
         return None
-    return times if count == len(times) else np.where(dated, times, NO_TIME)
+    return times if count == len(times) else np.where(known, times, NO_TIME)
 
 
 def _micros(times: Sequence[datetime | float | None]) -> Ints | None:

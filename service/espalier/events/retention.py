@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from espalier.catalog.event_types import DISLIKE, PURCHASE, RETURN
 from espalier.catalog.values import SECOND
-from espalier.engine.timeline import EARLIEST_DATE, Timeline
+from espalier.engine.timeline import Timeline
 from espalier.events import records
 from espalier.events.copies import without_copies
 from espalier.events.incoming import NewEvent
 from espalier.events.records import StoredEvent
+from espalier.models.base import EARLIEST_DATE
 
 # An event only ever pushes out older ones of its own group. There are four: purchases, dislikes, and these.
 _SALES = "sales"  # Events with a value or a quantity and no type, as the lines of a till's log are.

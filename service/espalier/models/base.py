@@ -44,6 +44,8 @@ class Placement:
 
 
 NO_TIME = -(2**63)
+# An earlier time than this one, in 1979, is no date. It numbers an order or a row, and gives a sequence.
+EARLIEST_DATE = 300_000_000 * 1_000_000
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from espalier.arrays import Floats, Ints
 from espalier.jit import kernel
-from espalier.models.builtin.inputs import FIRST_TYPE, NO_TYPE, Events, wait_before
+from espalier.models.builtin.inputs import FIRST_TYPE, NO_TYPE, Events, type_numbers, wait_before
 from espalier.models.builtin.shape import Shape
 from espalier.training.events import EventLog
 
@@ -50,12 +50,10 @@ def batches(log: EventLog, shape: Shape, size: int, rng: np.random.Generator) ->
     position = np.arange(len(log))
     originals = np.lexsort((rng.random(len(log)), log.orders)) if log.has_baskets() else position
     events = _events(log, shape, originals)
-    starts = _stretches(log, shape.window, rng)
-    lengths = np.diff(starts, append=len(log))
     moments = _moments(log, shape, events.types, rng)
-    stretch_of = starts.searchsorted(moments.cuts, "right") - 1
-    moments = Moments(*(column[moments.cuts - starts[stretch_of] <= shape.window] for column in moments))
-    firsts = np.append(moments.cuts.searchsorted(starts), len(moments.cuts))
+    firsts, starts = _stretches(log, moments.cuts, shape.window, rng)
+    lengths = np.diff(moments.cuts[firsts], append=len(log))
+    firsts = np.append(firsts, len(moments.cuts))
 
     untimed = np.full(len(log), np.nan)
     untyped = events._replace(types=np.full(len(log), NO_TYPE))
@@ -77,19 +75,26 @@ def batches(log: EventLog, shape: Shape, size: int, rng: np.random.Generator) ->
 
 
 def _events(log: EventLog, shape: Shape, originals: Ints) -> Events:
-    numbers = {name: at for at, name in enumerate(shape.types, FIRST_TYPE)} if shape.typed else {}
+    numbers = type_numbers(shape.types if shape.typed else ())
     types = np.array([numbers.get(name, NO_TYPE) for name in log.type_names])[log.types[originals]]
     items = log.items[originals].astype(np.int64)
-    seconds = log.times / 1e6 if log.times is not None and shape.timed else np.full(len(log), np.nan)
+    seconds = log.seconds() if shape.timed else np.full(len(log), np.nan)
     return Events(items, items, types, seconds, (log.orders == np.arange(len(log))).cumsum())
 
 
-def _stretches(log: EventLog, window: int, rng: np.random.Generator) -> Ints:
-    """Where each starts. It has whole orders, the last of which begins within a window of the first."""
-    before = log.orders - log.firsts
-    long = np.isin(log.firsts, log.firsts[before > window])
-    phase = rng.integers(window + 1, size=len(log))[log.firsts] * long
-    return np.flatnonzero(np.diff(log.firsts + (before + phase) // (window + 1) * len(log), prepend=-1))
+def _stretches(log: EventLog, cuts: Ints, window: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
+    """Each one's first moment, and the event from which it is read. No cut is over a window beyond that.
+
+    They overlap by a large order's lines, or the moment after such an order would never see it.
+    """
+    lines = np.bincount(log.orders)[log.orders]
+    overlap = min(int(np.quantile(lines, 0.9)) - 1, window // 2)
+    users, stride = log.firsts[cuts], window + 1 - overlap
+    is_long = np.isin(users, users[cuts - users > window])
+    into = np.where(is_long, (cuts + rng.integers(stride, size=len(log))[users]) % stride, cuts - users)
+    begins = np.maximum(cuts - into, users)
+    firsts = np.flatnonzero(np.diff(begins, prepend=-1))
+    return firsts, np.maximum(begins - overlap, users)[firsts]
 
 
 def _moments(log: EventLog, shape: Shape, types: Ints, rng: np.random.Generator) -> Moments:

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from espalier.arrays import Bools, Floats, Ints
 from espalier.catalog.event_types import NEGATIVE_TYPES, type_key, usual_name
 from espalier.catalog.schema import shown
-from espalier.engine.timeline import EARLIEST_DATE
 from espalier.errors import InvalidInput
+from espalier.models.base import EARLIEST_DATE
 from espalier.training.cases import Cases
 
 _TEST_SHARE, _VALIDATION_SHARE = 0.1, 0.05  # Of all events, in a split by time.
@@ -99,6 +99,11 @@ class EventLog:
     def has_baskets(self) -> bool:
         """Whether any order has more than one line."""
         return bool((self.orders != np.arange(len(self))).any())
+
+    def seconds(self) -> Floats:
+        """Each event's date, or NaN where it has none, such as a placeholder in 1900."""
+        times = np.zeros(len(self)) if self.times is None else self.times
+        return np.where(times >= EARLIEST_DATE, times / 1e6, np.nan)
 
     def of_type(self, *names: str) -> Bools:
         return np.isin(self.type_names, names)[self.types]

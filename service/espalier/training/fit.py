@@ -27,10 +27,8 @@ from espalier.training.validation import Validation, merit
 from espalier.training.walks import walks
 
 _DEFAULTS = Settings()
-_EPOCH_CASES, _FINAL_CASES = (
-    2000,
-    10_000,
-)  # The most that are ranked after each epoch, and for each last choice.
+_EPOCH_CASES = 2000  # The most that are ranked after each epoch,
+_FINAL_CASES = 10_000  # and for each choice at the end.
 _LEAST_FALL = 0.03  # To stop early, NDCG must fall by this share. On a plateau, gains may still come.
 
 
@@ -88,7 +86,8 @@ def train(
             best = refine(best, start.events, final, for_the_present=settings.split is None)
             first = final.measured(first) if earlier else first
             progress.remove_task(task)
-    if merit(best) >= merit(first):
+    # A few cases cannot show that a shop's first events are worth less than none.
+    if merit(best) >= merit(first) or not (learned or final.decisive):
         return best
     return first.changed(record={**best.record, **first.record, "epoch": 0})
 

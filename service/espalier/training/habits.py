@@ -14,9 +14,7 @@ _MOST_PERIODS, _MOST_CELLS = 128, 1 << 23
 _HALF_LIFE = 14 * _DAY  # Of a recent sale.
 _TREND_HALF_LIFE = 7 * _DAY
 _TREND_SHARE = 0.15  # The half-life in a log with no times, as a share of the average history.
-_TREND_PRIOR = (
-    2.0  # Recent events, as expected, that each item is credited with, so that a rare one has no trend.
-)
+_TREND_PRIOR = 2.0  # Added to an item's recent and expected events, so that a rare one has no trend.
 _PRIOR_EVENTS = 5.0  # An item with few events has about the repurchase rate of all.
 
 

@@ -5,14 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from espalier.catalog.event_types import CART, PURCHASE, VIEW
 from espalier.models.builtin.shape import MOST_TYPES, Shape
 from espalier.training.events import EventLog
 from espalier.training.habits import repeated
 
+_USUAL_TYPES = (VIEW, CART, PURCHASE)
 _LEAST_OF_A_TYPE = 20  # Events.
-_LEAST_REPEATS = 0.02  # Of all events, for the repeat term.
+MANY_REPEATS = 0.05  # Of all events. From here on, a shop wants pages with items that were seen before.
 LEAST_WINDOW = 16
-_LONG = 64  # Orders before an event.
+_MOST_WINDOW = 64  # For one block.
+_LONG = 32  # Orders before an event.
 _DEEP_WINDOW = 128
 # Epochs times the root of the events, and the most epochs. Short histories are soon memorised.
 _EFFORT, _DEEP_EFFORT = (3200, 20), (28_000, 30)
@@ -27,15 +30,18 @@ def plan_shape(events: EventLog, group_codes: tuple[int, ...], earlier: Shape | 
     before, begins = position - events.firsts, events.orders == position
     orders_before = begins.cumsum() - begins.cumsum()[events.firsts]
     # Depth and a long window pay where a typical event follows many others, one at a time.
-    is_deep = np.median(orders_before) >= _LONG / 2 and begins.mean() > 0.25
-    waits = np.zeros(0) if events.times is None else np.diff(events.times)[(begins & (before > 0))[1:]] / 1e6
+    is_deep = np.median(orders_before) >= _LONG and begins.mean() > 0.25
+    waits = np.diff(events.seconds())[(begins & (before > 0))[1:]]
+    waits = waits[np.isfinite(waits)]
     shape = Shape(
         group_codes,
-        window=_DEEP_WINDOW if is_deep else int(np.clip(np.quantile(before, 0.9), LEAST_WINDOW, _LONG)),
+        window=_DEEP_WINDOW
+        if is_deep
+        else int(np.clip(np.quantile(before, 0.9), LEAST_WINDOW, _MOST_WINDOW)),
         depth=2 if is_deep else 1,
         longest_wait=float(np.quantile(waits, 0.995)) if len(waits) else 0.0,
         orders=True,
-        repeats=bool(repeated(events).mean() >= _LEAST_REPEATS),
+        repeats=bool(repeated(events).mean() >= MANY_REPEATS),
         prior=1 / len(events.catalog),
     )
     counts = np.bincount(events.types, minlength=len(events.type_names))
@@ -48,7 +54,10 @@ def plan_shape(events: EventLog, group_codes: tuple[int, ...], earlier: Shape | 
         shape = replace(
             shape, **sizes, **{name: max(getattr(shape, name), getattr(earlier, name)) for name in grown}
         )
-    return replace(shape, types=tuple(types[:MOST_TYPES]), typed=len(types) > 1)
+    # The rarest step of a funnel is the purchase, so the usual types have places of their own.
+    others = [name for name in types if name not in _USUAL_TYPES][: MOST_TYPES - len(_USUAL_TYPES)]
+    types = [name for name in types if name in _USUAL_TYPES or name in others]
+    return replace(shape, types=tuple(types), typed=len(types) > 1)
 
 
 def plan_dropout(events: EventLog) -> float:

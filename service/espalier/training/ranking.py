@@ -16,12 +16,12 @@ from espalier.engine.recommend import recommend
 from espalier.engine.request import Request
 from espalier.engine.retriever import Runtime
 from espalier.engine.snapshot import Snapshot
-from espalier.engine.timeline import EARLIEST_DATE
 from espalier.models.base import Model
 from espalier.training.cases import Cases
 from espalier.training.events import EventLog
 
 _BATCH = 64
+_LATEST_SECONDS = 4e9  # A file may have any date, but a request refuses a number that may be milliseconds.
 
 
 @dataclass(frozen=True)
@@ -94,5 +94,5 @@ class Ranker:
 def _seconds(events: EventLog) -> Floats | None:
     """Each event's time in a request. A log with no clock needs some only to mark its orders."""
     if events.times is not None:
-        return events.times / SECOND
-    return EARLIEST_DATE / SECOND + (events.orders - events.firsts) if events.has_baskets() else None
+        return (events.times / SECOND).clip(0, _LATEST_SECONDS)
+    return 1.0 + (events.orders - events.firsts) if events.has_baskets() else None

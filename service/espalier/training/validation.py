@@ -10,11 +10,11 @@ from espalier.models.builtin.model import BuiltinModel
 from espalier.training import metrics
 from espalier.training.cases import Cases
 from espalier.training.events import EventLog, sample
+from espalier.training.plan import MANY_REPEATS
 from espalier.training.ranking import Ranker
 
 _LEAST_CASES = 200  # With fewer, choosing between models would be choosing by noise.
 _LEAST_OF_A_GOAL = 100
-_MOST_REPEATS = 0.05  # Where more events than this repeat an item, seen items stay in.
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Validation:
     def of(cls, model: BuiltinModel, events: EventLog, cases: Cases) -> Self:
         # Items that are held out as cold get no content here, so that nothing about them shapes the model.
         ranker = Ranker.of(model, events.without_content(), np.ones(len(events.catalog), bool), "cpu")
-        return cls(ranker, cases, bool(events.repeats(cases).sum() <= _MOST_REPEATS * len(cases)))
+        return cls(ranker, cases, bool(events.repeats(cases).sum() < MANY_REPEATS * len(cases)))
 
     @property
     def decisive(self) -> bool:

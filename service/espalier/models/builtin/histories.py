@@ -7,9 +7,8 @@ import numpy as np
 
 from espalier.arrays import Floats, Ints
 from espalier.jit import inline, kernel
-from espalier.models.base import NO_TIME, Context
+from espalier.models.base import EARLIEST_DATE, NO_TIME, Context
 from espalier.models.builtin.inputs import (
-    FIRST_TYPE,
     NO_TYPE,
     Events,
     Inputs,
@@ -17,6 +16,7 @@ from espalier.models.builtin.inputs import (
     describe,
     describe_repeats,
     repeat_features,
+    type_numbers,
     wait_before,
 )
 from espalier.models.builtin.shape import Shape
@@ -52,7 +52,7 @@ def pack_contexts(shape: Shape, contexts: Sequence[Context]) -> Requests:
     rows = np.concatenate([context.history for context in contexts], dtype=np.int64)
     types = times = _NOTHING
     if len(shape.types) > 1:
-        numbers: dict[str | None, int] = {name: at for at, name in enumerate(shape.types, FIRST_TYPE)}
+        numbers = type_numbers(shape.types)
         columns[1] = [numbers.get(context.goal, NO_TYPE) for context in contexts]
         if shape.typed:
             named = (one.types or [None] * len(one.history) for one in contexts)
@@ -94,7 +94,7 @@ def read_requests(read_as: Ints, habits: Floats, requests: Requests) -> Historie
             events.orders[end], last_time = 0 if end == first else events.orders[end - 1] + is_new, time
             if len(types):
                 events.types[end] = types[at]
-            if longest_wait and time != NO_TIME:
+            if longest_wait and time >= EARLIEST_DATE:
                 events.seconds[end] = time / 1e6
             end += 1
         given += length

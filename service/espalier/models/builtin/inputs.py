@@ -5,6 +5,7 @@ training has many in each history.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +57,10 @@ class Repeats(NamedTuple):
     features: Floats  # float32 [rows, features], none negative.
     moments: Ints  # int64 [rows]
     events: Ints  # int64 [rows]: the item's last event.
+
+
+def type_numbers(types: Sequence[str]) -> dict[str | None, int]:
+    return {name: number for number, name in enumerate(types, FIRST_TYPE)}
 
 
 def repeat_features(types: int) -> int:
