@@ -378,3 +378,19 @@ def test_a_version_serves_two_models_over_one_catalog_through_changes_and_builds
     on_redis.builder().step()
     worker.reach_version(3)
     assert both(filter="price > 0") == [set("BCDEFG"), set("BCDEG")]
+
+
+def test_a_model_with_a_prior_serves_new_items_but_not_another_shops_catalog(tmp_path):
+    def with_prior(ids):
+        plain, path = model(1, ids), tmp_path / ids
+        plain.changed(plain.network.reshaped(replace(plain.network.shape, prior=0.1))).save(path)
+        return path
+
+    with Site(tmp_path) as site:
+        with pytest.raises(InvalidInput, match="can place none"):
+            site.worker(model=with_prior("XYZ"))
+        worker, versions = site.worker(), site.versions()
+        with pytest.raises(Conflict, match="nor the content of 4 of 6"):
+            worker.publish(versions.add_model(with_prior("AB")))
+        assert worker.publish(versions.add_model(with_prior("ABCDE"))).unplaced == 0
+        assert worker.served() == ALL

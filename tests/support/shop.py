@@ -3,15 +3,18 @@
 import atexit
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from espalier.models.builtin.model import BuiltinModel
+from espalier.training import start
 from espalier.training.fit import train
+from espalier.training.plan import plan_shape
 from espalier.training.settings import Settings
 from espalier.training.synthetic import make_shop
 
@@ -30,7 +33,9 @@ class TrainedShop:
 def trained_shop(seed=0):
     """The same shop for every seed, with a model and a SID map that differ by seed. Change none of it."""
     shop = make_shop(items=300, users=600)
-    model = train(shop.events, shop.items, Settings(epochs=3, seed=seed))
+    # Its model reads no times, so a stored history gives the page of its IDs whenever it is asked.
+    with mock.patch.object(start, "plan_shape", lambda *given: replace(plan_shape(*given), longest_wait=0.0)):
+        model = train(shop.events, shop.items, Settings(epochs=3, seed=seed))
     folder = Path(tempfile.mkdtemp(prefix="espalier-shop-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     paths = folder / "model", folder / "items.parquet", folder / "events.parquet"

@@ -82,6 +82,10 @@ class Model(ABC):
         `taken` while tie-breaking codes last. Failing that, it is unplaced.
         """
 
+    def strangers(self, placement: Placement) -> Bools:
+        """The rows that are placed though the model knows nothing of them, so that all score alike."""
+        return np.zeros(len(placement.sids), bool)
+
     def read_placement(self, folder: Path) -> Placement:
         """Map what `Placement.write` wrote, and check all that this model's kernels rely on."""
         sids = read_array(folder / "placement.sids.npy", 2, np.int32)

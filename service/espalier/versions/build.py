@@ -25,6 +25,7 @@ from espalier.versions.settings import Observer
 from espalier.versions.store import Store, pointer_to
 
 MOST_UNPLACED = 0.01  # The share of available items that a new model may leave out, unless it is forced.
+MOST_STRANGERS = 0.5  # The same for those that it knows nothing of.
 
 logger = structlog.get_logger()
 
@@ -174,4 +175,11 @@ def _require_most_placed(built: Snapshot) -> None:
         raise Conflict(
             f"the model cannot place {unplaced:,} of {total:,} available items, which is over "
             f"{MOST_UNPLACED:.0%}; force it to serve without them"
+        )
+    index = built.default.index
+    strangers = np.count_nonzero(available[np.flatnonzero(index.model.strangers(index.placement))])
+    if strangers > MOST_STRANGERS * total:
+        raise Conflict(
+            f"the model knows neither the IDs nor the content of {strangers:,} of {total:,} available items; "
+            "is it this catalog's? Force it to serve them all with one score"
         )

@@ -61,5 +61,6 @@ def unindexed(store: Store, model: str, catalog: Catalog) -> Replica:
 
 
 def _require_some_placed(built: Snapshot) -> None:
-    if len(built.catalog) and not built.default.order.size:
+    index = built.default.index
+    if len(built.catalog) and not (index.placement.placed & ~index.model.strangers(index.placement)).any():
         raise InvalidInput("the model can place none of the items: are their IDs those that it was made for?")

@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from espalier.arrays import Ints, map_tensors, read_array
+from espalier.arrays import Bools, Ints, map_tensors, read_array
 from espalier.errors import Damaged
 from espalier.folders import new_folder, write_manifest
 from espalier.models.base import Context, Model, Placement
@@ -82,7 +82,7 @@ class BuiltinModel(Model):
         if given is not None:
             whole = new[((given[new] >= 0) & (given[new] < self.vocab_sizes)).all(1)]
             sids[whole] = given[whole]
-        if not len(new):
+        if not len(new) or not (len(self.content.vocabulary) or self.network.shape.prior):
             return BuiltinPlacement(sids, inputs, np.zeros((0, PROFILE_WIDTH), np.float32))
 
         profiles, anchors, cosines = profile(self.content, self.content.vectors(items.take(new)))
@@ -92,6 +92,9 @@ class BuiltinModel(Model):
         occupied = sids if taken is None else np.vstack([sids, taken])
         sids[new[waiting]] = spare_sids(self.known, anchors[waiting], occupied)
         return BuiltinPlacement(sids, inputs, profiles[anchors >= 0])
+
+    def strangers(self, placement: Placement) -> Bools:
+        return np.asarray(placement.sids[:, 0] == self.known.free_sid[0])
 
     def read_placement(self, folder: Path) -> BuiltinPlacement:
         placement = BuiltinPlacement(
