@@ -154,7 +154,7 @@ def test_an_unknown_encoding_is_refused(save, encoding):
         ('{"id": "A"}\n5\n', "row 2: 5 is not a JSON object"),
         ('{"id": "\\ud800"}', "surrogate"),
         ('{"id": ' + "[" * 100_000, "too deep"),
-        (gzip.compress(CLEAN.encode())[:-12], "incomplete gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "incomplete gzip"),
         (b"PAR1 and no more", "incomplete Parquet"),
         (b"PK\x03\x04", "save the table as CSV"),
         ("id" + ",x" * 10_001, "the limit is 10,000"),
