@@ -22,7 +22,10 @@ ON_CPU = Runtime()
 
 
 class Snapshot:
-    """Only the engine's thread may change `catalog` and `feed_position`, and only between batches."""
+    """Only the engine's thread may change `catalog`, and only between batches.
+
+    Any thread may move `feed_position` to an entry that is already applied.
+    """
 
     def __init__(
         self, catalog: Catalog, indexes: Mapping[str, Index], runtime: Runtime = ON_CPU, version: int = 0
