@@ -18,7 +18,7 @@ _MOST_WINDOW = 64  # For one block.
 _LONG = 32  # Orders before an event.
 _DEEP_WINDOW = 128
 # Epochs times the root of the events, and the most epochs. Short histories are soon memorised.
-_EFFORT, _DEEP_EFFORT = (3200, 20), (28_000, 30)
+_EFFORT, _DEEP_EFFORT = (3200, 20), (20_000, 30)
 
 
 def plan_shape(events: EventLog, group_codes: tuple[int, ...], earlier: Shape | None) -> Shape:
