@@ -13,7 +13,7 @@ from scipy import sparse
 
 from espalier.arrays import Bools, Floats, Ints
 from espalier.catalog.event_types import CART, PURCHASE
-from espalier.catalog.values import SECOND
+from espalier.catalog.values import DAY
 from espalier.models.builtin.content import Content, ContentColumns
 from espalier.training.cases import Cases
 from espalier.training.events import EventLog, sample
@@ -23,7 +23,6 @@ from espalier.training.metrics import ndcg
 # For the cuts of some cases in a log, [cases, rows of an affinity]: how much each row counts.
 Weights = Callable[[EventLog, Ints], sparse.csr_array]
 
-_DAY = 86_400 * SECOND
 _LEAST_WEIGHT = 0.01
 _TYPE_WEIGHTS = {CART: 6.0, PURCHASE: 3.0}  # Any other type has 1, as in the leading OTTO solutions.
 _HALF_LIVES = (120, 30, 7, 1, 1 / 24, 1 / 480, math.inf)
@@ -61,7 +60,7 @@ class Decayed:
             numbers = (events.orders[past] == past).cumsum()
             ages = numbers[np.searchsorted(cases, cases, "right") - 1] - numbers
         else:
-            ages = (events.times[cuts[cases] - 1] - events.times[past]) / _DAY
+            ages = (events.times[cuts[cases] - 1] - events.times[past]) / DAY
         weights = 0.5 ** np.minimum(ages / self.half_life, _MOST_HALVINGS)
         if self.by_type:
             weights *= np.array([_TYPE_WEIGHTS.get(name, 1) for name in events.type_names])[
@@ -163,10 +162,10 @@ def bestsellers(events: EventLog, training: EventLog, popular: Ints) -> Baseline
     assert training.times is not None
     by_time = np.argsort(training.times)
     times, items = training.times[by_time], training.items[by_time]
-    days_back = np.unique(np.append((times[-1] - times) // _DAY, (times[-1] - times[0]) // _DAY + 1))
-    ends = times[-1] - days_back[::-1] * _DAY
+    days_back = np.unique(np.append((times[-1] - times) // DAY, (times[-1] - times[0]) // DAY + 1))
+    ends = times[-1] - days_back[::-1] * DAY
     weeks = []
-    for start, stop in np.searchsorted(times, [ends - _WEEK * _DAY, ends], "right").T:
+    for start, stop in np.searchsorted(times, [ends - _WEEK * DAY, ends], "right").T:
         sold, counts = np.unique(items[start:stop], return_counts=True)
         top = np.argsort(-counts, kind="stable")[:_MOST_BESTSELLERS]
         cells = counts[top].astype(np.float32), sold[top], [0, len(top)]

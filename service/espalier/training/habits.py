@@ -6,13 +6,13 @@ from typing import Self
 import numpy as np
 
 from espalier.arrays import Bools, Floats, Ints
+from espalier.catalog.values import DAY
 from espalier.models.builtin.inputs import HABITS
 from espalier.training.events import EventLog
 
-_DAY = 86_400_000_000
 _MOST_PERIODS, _MOST_CELLS = 128, 1 << 23
-_HALF_LIFE = 14 * _DAY  # Of a recent sale.
-_TREND_HALF_LIFE = 7 * _DAY
+_HALF_LIFE = 14 * DAY  # Of a recent sale.
+_TREND_HALF_LIFE = 7 * DAY
 _TREND_SHARE = 0.15  # The half-life in a log with no times, as a share of the average history.
 _TREND_PRIOR = 2.0  # Added to an item's recent and expected events, so that a rare one has no trend.
 _PRIOR_EVENTS = 5.0  # An item with few events has about the repurchase rate of all.

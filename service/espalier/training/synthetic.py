@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.arrays import Ints
+from espalier.catalog.values import DAY
 
 # Shoppers tend to move on from one product to the next in its list.
 _PRODUCTS = {
@@ -40,7 +41,6 @@ _SYLLABLES = [
 ]
 _REGIONS = ["DE", "FR", "GB", "US"]
 _PER_LINE = 4  # Items in a product line (one brand's version of one product), on average.
-_DAY = 86_400_000_000
 _TIME = pa.timestamp("us", "UTC")
 
 
@@ -81,7 +81,7 @@ def _items(line: Ints, kinds: int, end: int, rng: np.random.Generator) -> pa.Tab
             "category": categories,
             "price": pa.array(np.round(rng.lognormal(3.2, 0.8, size), 2), mask=rng.random(size) < 0.02),
             "on_sale": rng.random(size) < 0.2,
-            "added": pa.array(end - (730 * rng.random(size) ** 2).astype(np.int64) * _DAY, _TIME),
+            "added": pa.array(end - (730 * rng.random(size) ** 2).astype(np.int64) * DAY, _TIME),
             "regions": pa.array(region_sets).take(rng.integers(len(region_sets), size=size)),
             "age_rating": rng.choice([0.0, 12.0, 18.0], size, p=[0.8, 0.12, 0.08]),
         }
@@ -102,8 +102,8 @@ def _events(ids: pa.ChunkedArray, users: int, lines: int, end: int, rng: np.rand
     stocked = (len(ids) - line + lines - 1) // lines
     item = (line + lines * (stocked * rng.random(len(user)) ** 2).astype(np.int64)) % len(ids)
 
-    waits = rng.integers(60_000_000, 2 * _DAY, len(user)).cumsum()
-    time = end - rng.integers(180 * _DAY, size=users)[user] - (waits[first + lengths[user] - 1] - waits)
+    waits = rng.integers(60_000_000, 2 * DAY, len(user)).cumsum()
+    time = end - rng.integers(180 * DAY, size=users)[user] - (waits[first + lengths[user] - 1] - waits)
     order = np.argsort(time, kind="stable")
     return pa.table(
         {
