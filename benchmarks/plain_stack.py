@@ -30,7 +30,7 @@ from espalier.models.folder import load_model
 class Query(BaseModel):
     history: list[str]
     k: int
-    beam: int
+    beam: int = 32  # It has no proof to go by.
     filter: str
 
 

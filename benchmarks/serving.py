@@ -1,7 +1,7 @@
 """The service from socket to socket, against a plain stack and an empty route, and the engine at scale.
 
-Servers run on one core and the driver on another. Requests ask for 10 items at beam 32, with a filter, and
-each has a history of its own. Only full pages count.
+Servers run on one core and the driver on another. Requests ask for 10 items with a filter and are otherwise
+default ones, so their pages are proved. Each has a history of its own. Only full pages count.
 """
 
 import contextlib
@@ -17,7 +17,8 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
+from typing import TypeVar
 
 import httpx
 import msgspec
@@ -26,7 +27,8 @@ import psutil
 import pyarrow.parquet as pq
 
 from benchmarks import harness, workloads
-from benchmarks.load import HttpDriver, Run, grpc_closed_loop, http_request
+from benchmarks.grpc_load import GrpcDriver
+from benchmarks.load import OK, OVERLOADED, Driver, HttpDriver, Run, http_request
 from espalier.catalog.filters.parser import parse
 from espalier.engine.recommend import recommend
 from espalier.engine.snapshot import Snapshot
@@ -34,7 +36,7 @@ from espalier.serving.limits import Limits
 from espalier.v1.espalier_pb2 import RecommendRequest, RecommendResponse
 from tests.support.server import Server
 
-K, BEAM = 10, 32
+K, BEAM = 10, 32  # The beam is the plain stack's.
 FILTER = "price < 60 AND 'DE' IN regions"
 RULES = {
     "boosts": [{"filter": "on_sale", "factor": 2.0}],
@@ -42,9 +44,13 @@ RULES = {
     "caps": [{"attribute": "brand", "max": 2}],
 }
 CALLERS = 128  # Enough to keep any of the servers busy.
+CROWD = 2 * Limits().max_queue  # The most calls that an open loop leaves unanswered.
+ONSET_SECONDS = 0.7  # The start of a flood, which the service cannot yet tell from a burst.
+REST_SECONDS = 0.25  # After a flood, for the service to stop shedding.
 CORES = sorted(os.sched_getaffinity(0))
 
 Figures = dict[str, float]
+T = TypeVar("T")
 
 
 def on_server_core() -> None:
@@ -63,16 +69,19 @@ def plain_stack(model: Path, items: Path) -> Iterator[int]:
 
 
 def check_agreement(ports: tuple[int, int], requests: list[dict]) -> None:
+    """At one beam the two give one page. A default request's is at least as good."""
     with httpx.Client(timeout=120) as client:
         for request in requests:
-            ours, plain = (
-                client.post(f"http://127.0.0.1:{port}/v1/recommend", json=request).json()["items"]
-                for port in ports
+            ours, plain, proved = (
+                client.post(f"http://127.0.0.1:{port}/v1/recommend", json=request | more).json()["items"]
+                for port, more in ((ports[0], {"beam": BEAM}), (ports[1], {}), (ports[0], {}))
             )
             # Scores within rounding of each other may change places, so compare them and not the IDs.
             scores = [[item["score"] for item in page] for page in (ours, plain)]
             if len(ours) != K or not np.allclose(*scores, atol=1e-3):
                 raise AssertionError(f"the stacks disagree on {request}: {ours} and {plain}")
+            if any(item["score"] < score - 1e-3 for item, score in zip(proved, scores[1], strict=True)):
+                raise AssertionError(f"the plain stack beats the default page for {request}")
 
 
 def in_turns(contenders: dict[str, Callable[[], Run]], rounds: int) -> dict[str, list[Run]]:
@@ -92,7 +101,7 @@ def over_sockets(
     server: Server, plain_port: int, histories: list[list[str]], rounds: int, seconds: float
 ) -> Figures:
     port = int(server.url.rpartition(":")[2])
-    requests = [{"history": history, "k": K, "beam": BEAM, "filter": FILTER} for history in histories]
+    requests = [{"history": history, "k": K, "filter": FILTER} for history in histories]
     check_agreement((port, plain_port), requests[:50])
 
     def driver(port: int, connections: int, **more: object) -> HttpDriver:
@@ -101,12 +110,15 @@ def over_sockets(
 
     messages = [RecommendRequest(**request).SerializeToString() for request in requests]
 
-    def by_grpc(callers: int, seconds: float) -> Run:
+    def by_grpc(use: Callable[[Driver], T]) -> T:
+        """On a new connection each time, since the service renews old ones."""
+
         def is_full(answer: bytes) -> bool:
             return len(RecommendResponse.FromString(answer).items) == K
 
-        method = "/espalier.v1.EspalierService/Recommend"
-        return grpc_closed_loop(server.grpc, method, messages, is_full, callers, seconds)
+        port = int(server.grpc.rpartition(":")[2])
+        with contextlib.closing(GrpcDriver(port, messages, is_full, CROWD)) as driver:
+            return use(driver)
 
     ours, plain, ruled = driver(port, CALLERS), driver(plain_port, 8), driver(port, 1, **RULES)
     empty = HttpDriver(plain_port, [http_request("/empty")], lambda body: True, CALLERS)
@@ -115,22 +127,24 @@ def over_sockets(
         "http": lambda: ours.closed_loop(CALLERS, seconds),
         "empty_route": lambda: empty.closed_loop(CALLERS, seconds),
         "plain_stack": lambda: plain.closed_loop(8, seconds),
-        "grpc": lambda: by_grpc(CALLERS, seconds),
+        "grpc": lambda: by_grpc(lambda driver: driver.closed_loop(CALLERS, seconds)),
         "http_alone": lambda: ours.closed_loop(1, seconds / 4),
         "rules_alone": lambda: ruled.closed_loop(1, seconds / 4),
         "plain_stack_alone": lambda: plain.closed_loop(1, seconds / 4),
-        "grpc_alone": lambda: by_grpc(1, seconds / 4),
+        "grpc_alone": lambda: by_grpc(lambda driver: driver.closed_loop(1, seconds / 4)),
     }
     runs = in_turns(contenders, rounds)
     figures = {f"{name}_per_second": median(runs[name]) for name in runs if not name.endswith("_alone")}
     figures |= {f"{name}_p50_ms": median(runs[name], 0.5) for name in runs if name.endswith("_alone")}
     for each in (ours, plain, ruled, empty):
         each.close()
-    with contextlib.closing(driver(port, 2 * Limits().max_queue)) as crowd:
-        return figures | under_load(server, crowd, rounds, seconds)
+    with contextlib.closing(driver(port, CROWD)) as crowd:
+        figures |= under_load(server, crowd, rounds, seconds)
+    over_grpc = by_grpc(lambda crowd: under_load(server, crowd, max(1, rounds // 2), seconds))
+    return figures | {f"grpc_{name}": value for name, value in over_grpc.items() if "rss" not in name}
 
 
-def under_load(server: Server, crowd: HttpDriver, rounds: int, seconds: float) -> Figures:
+def under_load(server: Server, crowd: Driver, rounds: int, seconds: float) -> Figures:
     """A machine's speed drifts, so each round finds the peak again just before it offers a multiple."""
     harness.progress("open loop, at half the peak and at three times it")
     half, flooded, shares, memory = [], [], [], []
@@ -139,16 +153,18 @@ def under_load(server: Server, crowd: HttpDriver, rounds: int, seconds: float) -
         peak = crowd.closed_loop(CALLERS, seconds / 2).per_second
         flooded.append(crowd.open_loop(3 * peak, 2 * seconds))
         shares.append((flooded[-1].per_second / peak, flooded[-1].statuses.total() / (2 * seconds * peak)))
+        sleep(REST_SECONDS)
         memory.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
     answered, sent = np.median(shares, 0).tolist()
-    if others := {status for run in half + flooded for status in run.statuses} - {200, 429}:
+    if others := {status for run in half + flooded for status in run.statuses} - {OK, OVERLOADED}:
         raise AssertionError(f"under load the service answered {others}")
     return {
         "half_load_p50_ms": median(half, 0.5),
         "half_load_p99_ms": median(half, 0.99),
         "at_3x_sent_over_peak": sent,  # Under 3 if every connection was waiting for a response.
         "at_3x_answers_over_peak": answered,
-        "at_3x_p99_ms": median(flooded, 0.99),
+        "at_3x_p99_ms": median([run.last(run.seconds - ONSET_SECONDS) for run in flooded], 0.99),
+        "at_3x_p99_with_onset_ms": median(flooded, 0.99),
         "at_3x_first_rss_mib": memory[0],
         "at_3x_last_rss_mib": memory[-1],
     }
@@ -160,7 +176,7 @@ def engine_over(size: int) -> tuple[Snapshot, Callable[[], object]]:
     shop = workloads.made_up(size, ["available", "price", "regions"])
     snapshot = shop.snapshot()
     filter = parse(FILTER, None, snapshot.catalog.schema)
-    requests = itertools.cycle([workloads.request(each, K, filter, BEAM) for each in shop.histories])
+    requests = itertools.cycle([workloads.request(each, K, filter) for each in shop.histories])
 
     def answer() -> None:
         (page,) = recommend(snapshot, [next(requests)]).pages
@@ -226,7 +242,9 @@ def main() -> None:
             "share_of_empty_route": got["http_per_second"] / got["empty_route_per_second"],
             "grpc_over_http": got["grpc_per_second"] / got["http_per_second"],
             "p99_over_p50": got["half_load_p99_ms"] / got["half_load_p50_ms"],
+            "p99_overloaded_over_p50": got["at_3x_p99_ms"] / got["half_load_p50_ms"],
             "goodput_at_3x": got["at_3x_answers_over_peak"],
+            "grpc_goodput_at_3x": got["grpc_at_3x_answers_over_peak"],
             "rss_last_over_first": got["at_3x_last_rss_mib"] / got["at_3x_first_rss_mib"],
             "rules_over_plain": got["rules_alone_p50_ms"] / got["http_alone_p50_ms"],
         }
