@@ -75,14 +75,14 @@ def with_channel(tmp_path):
         histories = open_histories(str(tmp_path), None, "espalier", 200, 60)
         service = Service(StoreSettings(str(tmp_path)), histories, Limits())
         server = rpc.Server(service, Keys())
-        port = server.grpc.add_insecure_port("127.0.0.1:0")
-        await server.grpc.start()
+        port = server.core.bind("127.0.0.1:0")
+        server.core.start()
         try:
             async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", list(options.items())) as channel:
                 await channel.channel_ready()
                 return await use(channel)
         finally:
-            await server.grpc.stop(None)
+            await server.core.stop(0)
             await service.close()
 
     return lambda use, options: asyncio.run(run(use, options))

@@ -1,5 +1,6 @@
 """What only one of the transports has."""
 
+import dataclasses
 import re
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from google.protobuf import struct_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from espalier.api import protobuf
+from espalier.engine.answers import Item, Page
 from espalier.v1 import espalier_pb2
 from tests.support.transports import Grpc
 
@@ -124,3 +127,46 @@ def test_a_bad_grpc_message_is_refused(channel, rpc, data, cause):
     with pytest.raises(grpc.RpcError) as raised:
         channel.unary_unary(f"/{SERVICE}/{rpc}")(data, timeout=30)
     assert raised.value.code() is grpc.StatusCode.INVALID_ARGUMENT and cause in raised.value.details()
+
+
+def test_an_unknown_grpc_method_or_health_service_is_named_as_such(channel):
+    for method, data, code in (
+        (f"/{SERVICE}/Recomend", b"", "UNIMPLEMENTED"),
+        ("/grpc.health.v1.Health/Check", b"\n\x01x", "NOT_FOUND"),
+        ("/grpc.health.v1.Health/Check", b"\xff", "INVALID_ARGUMENT"),
+    ):
+        with pytest.raises(grpc.RpcError) as raised:
+            channel.unary_unary(method)(data, timeout=30)
+        assert raised.value.code().name == code
+
+
+def test_a_grpc_call_with_no_message_ends(channel):
+    with pytest.raises(grpc.RpcError, match="before its message"):
+        channel.stream_unary(f"/{SERVICE}/Recommend")(iter(()), timeout=30)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"id": "é" * 49},
+        {"id": "é" * 50},
+        {"score": None},
+        {"score": 0.0},
+        {"fields": {"a": 1}},
+        {"variant_id": "v"},
+    ],
+)
+def test_a_page_is_encoded_as_the_library_would(change):
+    # A field that an item gains must be written by `_bare_items` too, or make it stand aside.
+    assert [field.name for field in dataclasses.fields(Item)] == [
+        "id",
+        "score",
+        "boost",
+        "source",
+        "fields",
+        "variant_id",
+    ]
+    item, kind = Item("a", -1.5, 2.0, "model", {}), espalier_pb2.RecommendResponse
+    page = Page([item, dataclasses.replace(item, **change)], True, 1e-4, False, ["x"], [], 3, "5-0")
+    assert protobuf.encode(page, kind) == kind(**dataclasses.asdict(page)).SerializeToString()

@@ -77,7 +77,7 @@ async def test_a_full_lane_refuses_at_once_and_leaves_the_other_open():
     with pytest.raises(Overloaded, match="max_queue"):
         rig.submit(8, cost=COSTLY)
     futures += rig.submit(1, 2, 3, 4)
-    assert not rig.batcher.room
+    assert not rig.batcher.ordinary.room
     with pytest.raises(Overloaded):
         rig.submit(5)
     assert await rig.finish(futures) == [9, 1, 2, 3, 4]

@@ -60,7 +60,7 @@ def test_while_the_engine_is_stuck_deadlines_hold_and_a_full_queue_sheds(in_serv
         await until(stuck.is_set)
         assert (await recommend(timeout_ms=20)).status_code == 504
         queued = [recommend(), recommend()]
-        await until(lambda: not service.batcher.room)
+        await until(lambda: not service.batcher.ordinary.room)
         # At the socket, on a new connection and on one just refused, then by the application, for a browser.
         for fields in ({}, {"history": ["a"] * 200_000}, {}, {"headers": {"origin": "https://shop.example"}}):
             shed = await recommend(**fields)

@@ -6,6 +6,7 @@ documentation and the console. A recommend request goes to its endpoint directly
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from functools import cache
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -33,6 +34,8 @@ from espalier.serving.service import Service
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 
+ARRIVED = "espalier.arrived"  # In a request's scope, where the host knows: when it came, by `perf_counter`.
+
 _JSON = (b"content-type", b"application/json")
 _PROBLEM = (b"content-type", b"application/problem+json")
 _encode = msgspec.json.Encoder().encode
@@ -54,7 +57,7 @@ class Endpoint:
         self._only_if_ready = only_if_ready and route.scope == "query"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, route, call, cause = perf_counter(), self._route, None, ""
+        started, route, call, cause = scope.get(ARRIVED) or perf_counter(), self._route, None, ""
         given: dict[bytes, bytes] = dict(scope["headers"])
         request_id = logs.begin_call(given.get(b"x-request-id", b"").decode("latin-1"))
         try:
@@ -63,6 +66,8 @@ class Endpoint:
                 call.caller.require(route.scope)
             if self._only_if_ready and (reason := self._service.why_unready()):
                 raise NotReady(reason)
+            if self._name == "recommend" and not self._service.batcher.ordinary.room:
+                raise self._service.batcher.ordinary.refuse()  # Before any work is spent on it.
             message = await self._read(scope, given, receive)
             answer = await _while_connected(route.handle(self._service, call, message), receive)
             outcome, (status, headers, body) = "ok", _success(answer, call, started)
@@ -133,8 +138,13 @@ def _success(answer: object, call: Call, started: float) -> tuple[int, Headers, 
     if call.seconds is None:
         return 200, [_JSON], _encode(answer)
     call.seconds["total"] = perf_counter() - started
-    timing = ", ".join([f"{stage};dur={1e3 * spent:.3f}" for stage, spent in call.seconds.items()])
-    return 200, [_JSON, (b"server-timing", timing.encode())], _encode(answer)
+    timing = _timing_format(tuple(call.seconds)) % tuple([1e3 * spent for spent in call.seconds.values()])
+    return 200, [_JSON, (b"server-timing", timing)], _encode(answer)
+
+
+@cache
+def _timing_format(stages: tuple[str, ...]) -> bytes:
+    return ", ".join(f"{stage};dur=%.3f" for stage in stages).encode()
 
 
 def _failure(problem: Problem) -> tuple[int, Headers, bytes]:

@@ -50,16 +50,20 @@ def configure(level: str) -> None:
 
 
 def _add_request_id(_: Any, __: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-    if (request_id := _request_id.get()) is not None:
-        event["request_id"] = request_id
+    if (current := _request_id.get()) is not None:
+        event["request_id"] = current
     return event
 
 
+def request_id(given: str | None) -> str:
+    """The caller's own, if it is plain text, or else a new one."""
+    return given if given and _PLAIN.fullmatch(given) else f"{_PROCESS}-{next(_serial)}"
+
+
 def begin_call(given: str | None) -> str:
-    """Give this task's lines a request ID: the caller's own, if it is plain text, or else a new one."""
-    request_id = given if given and _PLAIN.fullmatch(given) else f"{_PROCESS}-{next(_serial)}"
-    _request_id.set(request_id)
-    return request_id
+    """Give this task's lines a request ID."""
+    _request_id.set(chosen := request_id(given))
+    return chosen
 
 
 def log_call(

@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Mapping
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from espalier.errors import Forbidden
@@ -22,12 +23,16 @@ def check_host(headers: Mapping[bytes, bytes]) -> None:
 
     Only the Host header gives that away. Every browser sends one.
     """
-    try:
-        name = urlsplit(f"//{headers.get(b'host', b'localhost').decode()}").hostname
-    except ValueError:
-        name = None
-    if not is_loopback(name or ""):
+    if not _names_loopback(headers.get(b"host", b"localhost")):
         raise Forbidden("with no keys, the Host must be localhost or a loopback address; others need --keys")
+
+
+@lru_cache(maxsize=16)
+def _names_loopback(host: bytes) -> bool:
+    try:
+        return is_loopback(urlsplit(f"//{host.decode()}").hostname or "")
+    except ValueError:
+        return False
 
 
 def caller_without_keys(headers: Mapping[bytes, bytes]) -> Caller:

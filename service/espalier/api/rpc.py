@@ -2,19 +2,19 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import Any
 
 import grpc
 from google.protobuf.message_factory import GetMessageClass
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection
 
-from espalier.api import logs, protobuf
+from espalier.api import logs, protobuf, rpc_standard
 from espalier.api.keys import Keys
 from espalier.api.problems import TABLE, problem_for
 from espalier.api.routes import ROUTES, Route
+from espalier.api.rpc_core import Core, Exchange, Handler
 from espalier.errors import Overloaded, TooLarge
 from espalier.serving.calls import Call
 from espalier.serving.messages import Problem, from_values
@@ -30,11 +30,13 @@ PING_SECONDS = 5.0  # Clients may ping every 10 s, and two pings can arrive clos
 # Once no call has come for so long, clients have seen that the worker is stopping. Some never check.
 QUIET_SECONDS, MOST_WAIT_SECONDS = 0.25, 2.0
 
+_RECOMMEND = f"/{SERVICE.full_name}/Recommend"
+_OVERLOADED = grpc.StatusCode[TABLE[Overloaded.code].grpc]
 _IDENTIFYING = ("authorization", "origin")
 
 
 class Server:
-    """`grpc` is a server with no port yet."""
+    """`core` has no port yet."""
 
     def __init__(self, service: Service, keys: Keys) -> None:
         self._service, self._keys = service, keys
@@ -47,17 +49,13 @@ class Server:
             "grpc.http2.min_ping_interval_without_data_ms": round(1e3 * PING_SECONDS),
             "grpc.keepalive_permit_without_calls": 1,
         }
-        self.grpc = grpc.aio.server(options=list(options.items()))
-        # With no (de)serialisers, a handler gets and gives bytes, and can refuse bad ones like any fault.
-        handlers = {route.rpc: grpc.unary_unary_rpc_method_handler(self._handler(route)) for route in ROUTES}
-        self.grpc.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
-        )
+        self.core = Core(options, self._choose)
         self._health = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
-        reflection.enable_server_reflection(
-            [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc
-        )
+        names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        self._handlers = {
+            **{f"/{SERVICE.full_name}/{route.rpc}": self._handler(route) for route in ROUTES},
+            **rpc_standard.handlers(self._health, names),
+        }
 
     async def report_health(self) -> None:
         """Until it is cancelled."""
@@ -82,54 +80,63 @@ class Server:
         while (left := min(self._last_call + QUIET_SECONDS, told + MOST_WAIT_SECONDS) - perf_counter()) > 0:
             await asyncio.sleep(left)
 
-    def _handler(self, route: Route) -> Callable[[bytes, Any], Awaitable[bytes]]:
+    def _choose(self, exchange: Exchange, ahead: int) -> Handler | None:
+        """Under overload most calls end here, unread. `ahead` have been admitted, but are not yet queued."""
+        lane = self._service.batcher.ordinary
+        if exchange.method == _RECOMMEND and ahead >= lane.room:
+            self._last_call = perf_counter()
+            request_id = logs.request_id(exchange.metadata.get("x-request-id"))
+            trailers = ("x-request-id", request_id), ("error-code", Overloaded.code)
+            exchange.finish(_OVERLOADED, str(lane.refuse()), trailers)
+            seconds = perf_counter() - exchange.arrived
+            self._service.metrics.record_call("grpc", "recommend", Overloaded.code, seconds)
+            return None
+        if (handler := self._handlers.get(exchange.method)) is None:
+            exchange.finish(grpc.StatusCode.UNIMPLEMENTED, "there is no such method; reflection lists them")
+        return handler
+
+    def _handler(self, route: Route) -> Handler:
         service, keys = self._service, self._keys
         method, name, limit = SERVICE.methods_by_name[route.rpc], route.name, service.limits.max_body_bytes
         takes, gives = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
 
-        async def handle(data: bytes, context: Any) -> bytes:
-            started, call, outcome, cause = perf_counter(), None, "cancelled", ""
-            self._last_call = started
-            given = dict(context.invocation_metadata())
+        async def handle(exchange: Exchange) -> None:
+            given, call, outcome, cause = exchange.metadata, None, "cancelled", ""
+            self._last_call = perf_counter()
             request_id = logs.begin_call(given.get("x-request-id"))
             try:
-                if name == "recommend" and not service.batcher.room:
-                    raise Overloaded("the queue holds all that max_queue allows")
                 # gRPC does not show us the Host. Every call is a POST, on which a browser names its origin.
                 headers = {each.encode(): given[each].encode() for each in _IDENTIFYING if each in given}
-                # gRPC cancels this task when the caller leaves, or the caller's deadline passes.
-                call = Call(keys.identify(headers), context.time_remaining())
+                # This task is cancelled when the caller leaves, or the caller's deadline passes.
+                call = Call(keys.identify(headers), exchange.seconds_left())
                 if route.scope:
                     call.caller.require(route.scope)
+                if (data := await exchange.read()) is None:
+                    return
                 if len(data) > limit:
                     raise TooLarge(f"the message is over the limit max_body_bytes of {limit:,}")
                 message: Any = from_values(protobuf.decode(data, takes), route.request)
                 answer = protobuf.encode(await route.handle(service, call, message), gives)
-                context.set_trailing_metadata((("x-request-id", request_id),))
+                exchange.finish(trailers=(("x-request-id", request_id),), message=answer)
                 outcome = "ok"
-                return answer
             except Exception as error:
                 problem = problem_for(call.caller if call else None, error)
                 outcome, cause = problem.code, str(error)
-                _refuse(context, problem, request_id)
-                return b""
+                _refuse(exchange, problem, request_id)
             finally:
-                seconds = perf_counter() - started
+                seconds = perf_counter() - exchange.arrived
                 service.metrics.record_call("grpc", name, outcome, seconds)
                 logs.log_call("grpc", name, outcome, call, seconds, cause)
 
         return handle
 
 
-def _refuse(context: Any, problem: Problem, request_id: str) -> None:
-    context.set_code(grpc.StatusCode[TABLE[problem.code].grpc])
-    context.set_details(problem.detail)
+def _refuse(exchange: Exchange, problem: Problem, request_id: str) -> None:
     trailers = {
         "x-request-id": request_id,
         "error-code": problem.code,
         "error-field": problem.field,
         "error-column": problem.column,
     }
-    context.set_trailing_metadata(
-        [(name, str(value)) for name, value in trailers.items() if value is not None]
-    )
+    present = tuple([(name, str(value)) for name, value in trailers.items() if value is not None])
+    exchange.finish(grpc.StatusCode[TABLE[problem.code].grpc], problem.detail, present)

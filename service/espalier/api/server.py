@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import grpc
 import structlog
 import uvicorn
 import uvloop
@@ -85,7 +84,7 @@ async def _serve(service: Service, keys: Keys, ports: Ports, on_ready: Callable[
         stack.push_async_callback(service.close)
         listener = stack.enter_context(_listen(ports, ports.http_port, "HTTP"))
         grpc_server = rpc.Server(service, keys)
-        grpc_address = ports.address(_bind_grpc(grpc_server.grpc, ports))
+        grpc_address = ports.address(_bind_grpc(grpc_server, ports))
         url = f"{'https' if ports.tls_cert else 'http'}://{ports.address(listener.getsockname()[1])}"
         http_server = create_http_server(service, keys, ports)
         where: dict[str, str | int] = {"http": url, "grpc": grpc_address}
@@ -103,7 +102,7 @@ async def _serve(service: Service, keys: Keys, ports: Ports, on_ready: Callable[
 
         reporting = asyncio.create_task(grpc_server.report_health())
         stack.callback(reporting.cancel)
-        await grpc_server.grpc.start()
+        grpc_server.core.start()
         serving = asyncio.create_task(http_server.serve([listener]))
         log.info("listening", **where)
         starting = asyncio.create_task(start())
@@ -116,7 +115,7 @@ async def _serve(service: Service, keys: Keys, ports: Ports, on_ready: Callable[
             await asyncio.gather(asyncio.sleep(ports.linger), grpc_server.turn_away())
         log.info("closing")
         http_server.should_exit = True
-        await asyncio.gather(serving, grpc_server.grpc.stop(ports.drain))
+        await asyncio.gather(serving, grpc_server.core.stop(ports.drain))
         with contextlib.suppress(asyncio.CancelledError):
             await starting  # Raises whatever kept the service from starting.
     log.info("stopped")
@@ -164,12 +163,10 @@ def _listen(ports: Ports, port: int, what: str) -> socket.socket:
         raise InvalidInput(f"cannot serve {what} on {ports.address(port)}: {cause}") from None
 
 
-def _bind_grpc(server: grpc.aio.Server, ports: Ports) -> int:
-    address = ports.address(ports.grpc_port)
-    try:
-        if ports.tls_cert and ports.tls_key:
-            pair = ports.tls_key.read_bytes(), ports.tls_cert.read_bytes()
-            return int(server.add_secure_port(address, grpc.ssl_server_credentials([pair])))
-        return int(server.add_insecure_port(address))
-    except RuntimeError:
-        raise InvalidInput(f"cannot serve gRPC on {address}: the port is taken, or not ours to use") from None
+def _bind_grpc(server: rpc.Server, ports: Ports) -> int:
+    address, tls = ports.address(ports.grpc_port), None
+    if ports.tls_cert and ports.tls_key:
+        tls = ports.tls_key.read_bytes(), ports.tls_cert.read_bytes()
+    if not (port := server.core.bind(address, tls)):
+        raise InvalidInput(f"cannot serve gRPC on {address}: the port is taken, or not ours to use")
+    return port

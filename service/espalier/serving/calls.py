@@ -46,24 +46,31 @@ class Call:
     caller: Caller
     timeout: float | None = None  # In seconds, where the transport carries a deadline of its own.
     seconds: dict[str, float] | None = None  # By stage, once the engine has answered.
+    admitted: bool = False  # Whether one of its requests has had a place in the engine's queue.
 
 
 class Deadline:
-    """Ends its block with DeadlineExceeded after `seconds`."""
+    """Ends its block with DeadlineExceeded after `seconds`. Every call has one, so it is kept cheap."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self._timeout = asyncio.timeout(seconds)
+        self._expired: asyncio.Task[Any] | None = None
 
     async def __aenter__(self) -> Self:
-        await self._timeout.__aenter__()
+        task = asyncio.current_task()
+        assert task is not None
+        self._timer = task.get_loop().call_later(self.seconds, self._expire, task)
         return self
 
-    async def __aexit__(self, *outcome: Any) -> None:
-        try:
-            await self._timeout.__aexit__(*outcome)
-        except TimeoutError:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        self._timer.cancel()
+        # If the task was also cancelled from outside, that wins.
+        if self._expired and not self._expired.uncancel() and kind is asyncio.CancelledError:
             raise DeadlineExceeded(f"no answer within the deadline of {1e3 * self.seconds:,.0f} ms") from None
+
+    def _expire(self, task: asyncio.Task[Any]) -> None:
+        self._expired = task
+        task.cancel()
 
 
 class View(NamedTuple):

@@ -31,7 +31,8 @@ class Limits:
     max_filter_bytes: int = _limit(8 << 10, "Size of a filter.")
     max_filter_depth: int = _limit(32, "Nesting in a filter.")
     max_param_bytes: int = _limit(256 << 10, "Size of the parameters that one filter uses.")
-    max_queue: int = _limit(1_024, "Requests that may wait for the engine.")
+    max_wait_ms: int = _limit(100, "A queue this slow to clear is shed, unless it is shrinking.")
+    max_queue: int = _limit(1_024, "Requests that may wait for the engine. It bounds memory.")
     max_batch: int = _limit(64, "Requests that the engine takes at once.")
     timeout_ms: int = _limit(30_000, "The deadline of a request that sets none.")
 

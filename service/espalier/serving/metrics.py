@@ -2,17 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
 
 import numpy as np
 import torch
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from espalier.engine.answers import Answers, Page
 from espalier.errors import NotReady
 from espalier.search.gpu.device import device_named
+from espalier.serving.histogram import Histogram
 from espalier.versions.inventory import Inventory
 from espalier.versions.messages import Latency
 
@@ -43,10 +43,10 @@ class Metrics:
             _SECONDS,
             "stage",
         )
-        # `labels` takes longer than an observation does.
-        self._duration = cache(durations.labels)
-        self._stage = cache(stages.labels)
-        self._batch_size = self._histogram("batch_size", "Requests that the engine took at once", _SIZES)
+        self._duration, self._stage = durations.labels, stages.labels
+        self._batch_size = self._histogram(
+            "batch_size", "Requests that the engine took at once", _SIZES
+        ).labels()
         self._shed = self._counter("shed_requests", "Requests refused as overloaded")
         self._short = self._counter("short_answers", "Pages with fewer than k items")
         self._uncertified = self._counter("uncertified_answers", "Pages without a proof")
@@ -72,16 +72,17 @@ class Metrics:
         self._recent: deque[float] = deque(maxlen=1000)
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-        return Histogram(name, meaning, labels, "espalier", registry=self.registry, buckets=buckets)
+        self.registry.register(histogram := Histogram(f"espalier_{name}", meaning, buckets, labels))
+        return histogram
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, labels, "espalier", registry=self.registry)
 
-    def record_call(self, transport: str, method: str, status: str, seconds: float) -> None:
+    def record_call(self, transport: str, method: str, status: str, seconds: float, calls: int = 1) -> None:
         """`status` is "ok", "cancelled" or an error's code, so it reads the same on both transports."""
-        self._duration(transport, method, status).observe(seconds)
+        self._duration(transport, method, status).observe(seconds, calls)
         if status == "overloaded":
-            self._shed.inc()
+            self._shed.inc(calls)
         elif status == "ok" and method == "recommend":
             self._recent.append(seconds)
 
