@@ -34,7 +34,8 @@ class RayWorker:
         os.environ.update(variables)
         flags = typer.Typer(add_completion=False)
         flags.command()(assemble)
-        self._service, self._keys, self._ports = flags([], standalone_mode=False)
+        setup = flags([], standalone_mode=False)
+        self._service, self._keys, self._ports = setup.service(), setup.keys, setup.ports
         self._running = AsyncExitStack()
         self._running.push_async_callback(self._service.close)
         await self._service.start()

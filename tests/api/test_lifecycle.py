@@ -14,8 +14,8 @@ import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from espalier.api import server as serving
 from espalier.api.keys import Keys
+from espalier.api.ports import Ports
 from espalier.errors import InvalidInput
 from espalier.v1 import espalier_pb2, espalier_pb2_grpc
 from tests.api.conftest import KEYS
@@ -157,7 +157,8 @@ def assert_drains(server, redis, http, rpc):
     assert [line for line in server.log() if line["level"] == "error"] == []
 
 
-def test_tls_covers_both_ports(shop, tmp_path):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_tls_covers_both_ports(shop, tmp_path, workers):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
     curve = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"]
@@ -167,8 +168,10 @@ def test_tls_covers_both_ports(shop, tmp_path):
         capture_output=True,
     )
     with pytest.raises(InvalidInput, match="not a PEM certificate and its key"):
-        serving.Ports(tls_cert=key, tls_key=cert).check(Keys())
-    with Server.of(shop, tmp_path, "--tls-cert", cert, "--tls-key", key, "--metrics-port", 0) as server:
+        Ports(tls_cert=key, tls_key=cert).check(Keys())
+    with Server.of(
+        shop, tmp_path, "--tls-cert", cert, "--tls-key", key, "--metrics-port", 0, "--workers", workers
+    ) as server:
         assert probe(server.url) == 0
         assert httpx.get(f"http://127.0.0.1:{server.metrics_port}/readyz").status_code == 200
         trusting = ssl.create_default_context(cafile=cert)

@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import fsspec
 import httpx
+import psutil
 import pytest
 import s3fs
 
@@ -53,6 +55,10 @@ def s3(tmp_path_factory):
             server.kill()
 
 
+def mapped_copies(pid):
+    return {Path(each.path) for each in psutil.Process(pid).memory_maps() if "/fetched/" in each.path}
+
+
 def test_a_store_is_seeded_swapped_and_reloaded(s3, tmp_path):
     shop, other = trained_shop(), trained_shop(seed=1)
     with RedisServer(tmp_path / "redis") as redis:
@@ -66,12 +72,15 @@ def test_a_store_is_seeded_swapped_and_reloaded(s3, tmp_path):
                 newest = client.activate(client.status().version)
             page = client.recommend(RecommendRequest(history=["item-3"]))
 
-        with Server(tmp_path, *flags) as worker, worker.client() as client:
+        with Server(tmp_path, *flags, "--workers", 2) as worker, worker.client() as client:
             assert client.status().version == newest.number
             assert client.recommend(RecommendRequest(history=["item-3"])).items == page.items
+            one, other = map(mapped_copies, worker.pids())
+            assert one == other and {"items.arrow", "items.safetensors"} <= {path.name for path in one}
             assert client.rollback().model == first
             assert client.item("item-1").fields["price"] == 1234
             kept = len(client.versions().versions)
+            assert worker.stop() == 0 and not any(path.exists() for path in one)
     assert kept < newest.number
     assert len(s3.glob(f"{STORE}/versions/*/manifest.json")) == kept
     assert not (tmp_path / "data").exists()

@@ -203,8 +203,6 @@ def test_a_forgotten_data_dir_seeds_no_second_store(serve, monkeypatch):
     monkeypatch.chdir(serve.site.folder)
     monkeypatch.setattr("espalier.api.logs.configure", lambda _: None)
     monkeypatch.setattr("torch.set_num_threads", lambda _: None)
-    monkeypatch.setattr("espalier.events.stores.open_histories", lambda *_: None)
-    monkeypatch.setattr("espalier.serving.service.Service", lambda *_: None)
     for data_dir in ("data", "mistyped"):
         assemble(model=serve.model, items=serve.items, data_dir=data_dir)
     with pytest.raises(Conflict, match=f"give --data-dir {serve.site.folder / 'data'},"):

@@ -9,7 +9,8 @@ import httpx
 import pytest
 
 from espalier.api.keys import Keys
-from espalier.api.server import Ports, create_http_server
+from espalier.api.ports import Ports
+from espalier.api.server import create_http_server
 from espalier.catalog.masks import MaskCache
 from espalier.events.stores import open_histories
 from espalier.serving import queries

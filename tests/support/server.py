@@ -65,6 +65,10 @@ class Server:
             time.sleep(0.05)
         raise AssertionError(f"the server never logged {event!r}:\n{self.log_path.read_text()}")
 
+    def pids(self, role="worker"):
+        """Under --workers, the processes that have turned ready, also those that have since ended."""
+        return [line["pid"] for line in self.log() if line["event"] == f"{role} ready"]
+
     def client(self, key=None):
         return Client(self.url, key)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import re
 import secrets
 import sys
@@ -16,7 +17,7 @@ from espalier.serving.calls import Call
 
 _request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 _PLAIN = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
-_PROCESS = secrets.token_hex(6)
+_process = secrets.token_hex(6)
 _serial = itertools.count(1)
 _calls = logging.getLogger("espalier.calls")
 
@@ -25,12 +26,20 @@ _ROUTINE = {"recommend", "recommend_batch", "explain", "list_items", "get_item",
 _ROUTINE |= {"add_events", "list_versions"}
 
 
+def _rename_process() -> None:
+    global _process
+    _process = secrets.token_hex(6)
+
+
+os.register_at_fork(after_in_child=_rename_process)  # Or two workers would give the same request IDs.
+
+
 def configure(level: str) -> None:
     """Send our lines and those of libraries through one formatter."""
     stamps: list[Any] = [
         structlog.stdlib.add_log_level,
         structlog.processors.TimeStamper("iso", key="time"),
-        _add_request_id,
+        _add_origin,
         structlog.processors.format_exc_info,
     ]
     formatter = structlog.stdlib.ProcessorFormatter
@@ -49,7 +58,8 @@ def configure(level: str) -> None:
     logging.captureWarnings(True)
 
 
-def _add_request_id(_: Any, __: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+def _add_origin(_: Any, __: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+    event.setdefault("pid", os.getpid())
     if (current := _request_id.get()) is not None:
         event["request_id"] = current
     return event
@@ -57,7 +67,7 @@ def _add_request_id(_: Any, __: str, event: MutableMapping[str, Any]) -> Mutable
 
 def request_id(given: str | None) -> str:
     """The caller's own, if it is plain text, or else a new one."""
-    return given if given and _PLAIN.fullmatch(given) else f"{_PROCESS}-{next(_serial)}"
+    return given if given and _PLAIN.fullmatch(given) else f"{_process}-{next(_serial)}"
 
 
 def begin_call(given: str | None) -> str:

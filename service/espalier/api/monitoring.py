@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from espalier.api.origins import check_host
 from espalier.api.problems import ERROR_HEADERS, problem_for
@@ -41,7 +41,7 @@ def add_routes(app: FastAPI, service: Service, identify: Identify) -> None:
         if not caller.is_operator:
             needs = "the scope 'admin' over the whole catalog; --metrics-port needs no key"
             return refusal(Forbidden(f"metrics need {needs}"))
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(await service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
 
 def create_app(service: Service, on_loopback: bool) -> FastAPI:

@@ -38,11 +38,11 @@ _IDENTIFYING = ("authorization", "origin")
 class Server:
     """`core` has no port yet."""
 
-    def __init__(self, service: Service, keys: Keys) -> None:
+    def __init__(self, service: Service, keys: Keys, shared: bool = False) -> None:
         self._service, self._keys = service, keys
         self._last_call = -math.inf
         options = {
-            "grpc.so_reuseport": 0,  # Or a second server would silently share a port that is taken.
+            "grpc.so_reuseport": int(shared),  # By default it would silently share a port that is taken.
             # Above our own limit, so that a message a little too large is refused with our own error.
             "grpc.max_receive_message_length": min(2 * service.limits.max_body_bytes, 2**31 - 1),
             "grpc.max_connection_age_ms": round(1e3 * CONNECTION_SECONDS),

@@ -47,7 +47,7 @@ def _serve(shop: Path, store: str, http_port: int, grpc_port: int) -> None:
 
     history = read_manifest(shop, _KIND, 1, verify=False)["history"]
     typer.echo("Starting the service. The first start compiles its kernels.", err=True)
-    service, keys, ports = assemble(
+    setup = assemble(
         model=shop / "model",
         items=shop / "items.csv",
         data_dir=store,
@@ -56,7 +56,7 @@ def _serve(shop: Path, store: str, http_port: int, grpc_port: int) -> None:
         device="cpu",
         log_level=LogLevel.WARNING,
     )
-    serve(service, keys, ports, lambda url: typer.echo(_welcome(url, shop, history)))
+    serve(setup, lambda url: typer.echo(_welcome(url, shop, history)))
 
 
 def _make_shop(path: Path, size: int, epochs: int) -> None:

@@ -15,10 +15,8 @@ from espalier.cli.file_options import ITEM_FLAGS, file_flags
 from espalier.serving.limits import Limits
 
 if TYPE_CHECKING:
-    from espalier.api.keys import Keys
-    from espalier.api.server import Ports
+    from espalier.api.server import Setup
     from espalier.files import FileOptions
-    from espalier.serving.service import Service
 
 
 class LogLevel(StrEnum):
@@ -100,6 +98,9 @@ def assemble(
         float, flag("linger", "Seconds to serve on, unready, after SIGTERM.", NETWORK, min=0)
     ] = 0,
     drain: Annotated[float, flag("drain", "Seconds that calls in progress then get.", NETWORK, min=0)] = 20,
+    workers: Annotated[
+        int, flag("workers", "Processes behind the ports. One uses a core.", ENGINE, min=1)
+    ] = 1,
     device: Annotated[str, flag("device", "auto, cpu, cuda or cuda:N.", ENGINE)] = "auto",
     half: Annotated[bool, flag("half", "Run the model in half precision.", ENGINE)] = False,
     eager: Annotated[bool, flag("eager", "On a GPU, capture no CUDA graphs.", ENGINE)] = False,
@@ -116,16 +117,16 @@ def assemble(
     log_level: Annotated[LogLevel, flag("log-level", "`debug` logs every call.", "Options")] = LogLevel.INFO,
     limits: Limits,
     files: "FileOptions",
-) -> "tuple[Service, Keys, Ports]":
+) -> "Setup":
     """Serve recommendations over HTTP and gRPC."""
     import torch
 
     from espalier.api import logs
     from espalier.api.keys import Keys
-    from espalier.api.server import Ports
+    from espalier.api.ports import Ports
+    from espalier.api.server import Setup
     from espalier.events.stores import open_histories
-    from espalier.serving.devices import choose_device
-    from espalier.serving.service import Service
+    from espalier.serving.devices import choose_device, choose_workers
     from espalier.versions.settings import StoreSettings
 
     logs.configure(log_level)
@@ -151,7 +152,8 @@ def assemble(
         mask_bytes=mask_mib << 20,
         max_staleness=max_staleness,
     )
-    histories = open_histories(
+    histories = functools.partial(
+        open_histories,
         data_dir,
         history_redis or redis,
         namespace,
@@ -160,11 +162,16 @@ def assemble(
         allow_volatile_redis,
         history_purchases,
     )
-    return Service(settings, histories, limits), known, ports
+    return Setup(settings, histories, limits, known, ports, choose_workers(workers, settings.device))
 
 
 @functools.wraps(assemble)  # A Ray replica assembles the same worker, and brings its own sockets.
 def command(**flags: Any) -> None:
     from espalier.api.server import serve
+    from espalier.api.workers import serve_workers
 
-    serve(*assemble(**flags))
+    setup = assemble(**flags)
+    if setup.workers > 1:
+        serve_workers(setup)
+    else:
+        serve(setup)

@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ Migration = Callable[[sqlite3.Connection], None]
 
 BUSY_SECONDS = 3.0
 
+_RETRY_SECONDS = 0.005
 _SIDE_FILES = ("-wal", "-shm")
 
 logger = structlog.get_logger()
@@ -68,10 +70,15 @@ class SqliteFile:
 
     def purge(self) -> None:
         """Empty the write-ahead log, which holds earlier copies of what has been deleted."""
-        with self._connected_writer() as db:
-            busy, _, _ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
-        if busy:
-            raise StoreUnavailable(f"{self._path} keeps what was deleted while another program reads it")
+        deadline = time.monotonic() + BUSY_SECONDS
+        # SQLite waits for readers and writers, but gives up at once on another process's checkpoint.
+        while time.monotonic() < deadline:
+            with self._connected_writer() as db:
+                busy, _, _ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            if not busy:
+                return
+            time.sleep(_RETRY_SECONDS)
+        raise StoreUnavailable(f"{self._path} keeps what was deleted while another program reads it")
 
     def warnings(self) -> list[str]:
         """Why writes are failing, if they are. It never blocks."""

@@ -1,11 +1,13 @@
 """Prometheus metrics: one registry for each service, and no version or ID in any label."""
 
+import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 
 import numpy as np
 import torch
-from prometheus_client import CollectorRegistry, Counter, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -33,6 +35,9 @@ _GPU_COUNTS = {
 class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
+        self.of_host: Callable[[], Future[bytes]] | None = (
+            None  # Asks a parent for those of all its children.
+        )
         ProcessCollector(registry=self.registry)
         durations = self._histogram(
             "request_duration_seconds", "Time to answer a call", _SECONDS, "transport", "method", "status"
@@ -110,6 +115,10 @@ class Metrics:
 
     def record_event(self, kind: str, outcome: str, _seconds: float) -> None:
         self._events[kind, outcome].inc()
+
+    async def text(self) -> bytes:
+        """What /metrics gives."""
+        return await asyncio.wrap_future(self.of_host()) if self.of_host else generate_latest(self.registry)
 
     def latency_ms(self) -> Latency | None:
         return Latency(*(1e3 * np.quantile(self._recent, [0.5, 0.99])).tolist()) if self._recent else None

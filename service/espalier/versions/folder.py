@@ -26,6 +26,7 @@ from espalier.errors import Damaged, EspalierError, InvalidInput, NotFound, Stor
 from espalier.feed.cursor import Cursor
 from espalier.folders import MANIFEST, new_folder, read_manifest, replace_file, write_manifest
 from espalier.models import folder as models
+from espalier.versions.fetched import fetched
 
 KIND = "version"
 FORMAT = 2  # Of store.json, and of a version's manifest.
@@ -90,7 +91,9 @@ def number_of(name: str) -> int:
 
 
 class VersionFolder:
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, cache: Path | None = None) -> None:
+        """Processes that give one `cache` share their copies of what is in an object store."""
+        self._cache = cache
         try:
             self._fs, self._root = fsspec.url_to_fs(location, use_listings_cache=False, **_options(location))
         except (ImportError, ValueError) as error:
@@ -220,6 +223,10 @@ class VersionFolder:
 
     @contextmanager
     def _fetched(self, key: str, only: str = "") -> Iterator[Path]:
+        def download(folder: Path) -> None:
+            with self._translating_errors():
+                self._fs.get(f"{self._root}/{key}/{only}", f"{folder}/", recursive=True)
+
         with self._translating_errors():
             if not self._fs.exists(f"{self._root}/{key}/{MANIFEST}"):
                 raise Damaged(f"{self.location}/{key}/{MANIFEST} is missing")
@@ -227,13 +234,11 @@ class VersionFolder:
             if self.local:
                 yield self.local / key
                 return
-            with tempfile.TemporaryDirectory(prefix="espalier-") as scratch:
-                with self._translating_errors():
-                    self._fs.get(f"{self._root}/{key}/{only}", f"{scratch}/", recursive=True)
+            with fetched(None if only else self._cache, key, download) as copy:
                 try:
-                    yield Path(scratch)
+                    yield copy
                 except Damaged as error:
-                    raise Damaged(str(error).replace(scratch, f"{self.location}/{key}")) from None
+                    raise Damaged(str(error).replace(str(copy), f"{self.location}/{key}")) from None
 
     def _list(self, key: str) -> list[str]:
         with self._translating_errors(), suppress(FileNotFoundError):

@@ -66,10 +66,10 @@ class Inventory:
                 "feed": self._follower.follow,
                 "swaps": self._follower.swap_versions,
             }
-            if self._settings.redis is None:
-                loops["builder"] = self._build
-            else:
+            if self._settings.redis is not None:
                 loops["confirms"] = self._follower.confirm_entries
+            elif self._settings.embeds_builder:
+                loops["builder"] = self._build
             for name, loop in loops.items():
                 self._threads.append(threading.Thread(target=loop, name=name, daemon=True))
                 self._threads[-1].start()

@@ -27,7 +27,7 @@ class BuildPolicy:
 @dataclass(frozen=True)
 class StoreSettings:
     data_dir: str  # A path, or an fsspec URL.
-    redis: str | None = None  # Without it, the feed is in `data_dir` and the builder runs in this process.
+    redis: str | None = None  # Without it, the feed is in `data_dir`.
     namespace: str = "espalier"
     allow_volatile_redis: bool = False
     model: Path | None = None  # `model` and `items` seed an empty store. Later, only edits to them count.
@@ -39,3 +39,5 @@ class StoreSettings:
     mask_bytes: int = 256 << 20
     max_staleness: float | None = None  # Seconds of feed lag past which the worker is not ready.
     build: BuildPolicy = BuildPolicy()
+    embeds_builder: bool = True  # Whether, without Redis, a worker runs the builder on a thread of its own.
+    fetched: Path | None = None  # Where a host's workers share their copies of what is in an object store.

@@ -31,7 +31,7 @@ class Store:
         if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,100}", settings.namespace):
             raise InvalidInput("a namespace is up to 100 letters, digits and any of _ . : -")
         self.settings = settings
-        self.folder = VersionFolder(settings.data_dir)
+        self.folder = VersionFolder(settings.data_dir, settings.fetched)
         self.feed = _open_feed(settings, self.folder)
         self.id = ""  # Known once `reconcile` has found a version.
         self._migrated, self._migration_error = False, ""
