@@ -46,6 +46,7 @@ class Driver(ABC):
         most_calls: int,
     ) -> None:
         self._requests, self._is_full, self._most_calls = itertools.cycle(requests), is_full, most_calls
+        self.patience = 0.0  # Seconds that a poll may sleep. A driver that shares its core must not spin.
         self._poll = select.epoll()
         self._sockets: dict[int, socket.socket] = {}
         for _ in range(connections):
@@ -98,7 +99,7 @@ class Driver(ABC):
         """The calls that these bytes from a connection end, each with its status and its answer."""
 
     def _exchange(self, run: Run, end: float) -> None:
-        for number, _ in self._poll.poll(0):
+        for number, _ in self._poll.poll(self.patience):
             if not (received := self._sockets[number].recv(1 << 16)):
                 raise ConnectionError("the server closed a connection")
             for call, status, answer in self._read(number, received):

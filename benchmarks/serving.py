@@ -1,4 +1,4 @@
-"""The service from socket to socket, against a plain stack and an empty route, and the engine at scale.
+"""The service from socket to socket, against a plain stack and an empty route; its workers; and scale.
 
 Servers run on one core and the driver on another. Requests ask for 10 items with a filter and are otherwise
 default ones, so their pages are proved. Each has a history of its own. Only full pages count.
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from time import perf_counter, sleep
 from typing import TypeVar
@@ -29,6 +30,7 @@ import pyarrow.parquet as pq
 from benchmarks import harness, workloads
 from benchmarks.grpc_load import GrpcDriver
 from benchmarks.load import OK, OVERLOADED, Driver, HttpDriver, Run, http_request
+from benchmarks.workers import CORES, Host, measure_host, serving
 from espalier.catalog.filters.parser import parse
 from espalier.engine.recommend import recommend
 from espalier.engine.snapshot import Snapshot
@@ -45,9 +47,9 @@ RULES = {
 }
 CALLERS = 128  # Enough to keep any of the servers busy.
 CROWD = 2 * Limits().max_queue  # The most calls that an open loop leaves unanswered.
+WEIGHED_ITEMS = 10**6
 ONSET_SECONDS = 0.7  # The start of a flood, which the service cannot yet tell from a burst.
 REST_SECONDS = 0.25  # After a flood, for the service to stop shedding.
-CORES = sorted(os.sched_getaffinity(0))
 
 Figures = dict[str, float]
 T = TypeVar("T")
@@ -97,17 +99,19 @@ def median(runs: list[Run], quantile: float | None = None) -> float:
     return statistics.median(run.per_second if quantile is None else run.ms(quantile) for run in runs)
 
 
-def over_sockets(
-    server: Server, plain_port: int, histories: list[list[str]], rounds: int, seconds: float
-) -> Figures:
+def http_driver(histories: list[list[str]], port: int, connections: int, **more: object) -> HttpDriver:
+    bodies = ({"history": history, "k": K, "filter": FILTER} | more for history in histories)
+    sent = [http_request("/v1/recommend", msgspec.json.encode(body)) for body in bodies]
+    return HttpDriver(port, sent, lambda body: body.count(b'"score"') == K, connections)
+
+
+def over_sockets(server: Server, plain_port: int, histories: list[list[str]], quick: bool) -> Figures:
+    rounds, seconds = (2, 0.7) if quick else (5, 2.0)
     port = int(server.url.rpartition(":")[2])
     requests = [{"history": history, "k": K, "filter": FILTER} for history in histories]
     check_agreement((port, plain_port), requests[:50])
 
-    def driver(port: int, connections: int, **more: object) -> HttpDriver:
-        sent = [http_request("/v1/recommend", msgspec.json.encode(each | more)) for each in requests]
-        return HttpDriver(port, sent, lambda body: body.count(b'"score"') == K, connections)
-
+    driver = partial(http_driver, histories)
     messages = [RecommendRequest(**request).SerializeToString() for request in requests]
 
     def by_grpc(use: Callable[[Driver], T]) -> T:
@@ -140,7 +144,9 @@ def over_sockets(
         each.close()
     with contextlib.closing(driver(port, CROWD)) as crowd:
         figures |= under_load(server, crowd, rounds, seconds)
-    over_grpc = by_grpc(lambda crowd: under_load(server, crowd, max(1, rounds // 2), seconds))
+    if quick:
+        return figures
+    over_grpc = by_grpc(lambda crowd: under_load(server, crowd, 3, seconds))
     return figures | {f"grpc_{name}": value for name, value in over_grpc.items() if "rss" not in name}
 
 
@@ -168,6 +174,39 @@ def under_load(server: Server, crowd: Driver, rounds: int, seconds: float) -> Fi
         "at_3x_first_rss_mib": memory[0],
         "at_3x_last_rss_mib": memory[-1],
     }
+
+
+def seeding(shop: workloads.Workload, folder: Path) -> Server:
+    """One worker, which will seed its store with the shop."""
+    shop.model.save(folder / "model")
+    pq.write_table(shop.items, folder / "items.parquet")
+    return serving(folder, 1, "--model", folder / "model", "--items", folder / "items.parquet")
+
+
+def host_of(server: Server, workers: int, shop: workloads.Workload, seconds: float) -> Host:
+    return measure_host(server, partial(http_driver, shop.histories), CALLERS * workers, seconds)
+
+
+def restarted(folder: Path, workers: int, shop: workloads.Workload, seconds: float) -> Host:
+    with serving(folder, workers) as server:
+        return host_of(server, workers, shop, seconds)
+
+
+def weighed_at_scale(seconds: float) -> list[Host]:
+    """With one worker and with two. Seeding comes first, since it takes memory that serving does not."""
+    harness.progress(f"seeding {WEIGHED_ITEMS:,} items")
+    shop = workloads.made_up(WEIGHED_ITEMS)
+    with tempfile.TemporaryDirectory() as folder:
+        seeding(shop, Path(folder)).start().kill()
+        return [restarted(Path(folder), workers, shop, seconds) for workers in (1, 2)]
+
+
+def with_workers(hosts: list[Host], weighed: list[Host]) -> Figures:
+    figures = {"one_worker_pss_mib": weighed[0].pss_mib, "two_workers_pss_mib": weighed[1].pss_mib}
+    for workers, host in enumerate(hosts[: len(CORES)], 1):
+        figures[f"per_second_per_core_{workers}"] = host.per_second / workers
+        figures[f"per_cpu_second_{workers}"] = host.per_cpu_second
+    return figures
 
 
 def engine_over(size: int) -> tuple[Snapshot, Callable[[], object]]:
@@ -221,22 +260,29 @@ def at_scale(sizes: dict[str, int]) -> tuple[Figures, Figures]:
 
 def main() -> None:
     flags = workloads.parser(__doc__)
-    flags.add_argument("--only", choices=["sockets", "scale"], help="run one half")
+    flags.add_argument("--only", choices=["sockets", "workers", "scale"], help="run one part")
     options = flags.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
     harness.use_one_core()
     sections, ratios = {}, {}
     if options.only != "scale":
-        with tempfile.TemporaryDirectory() as folder:
-            shop = workloads.beauty(options.model, options.data)
-            shop.model.save(model := Path(folder, "model"))
-            pq.write_table(shop.items, items := Path(folder, "items.parquet"))
-            server = Server(folder, "--model", model, "--items", items, preexec_fn=on_server_core)
-            with plain_stack(model, items) as plain_port, server:
+        shop, host_seconds = workloads.beauty(options.model, options.data), 1 if options.quick else 6
+        with tempfile.TemporaryDirectory() as scratch:
+            with seeding(shop, folder := Path(scratch)) as server:
                 gc.freeze()  # A long collection in the driver would pass for a slow answer.
-                rounds, seconds = (2, 0.7) if options.quick else (5, 2.0)
-                got = sections["sockets"] = over_sockets(server, plain_port, shop.histories, rounds, seconds)
+                hosts = [host_of(server, 1, shop, host_seconds)]
+                if options.only != "workers":
+                    with plain_stack(folder / "model", folder / "items.parquet") as plain_port:
+                        sections["sockets"] = over_sockets(server, plain_port, shop.histories, options.quick)
+            if options.only != "sockets":
+                # A quick run stops at two workers, and weighs them over this small catalog.
+                most = 2 if options.quick else max(2, len(CORES))
+                hosts += [restarted(folder, workers, shop, host_seconds) for workers in range(2, most + 1)]
+                weighed = hosts if options.quick else weighed_at_scale(host_seconds)
+                sections["workers"] = with_workers(hosts, weighed)
+                ratios["second_worker_memory"] = weighed[1].pss_mib / weighed[0].pss_mib - 1
+    if got := sections.get("sockets"):
         ratios |= {
             "vs_plain_stack": got["http_per_second"] / got["plain_stack_per_second"],
             "share_of_empty_route": got["http_per_second"] / got["empty_route_per_second"],
@@ -244,11 +290,10 @@ def main() -> None:
             "p99_over_p50": got["half_load_p99_ms"] / got["half_load_p50_ms"],
             "p99_overloaded_over_p50": got["at_3x_p99_ms"] / got["half_load_p50_ms"],
             "goodput_at_3x": got["at_3x_answers_over_peak"],
-            "grpc_goodput_at_3x": got["grpc_at_3x_answers_over_peak"],
             "rss_last_over_first": got["at_3x_last_rss_mib"] / got["at_3x_first_rss_mib"],
             "rules_over_plain": got["rules_alone_p50_ms"] / got["http_alone_p50_ms"],
         }
-    if options.only != "sockets":
+    if options.only in (None, "scale"):
         sections["engine"], scaling = at_scale({"1m": 10**6} | ({} if options.quick else {"10m": 10**7}))
         ratios |= scaling
     harness.report(sections, ratios, options.json)
