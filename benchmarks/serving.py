@@ -48,7 +48,7 @@ RULES = {
 CALLERS = 128  # Enough to keep any of the servers busy.
 CROWD = 2 * Limits().max_queue  # The most calls that an open loop leaves unanswered.
 WEIGHED_ITEMS = 10**6
-ONSET_SECONDS = 0.7  # The start of a flood, which the service cannot yet tell from a burst.
+ONSET_SECONDS = 1.0  # The start of a flood, which the service cannot yet tell from a burst.
 REST_SECONDS = 0.25  # After a flood, for the service to stop shedding.
 
 Figures = dict[str, float]
@@ -106,7 +106,7 @@ def http_driver(histories: list[list[str]], port: int, connections: int, **more:
 
 
 def over_sockets(server: Server, plain_port: int, histories: list[list[str]], quick: bool) -> Figures:
-    rounds, seconds = (2, 0.7) if quick else (5, 2.0)
+    rounds, seconds = (2, 0.5) if quick else (5, 2.0)
     port = int(server.url.rpartition(":")[2])
     requests = [{"history": history, "k": K, "filter": FILTER} for history in histories]
     check_agreement((port, plain_port), requests[:50])
@@ -143,7 +143,7 @@ def over_sockets(server: Server, plain_port: int, histories: list[list[str]], qu
     for each in (ours, plain, ruled, empty):
         each.close()
     with contextlib.closing(driver(port, CROWD)) as crowd:
-        figures |= under_load(server, crowd, rounds, seconds)
+        figures |= under_load(server, crowd, 1 if quick else rounds, max(seconds, ONSET_SECONDS))
     if quick:
         return figures
     over_grpc = by_grpc(lambda crowd: under_load(server, crowd, 3, seconds))
@@ -267,7 +267,7 @@ def main() -> None:
     harness.use_one_core()
     sections, ratios = {}, {}
     if options.only != "scale":
-        shop, host_seconds = workloads.beauty(options.model, options.data), 1 if options.quick else 6
+        shop, host_seconds = workloads.beauty(options.model, options.data), 0.6 if options.quick else 6
         with tempfile.TemporaryDirectory() as scratch:
             with seeding(shop, folder := Path(scratch)) as server:
                 gc.freeze()  # A long collection in the driver would pass for a slow answer.
