@@ -44,3 +44,11 @@ def read_array(path: Path, dimensions: int, *types: type[np.generic]) -> NDArray
     if array.ndim != dimensions or array.dtype not in types:
         raise Damaged(f"{path} holds an array of the wrong type or shape")
     return frozen(array)
+
+
+def aligned(array: NDArray[Any]) -> NDArray[Any]:
+    """A contiguous copy that starts a cache line. A vector that lies across two is slower to load."""
+    room = np.empty(array.nbytes + 64, np.uint8)
+    copy = room[-room.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

@@ -15,11 +15,16 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.types.containers import BaseTuple
-from numba.extending import intrinsic
+from numba.experimental import structref
+from numba.extending import intrinsic, register_jitable
+from numba.np.arrayobj import populate_array
+
+from espalier.arrays import Floats
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 LANES, TILE_ROWS = 32, 4
+LINE = 16  # The float32 in a cache line.
 _REORDERING = {"reassoc", "contract", "nsz", "arcp"}
 
 _IMPORTS_A_COMPILER = re.compile(rb"^ *(from|import) .*\b(jit|numba|llvmlite)\b", re.MULTILINE)
@@ -89,10 +94,17 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 
 def _compile(function: Function, **options: Any) -> Function:
     # Serial and without the GIL: numba's own threads would change torch's thread count.
-    compiled = numba.njit(**{"nogil": True, "error_model": "numpy"} | options)(function)
+    compiled = numba.njit(**{"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True} | options)(
+        function
+    )
     with suppress(RuntimeError):  # No writable cache folder, as on a read-only root: compile at each start.
         compiled._cache = _KernelCache(function)  # What `cache=True` does, with our class.
     return cast(Function, compiled)
+
+
+def _part(function: Function, **options: Any) -> Function:
+    """For kernels to call. It gets no code to unpack Python's objects, which is slow to compile."""
+    return cast(Function, register_jitable(error_model="numpy", no_cfunc_wrapper=True, **options)(function))
 
 
 def kernel(function: Function) -> Function:
@@ -111,18 +123,41 @@ def vector_kernel(function: Function) -> Function:
 
 
 def borrowing_kernel(function: Function) -> Function:
-    """As `vector_kernel`, for one that makes no array. It counts no references, which are atomic and slow."""
-    return _compile(function, fastmath=_REORDERING, _nrt=False)
+    """As `vector_kernel`, for one that makes no array. It counts no references, which are atomic and slow.
+
+    Only kernels may call it.
+    """
+    return _part(function, fastmath=_REORDERING, _nrt=False)
 
 
 def inline(function: Function) -> Function:
     """Compile a small helper into each kernel that calls it."""
-    return _compile(function, forceinline=True)
+    return _part(function, forceinline=True)
 
 
 def inline_vector(function: Function) -> Function:
     """As `inline`, for the body of a `vector_kernel`'s loop."""
-    return _compile(function, forceinline=True, fastmath=_REORDERING)
+    return _part(function, forceinline=True, fastmath=_REORDERING)
+
+
+@structref.register
+class _HeldType(types.StructRef):  # type: ignore[misc]
+    pass
+
+
+class Held(structref.StructRefProxy):  # type: ignore[misc]
+    """What `hold` gives. A kernel reads its `value`."""
+
+    value: Any
+
+
+structref.define_proxy(Held, _HeldType, ["value"])
+
+
+@brief_kernel
+def hold(value: Any) -> Held:
+    """Unpack a tuple of arrays once, which a kernel's call would do at a third of a microsecond for each."""
+    return Held(value)
 
 
 def _popcount(_: Any, value: Any) -> Any:
@@ -137,6 +172,27 @@ def _load_int64(_: Any, address: Any, index: Any) -> Any:
         return builder.load(builder.gep(builder.inttoptr(args[0], ir.IntType(64).as_pointer()), [args[1]]))
 
     return types.int64(types.int64, types.int64), emit
+
+
+def _floats_at(_: Any, address: Any, shape: Any) -> Any:
+    """The contiguous float32 array at `address`. Unlike `numba.carray`, it suits a `borrowing_kernel`."""
+    kind = types.Array(types.float32, len(shape), "C")
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        array, sizes = context.make_array(kind)(context, builder), cgutils.unpack_tuple(builder, args[1])
+        strides = [context.get_constant(types.intp, 4)]
+        for size in sizes[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], size))
+        data = builder.inttoptr(args[0], ir.FloatType().as_pointer())
+        populate_array(array, data, sizes, strides, strides[-1], None)
+        return array._getvalue()
+
+    return kind(types.int64, types.UniTuple(types.int64, len(shape))), emit
+
+
+def _keep(_: Any, a: Any, b: Any) -> Any:
+    """Use two arrays, and so keep them alive until here. numba frees one after its last use by name."""
+    return types.void(a, b), lambda context, *_: context.get_dummy_value()
 
 
 def _not_below(_: Any, address: Any, index: Any, least: Any) -> Any:
@@ -154,20 +210,19 @@ def _not_below(_: Any, address: Any, index: Any, least: Any) -> Any:
     return types.int64(types.int64, types.int64, types.float32), emit
 
 
-def _multiply_tile(
-    _: Any, x: Any, weights: Any, start: Any, out: Any, depth: Any, width: Any, step: Any
-) -> Any:
-    """`start + x @ weights` for TILE_ROWS rows and LANES columns of float32, summed in registers.
+def _tile(height: int, lanes: int) -> Callable[..., Any]:
+    def multiply(_: Any, x: Any, weights: Any, start: Any, out: Any, depth: Any, width: Any) -> Any:
+        """`start + x @ weights` for `height` rows and `lanes` columns of float32, summed in registers.
 
-    The first four are addresses. A row of `x` has `depth` numbers, and one of `weights` or `out` has `width`.
-    `step` is 1, or 0 for a single row, which is then computed several times over.
-    """
+        The first four are addresses. A row of `x` has `depth` numbers, and one of `weights` or `out` `width`.
+        """
+        return types.void(*[types.int64] * 6), emit
 
     def emit(context: Any, builder: Any, __: Any, args: Any) -> Any:
-        vector = ir.VectorType(ir.FloatType(), LANES)
-        x, weights, start, out, depth, width, step = args
-        rows = [builder.mul(step, context.get_constant(types.int64, row)) for row in range(TILE_ROWS)]
-        zeros, fused = ir.Constant(ir.VectorType(ir.IntType(32), LANES), None), ("contract",)
+        vector = ir.VectorType(ir.FloatType(), lanes)
+        x, weights, start, out, depth, width = args
+        rows = [context.get_constant(types.int64, row) for row in range(height)]
+        zeros, fused = ir.Constant(ir.VectorType(ir.IntType(32), lanes), None), ("contract",)
 
         def at(address: Any, index: Any, kind: Any = vector) -> Any:
             first = builder.gep(builder.inttoptr(address, ir.FloatType().as_pointer()), [index])
@@ -185,7 +240,54 @@ def _multiply_tile(
             builder.store(builder.load(total), at(out, builder.mul(row, width)), align=4)
         return context.get_dummy_value()
 
-    return types.void(*[types.int64] * 7), emit
+    return multiply
+
+
+def _dot_lines(_: Any, a: Any, b: Any, lines: Any) -> Any:
+    """The dot product of `lines` times LINE float32 at two addresses, always summed in one order."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        vector, fused = ir.VectorType(ir.FloatType(), LINE), ("contract",)
+        total = cgutils.alloca_once_value(builder, ir.Constant(vector, None))
+        with cgutils.for_range(builder, args[2]) as loop:
+            pointers = (builder.inttoptr(address, vector.as_pointer()) for address in args[:2])
+            lines = [builder.load(builder.gep(pointer, [loop.index]), align=4) for pointer in pointers]
+            product = builder.fmul(*lines, flags=fused)
+            builder.store(builder.fadd(builder.load(total), product, flags=fused), total)
+        sums, half = builder.load(total), LINE
+        while half := half // 2:
+            low, high = (
+                ir.Constant(ir.VectorType(ir.IntType(32), half), list(range(first, first + half)))
+                for first in (0, half)
+            )
+            sums = builder.fadd(*(builder.shuffle_vector(sums, sums, part) for part in (low, high)))
+        return builder.extract_element(sums, ir.IntType(32)(0))
+
+    return types.float32(types.int64, types.int64, types.int64), emit
+
+
+def _larger(_: Any, a: Any, b: Any) -> Any:
+    """`max` of two float32 that are not NaN. Unlike Python's, it lets a loop vectorise."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 2)
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.maxnum.f32")
+        return builder.call(function, args, fastmath=("nnan", "nsz"))
+
+    return types.float32(types.float32, types.float32), emit
+
+
+def _prefetch(_: Any, address: Any) -> Any:
+    """Start to load the cache line at `address`, which need not be valid."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        word, pointer = ir.IntType(32), builder.inttoptr(args[0], ir.IntType(8).as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [pointer, word(0), word(3), word(1)])  # To read, into every cache, as data.
+        return context.get_dummy_value()
+
+    return types.void(types.int64), emit
 
 
 def _widest_vectors(_: Any) -> Any:
@@ -200,7 +302,14 @@ def _widest_vectors(_: Any) -> Any:
 
 
 widest_vectors: Callable[[], None] = intrinsic(_widest_vectors)
-multiply_tile: Callable[[Any, Any, Any, Any, int, int, int], None] = intrinsic(_multiply_tile)
+multiply_tile: Callable[..., None] = intrinsic(_tile(TILE_ROWS, LANES))
+multiply_row: Callable[..., None] = intrinsic(_tile(1, LANES))
+multiply_wide_row: Callable[..., None] = intrinsic(_tile(1, 2 * LANES))
+dot_lines: Callable[[Any, Any, int], np.float32] = intrinsic(_dot_lines)
+larger: Callable[[Any, Any], np.float32] = intrinsic(_larger)
+prefetch: Callable[[Any], None] = intrinsic(_prefetch)
+floats_at: Callable[[Any, tuple[int, ...]], Floats] = intrinsic(_floats_at)
+keep: Callable[[Any, Any], None] = intrinsic(_keep)
 not_below: Callable[[Any, Any, Any], int] = intrinsic(_not_below)
 popcount: Callable[[Any], int] = intrinsic(_popcount)
 load_int64: Callable[[Any, Any], int] = intrinsic(_load_int64)

@@ -4,15 +4,20 @@ import math
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from espalier.catalog.filters.parser import parse
+from espalier.catalog.table import Catalog
 from espalier.engine.explain import explain
 from espalier.engine.recommend import recommend
+from espalier.models.base import Context
+from espalier.search.scan import level_scores
 from tests.engine.catalogs import TableModel, snapshot_of
-from tests.support.engine import ask
+from tests.models.test_builtin import SHOP, model_of
+from tests.support.engine import ask, change, unsorted
 from tests.support.tables import TableDecoder
 
 FILTERS = {
@@ -41,9 +46,30 @@ def make_catalog(seed, size):
     return items, snapshot_of(model, **{name: [item[name] for item in items] for name in items[0]})
 
 
-def reference_page(items, model, asked):
+def make_shop(seed, size):
+    """The built-in model over the same items, of which a third come after the index."""
+    items, _ = make_catalog(seed, size)
+    random, model = np.random.default_rng(seed), model_of("every part")
+    for item, title in zip(items, SHOP["title"].take(random.integers(len(SHOP), size=size)), strict=True):
+        item["title"] = title.as_py()
+    first = size - size // 3
+    snapshot = unsorted(model, Catalog.from_arrow(pa.Table.from_pylist(items[:first])))
+    change(snapshot, *items[first:])
+    return items, snapshot
+
+
+def scores_of(items, snapshot, asked):
+    retriever = snapshot.default
+    if isinstance(model := retriever.model, TableModel):
+        return model.decoder.score([model.sids[item["id"]] for item in items], min(3, len(asked["history"])))
+    decoder = retriever.encode([Context(snapshot.catalog.rows(asked["history"]))])
+    sids = retriever.sids(snapshot.catalog.rows([item["id"] for item in items]))
+    return level_scores(decoder, np.zeros(len(sids), int), sids, "cpu").sum(1)
+
+
+def reference_page(items, snapshot, asked):
     """(ID, source, score, boost) for each place, and the IDs that are eligible."""
-    scores = model.decoder.score([model.sids[item["id"]] for item in items], min(3, len(asked["history"])))
+    scores = scores_of(items, snapshot, asked)
     ranked = [
         item
         | {
@@ -53,6 +79,7 @@ def reference_page(items, model, asked):
         for item, score in zip(items, scores, strict=True)
         if item["available"]
         and item["id"] not in asked["history"]
+        and (asked["candidates"] is None or item["id"] in asked["candidates"])
         and (asked["filter"] is None or FILTERS[asked["filter"]](item))
     ]
     ranked.sort(key=lambda item: (-item["score"] - math.log(item["boost"]), item["id"].encode()))
@@ -88,6 +115,9 @@ asks = st.fixed_dictionaries(
         "history": st.lists(st.sampled_from(["i0", "i1", "i2", "i3"]), max_size=5),
         "k": st.sampled_from([1, 4, 12, 30]),
         "filter": st.none() | filters,
+        "candidates": st.sampled_from(
+            [None, None, *([f"i{n}" for n in range(0, 200, step)] for step in (2, 17))]
+        ),
         "boosts": st.lists(st.tuples(filters, st.sampled_from([0.03, 1.7, 400.0])), max_size=2),
         "slots": st.lists(st.tuples(filters, st.lists(st.integers(1, 14), max_size=3)), max_size=3),
         "caps": st.lists(
@@ -106,17 +136,23 @@ def request_for(asked, schema):
         boosts=[(parse(text, None, schema), factor) for text, factor in asked["boosts"]],
         slots=[(parse(text, None, schema), positions) for text, positions in asked["slots"]],
         caps=asked["caps"],
+        candidates=asked["candidates"],
         **asked["effort"],
     )
 
 
+@pytest.mark.parametrize("make", [make_catalog, make_shop])
 @settings(max_examples=200)
-@given(st.integers(0, 999), st.sampled_from([5, 40, 200]), st.lists(asks, min_size=1, max_size=3))
-def test_a_certified_page_is_the_reference_page(seed, size, batch):
-    items, snapshot = make_catalog(seed, size)
+@given(
+    st.integers(0, 999), st.sampled_from([5, 40, 200]), st.lists(asks, min_size=1, max_size=3), st.booleans()
+)
+def test_a_certified_page_is_the_reference_page(make, seed, size, batch, pausing):
+    items, snapshot = make(seed, size)
     requests = [request_for(asked, snapshot.catalog.schema) for asked in batch]
-    for asked, page in zip(batch, recommend(snapshot, requests).pages, strict=True):
-        expected, eligible = reference_page(items, snapshot.default.model, asked)
+    for asked, page in zip(
+        batch, recommend(snapshot, requests, (lambda: None) if pausing else None).pages, strict=True
+    ):
+        expected, eligible = reference_page(items, snapshot, asked)
         shown = [eligible[item.id] for item in page.items]
         assert len({item.id for item in page.items}) == len(shown)
         assert [item.score for item in page.items] == pytest.approx([one["score"] for one in shown], abs=1e-4)
@@ -141,7 +177,7 @@ def test_a_certified_page_is_the_reference_page(seed, size, batch):
 @given(st.integers(0, 999), asks)
 def test_explain_agrees_with_the_page(seed, asked):
     items, snapshot = make_catalog(seed, 12)
-    _, eligible = reference_page(items, snapshot.default.model, asked)
+    _, eligible = reference_page(items, snapshot, asked)
     for item in items:
         told = explain(snapshot, request_for(asked, snapshot.catalog.schema), item["id"])
         assert told.eligible == (item["id"] in eligible)

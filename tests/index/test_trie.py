@@ -1,3 +1,4 @@
+import numba
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,6 +12,8 @@ from espalier.search.cpu import CpuKernel
 from espalier.search.proof import beam_search
 from espalier.search.query import Query
 from tests.support.tables import TableDecoder
+
+rank_in = numba.njit(lambda address, item: rank(address, item))
 
 
 def walk(trie, level=0, parent=0):
@@ -124,5 +127,11 @@ def test_a_bitmap_counts_after_any_changes(seed, size):
         if 0 <= item < size:
             flags[item] = value
     assert bitmap.flags().tolist() == flags.tolist()
-    assert [rank(bitmap.address, item) for item in range(size + 1)] == [0, *np.cumsum(flags)]
+    assert [rank_in(bitmap.address, item) for item in range(size + 1)] == [0, *np.cumsum(flags)]
+    assert bitmap.members().tolist() == np.flatnonzero(flags).tolist()
+    assert bitmap.holds(np.arange(size)).tolist() == flags.tolist()
+    assert (
+        Bitmap.of(np.append(bitmap.members(), [-1, size]).repeat(2), size).words.tolist()
+        == bitmap.words.tolist()
+    )
     assert len(bitmap.without(Bitmap(np.arange(size) < 9))) == flags[9:].sum()

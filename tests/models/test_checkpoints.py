@@ -105,7 +105,7 @@ def test_the_gpus_kernels_give_the_same_pages(made, name, monkeypatch):
         "FusedKernel",
     )
     for kernel in (snapshot.default.kernel, TensorKernel(snapshot.default.index.trie, DEVICE)):
-        snapshot.default.kernel = kernel
+        snapshot.default.segment.kernel = kernel
         for history, page in zip(HISTORIES[:2], pages(snapshot, HISTORIES[:2], k=8), strict=True):
             assert_best(page, checkpoint.brute_force(history[-WINDOW:]), 8)
 

@@ -1,6 +1,5 @@
 """A traced program against the torch function that it came from, at sizes on both sides of a tile."""
 
-import numba
 import numpy as np
 import pytest
 import torch
@@ -15,11 +14,10 @@ WEIGHT, BIAS, TABLE, SQUARES = (
 )
 
 
-@numba.njit
-def outputs_of(program, x, index):
-    values = [x, index]
-    run(program, values)
-    return [values[output] for output in program.outputs]
+def outputs_of(program, *inputs):
+    values, memory = run(program, np.array([(each.ctypes.data, *each.shape) for each in inputs]))
+    for address, *shape in values[program.outputs]:
+        yield memory[(address - memory.ctypes.data) // 4 :][: np.prod(shape)].reshape(shape)
 
 
 def function(x, index):

@@ -1,13 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
 
 from espalier.index.build import build_trie
 from espalier.search.cpu import CpuKernel
 from espalier.search.proof import beam_search
 from espalier.search.query import Query
+from espalier.search.scan import scan
 from espalier.search.softmax import log_sum_exp
 from espalier.search.tensor import TensorKernel
-from tests.search.behaviour import Behaviour, bitmap
+from tests.search.behaviour import Behaviour, bitmap, cases
 from tests.support.tables import TableDecoder
 
 
@@ -53,3 +57,15 @@ def test_log_sum_exp(width, spread):
     logits = np.random.default_rng(0).normal(5, spread, (20, width)).astype(np.float32)
     expected = np.logaddexp.reduce(logits.astype(np.float64), axis=1)
     assert [log_sum_exp(logits, row) for row in range(20)] == pytest.approx(expected, rel=1e-6, abs=4e-6)
+
+
+@settings(max_examples=150)
+@given(cases())
+def test_a_scan_gives_the_page_that_an_exact_beam_does(case):
+    sids, vocab_size, _, decoder, queries = case
+    trie, order = build_trie(sids, vocab_size)
+    queries, ties = [replace(query, beam=None, exact=True) for query in queries], np.arange(trie.size)[::-1]
+    beams = beam_search(CpuKernel(trie), decoder, queries, ties.astype(np.int32))
+    for scanned, beam in zip(scan(decoder, sids[order], queries, ties, "cpu"), beams, strict=True):
+        assert (scanned.items, scanned.certified) == (beam.items, True)
+        assert scanned.scores == pytest.approx(beam.scores, abs=1e-4)

@@ -1,5 +1,8 @@
 """Requests and snapshots for tests that call the engine itself."""
 
+from espalier.catalog.apply import apply_changes
+from espalier.catalog.changes import parse_changes
+from espalier.catalog.values import now_micros
 from espalier.engine.index import Index
 from espalier.engine.messages import Boost, Cap, RecommendRequest, Slot
 from espalier.engine.request import Request
@@ -28,3 +31,10 @@ def unsorted(model, catalog, placement=None, **runtime):
     snapshot = Snapshot(catalog, {"model": Index.build(model, catalog, placement)}, Runtime(**runtime))
     snapshot.default.kernel  # noqa: B018 (On a GPU, this loads and checks it.)
     return snapshot
+
+
+def change(snapshot, *records):
+    """As a worker applies one chunk of the feed."""
+    catalog, now = snapshot.catalog, now_micros()
+    apply_changes(catalog, parse_changes(records, catalog.schema, now), now, snapshot.default.model.sid_map)
+    snapshot.admit_newcomers()

@@ -1,8 +1,7 @@
 """One filter's eligible products, evaluated once on the catalog and kept as a bitmap in each trie's order."""
 
-import copy
 from collections.abc import Sequence
-from typing import Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -45,7 +44,8 @@ class Mask:
             self._offers = np.packbits(eligible, bitorder="little")
             eligible = self._variants.any_offer(eligible) & catalog.available[scanned]
         self.bitmaps = {order: Bitmap(order.permute(eligible)) for order in orders}
-        self._watch(scanned)
+        self._later: WeakKeyDictionary[Order, Bitmap] = WeakKeyDictionary()
+        self._watch(slice(0, len(catalog)))
 
     @property
     def nbytes(self) -> int:
@@ -58,17 +58,11 @@ class Mask:
         offers, places = self._catalog.offers(products, self._offers)
         return self._catalog.id_column.pool.least(offers, places, len(products))
 
-    def within(self, rows: Ints) -> Self:
-        """A copy, which is not patched, that admits only these variants and the offers of these products."""
-        offers, _ = self._catalog.offers(rows, self._offers)
-        products, narrow = self._catalog.products(offers), copy.copy(self)
-        narrow._offers, narrow.bitmaps = np.zeros_like(self._offers), {}
-        _set_bits(narrow._offers, offers, np.ones(len(offers), np.bool_))
-        for order, bitmap in self.bitmaps.items():
-            named = np.zeros(order.size, np.bool_)
-            named[order.position_array(products[order.holds(products)])] = True
-            narrow.bitmaps[order] = bitmap.without(Bitmap(~named))
-        return narrow
+    def bitmap(self, order: Order) -> Bitmap:
+        """In an order that it was made for, or in one of a few rows, which are tested at the first call."""
+        if (bitmap := self.bitmaps.get(order)) is None and (bitmap := self._later.get(order)) is None:
+            bitmap = self._later[order] = Bitmap(self._eligible(order.rows()))
+        return bitmap
 
     def is_patchable(self, now: int, margin: int = 0) -> bool:
         in_time = not self.predicate.clocks or self.now <= now <= self.horizon - margin
@@ -101,20 +95,24 @@ class Mask:
             self.upcoming = [upcoming[:, later]] if later.any() else []
 
     def _retest(self, rows: Ints) -> None:
-        catalog = self._catalog
         if self._variants and not self._own:
-            rows = np.union1d(rows, catalog.products(rows))
-            offers, places = catalog.offers(rows)
-            offered = self._offered(offers)
-            if 8 * len(self._offers) < len(catalog):
-                self._offers = with_room(self._offers, len(catalog) // 8)
-            _set_bits(self._offers, offers, offered)
-            eligible = np.bincount(places[offered], minlength=len(rows)) > 0
-            eligible &= catalog.available[rows] & catalog.is_product(rows)
-        else:
-            eligible = self._offered(rows)
-        for order, bitmap in self.bitmaps.items():
+            rows = np.union1d(rows, self._catalog.products(rows))
+        eligible = self._eligible(rows)
+        for order, bitmap in (*self.bitmaps.items(), *self._later.items()):
             bitmap.assign(order.position_array(rows), eligible)
+
+    def _eligible(self, rows: Ints) -> Bools:
+        """Test these rows, and note which of their offers pass."""
+        catalog = self._catalog
+        if not self._variants or self._own:
+            return self._offered(rows)
+        offers, places = catalog.offers(rows)
+        offered = self._offered(offers)
+        if 8 * len(self._offers) < len(catalog):
+            self._offers = with_room(self._offers, len(catalog) // 8)
+        _set_bits(self._offers, offers, offered)
+        eligible = np.bincount(places[offered], minlength=len(rows)) > 0
+        return np.asarray(eligible & catalog.available[rows] & catalog.is_product(rows))
 
     def _offered(self, rows: Rows) -> Bools:
         offered = self.predicate.test(rows, self.now)

@@ -15,6 +15,7 @@ from espalier.catalog.filters.evaluate import Predicate
 from espalier.catalog.filters.tree import And, Compare, Contains, Filter
 from espalier.catalog.mask import HORIZON, Mask
 from espalier.catalog.schema import PARENT
+from espalier.catalog.shortlist import Shortlist
 from espalier.catalog.table import Catalog
 from espalier.catalog.values import SECOND, now_micros
 from espalier.index.order import Order
@@ -78,16 +79,23 @@ class MaskCache:
 
     def passes(self, filter: Filter | None, rows: Ints) -> Bools:
         """The filter alone, for any rows of the table, whatever their availability."""
-        predicate = self._predicate(filter)
-        if predicate.schema is not self._catalog.schema:
-            self._predicate.cache_clear()
-            predicate = Predicate(filter, self._catalog)
-        return predicate.passes(rows, self._now())
+        return self._bound(filter).passes(rows, self._now())
+
+    def among(self, filter: Filter | None, candidates: Ints) -> Shortlist:
+        """In place of the filter's mask, for these rows alone."""
+        return Shortlist(self._bound(filter), self._catalog, candidates, self._now())
 
     def recent(self, count: int) -> list[Filter | None]:
         """The filters used last, newest first: those worth preparing on the next snapshot."""
         with self._lock:
             return [mask.filter for mask in reversed(self._masks.values())][:count]
+
+    def _bound(self, filter: Filter | None) -> Predicate:
+        predicate = self._predicate(filter)
+        if predicate.schema is not self._catalog.schema:
+            self._predicate.cache_clear()
+            predicate = Predicate(filter, self._catalog)
+        return predicate
 
     def _now(self) -> int:
         return self._clock() // TICK * TICK
@@ -121,5 +129,6 @@ def warm_up() -> None:
         masks.get(Filter.of(And((Compare("id", ">", "a"), Contains("tags", "x")))))
         masks.get(None)
         apply_changes(catalog, [Change("c", {"available": False}, as_of=1)], 0, "")
-        masks.get(None).within(catalog.rows(["a"])).first_offers(catalog.rows(["a"]))
+        masks.get(None).first_offers(rows := catalog.rows(["a"]))
+        masks.among(None, rows).first_offers(rows)
     apply_changes(catalog, [Change("c", {PARENT: "a"}, as_of=1)], 0, "")

@@ -39,6 +39,7 @@ class Explanation:
     version: int
     feed_position: str
     variant_id: str | None = None  # The variant that a page would offer.
+    plan: str = "beam"  # How the request's page is searched for: "beam" or "scan".
 
 
 @dataclass(slots=True)
@@ -47,5 +48,7 @@ class Answers:
 
     pages: list[Page | Exception]
     seconds: dict[str, float] = field(default_factory=dict)  # By stage: filter, model, search.
-    counts: Mapping[str, int] = field(default_factory=dict)  # Of the models' work, by metric.
+    counts: Mapping[str, int] = field(
+        default_factory=dict
+    )  # Searches by plan, and the models' work by metric.
     rerun: bool = False  # The batch failed as a whole, so each request was run alone.

@@ -3,22 +3,23 @@
 import math
 
 import numpy as np
-import torch
 
 from espalier.arrays import Ints
 from espalier.catalog.table import DELETE
 from espalier.engine.answers import Explanation
-from espalier.engine.request import Request
+from espalier.engine.request import Pause, Request
 from espalier.engine.snapshot import Snapshot
 from espalier.index.trie import END
+from espalier.search.scan import level_scores
 
 
-def explain(snapshot: Snapshot, request: Request, item_id: str) -> Explanation:
+def explain(snapshot: Snapshot, request: Request, item_id: str, pause: Pause | None = None) -> Explanation:
     """A variant is explained as its product would be if it had no other."""
-    request.bind(snapshot)
     told = Explanation(
         item_id, False, ["unknown"], None, [], [], 1.0, snapshot.version, snapshot.feed_position
     )
+    request.bind(snapshot, pause)
+    told.plan = request.retriever.segment.plan(request.search(0)).value
     catalog, rows = snapshot.catalog, snapshot.visible_rows([item_id], request.key_filter)
     if rows[0] < 0 or (catalog.deleted[rows[0]] and not catalog.clock(rows[0], DELETE)):
         return told
@@ -34,7 +35,7 @@ def explain(snapshot: Snapshot, request: Request, item_id: str) -> Explanation:
     told.boost = math.prod(
         [b.factor for b, filter in boosts if snapshot.masks.passes(filter, offers).any()], start=1.0
     )
-    if request.retriever.index.placed(product):
+    if request.retriever.are_placed(np.array([product]))[0]:
         with snapshot.turn:
             steps = _steps(snapshot, request, product)
         told.score = _finite(sum(step for _, step in steps))
@@ -68,15 +69,12 @@ def _reasons(
 
 def _steps(snapshot: Snapshot, request: Request, row: int) -> list[tuple[int, float]]:
     """Each code of the item's SID, with its log-probability."""
-    sid = request.retriever.index.placement.sids[row].tolist()
-    decoder = request.retriever.encode([request.context(exact=True)])
-    codes = torch.tensor([sid], device=snapshot.runtime.device)
-    levels = decoder.logits(codes.new_zeros(1), codes, range(len(sid)))
-    return [
-        (code, float((logits if decoder.normalized else logits.log_softmax(1))[0, code]))
-        for code, logits in zip(sid, levels, strict=True)
-        if code != END
-    ]
+    sids, decoder = (
+        request.retriever.sids(np.array([row])),
+        request.retriever.encode([request.context(exact=True)]),
+    )
+    (steps,) = level_scores(decoder, np.zeros(1, np.int64), sids, snapshot.runtime.device).tolist()
+    return [(code, step) for code, step in zip(sids[0].tolist(), steps, strict=True) if code != END]
 
 
 def _finite(score: float) -> float | None:

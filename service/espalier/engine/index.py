@@ -58,6 +58,11 @@ class Index:
         """The rows that the placement covers, and gives no SID."""
         return np.flatnonzero(~self.placement.placed)
 
+    def sorted_sids(self) -> Ints:
+        """By trie position."""
+        sids = self.placement.sids
+        return sids[self.order.rows()] if self.order.nbytes else sids[: self.order.size]
+
     def placed(self, row: int) -> bool:
         """Whether the item has a SID here. A deleted one keeps it, and so still counts as history."""
         return row in self.order or (row < len(self.placement.sids) and self.placement.sids[row, 0] >= 0)

@@ -1,44 +1,55 @@
 """A batch of requests to pages: bind, encode, search, and name the items."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from time import perf_counter
+from typing import Any
 
-from torch import Tensor
+import numpy as np
 
-from espalier.arrays import Floats, Ints
+from espalier.catalog.schema import Schema
+from espalier.catalog.table import Catalog
+from espalier.catalog.variants import Variants
 from espalier.engine.answers import Answers, Item, Page
-from espalier.engine.request import Request
+from espalier.engine.request import Pause, Request
 from espalier.engine.retriever import Retriever
-from espalier.engine.rules import Picks, Searching, pick
+from espalier.engine.rules import Picks, RuledPage, Searching
+from espalier.engine.segment import Search
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import EspalierError
 from espalier.search.decoder import Decoder
+from espalier.search.query import Result
 
 RERUN = "a batch failed, so its requests are run one at a time"
 
 logger = logging.getLogger("espalier.engine")
 
 
-def recommend(snapshot: Snapshot, requests: Sequence[Request]) -> Answers:
-    """A page or an error for each request. One request's failure never reaches another."""
+def recommend(snapshot: Snapshot, requests: Sequence[Request], pause: Pause | None = None) -> Answers:
+    """A page or an error for each request. One request's failure never reaches another.
+
+    `pause` is called between short steps, so that a costly request does not hold up the rest.
+    """
     try:
         with snapshot.turn:
-            return _recommend(snapshot, requests)
+            return _recommend(snapshot, requests, pause)
     except Exception as error:
         if len(requests) == 1:
             return Answers([error])
         logger.error(RERUN, exc_info=True)
-        return Answers([recommend(snapshot, [request]).pages[0] for request in requests], rerun=True)
+        return Answers([recommend(snapshot, [request], pause).pages[0] for request in requests], rerun=True)
 
 
-def _recommend(snapshot: Snapshot, requests: Sequence[Request]) -> Answers:
-    started = perf_counter()
+def _recommend(snapshot: Snapshot, requests: Sequence[Request], pause: Pause | None) -> Answers:
+    # The position is read first, since another thread moves it once the retrievers have its items.
+    started, position, catalog = perf_counter(), snapshot.feed_position, snapshot.catalog
+    before = catalog.journal.revision, catalog.schema, catalog.variants
     outcomes: dict[int, Page | Exception] = {}
     batches: dict[Retriever, dict[int, Request]] = {}
     for place, request in enumerate(requests):
         try:
-            request.bind(snapshot)
+            request.bind(snapshot, pause)
             batches.setdefault(request.retriever, {})[place] = request
         except EspalierError as error:
             outcomes[place] = error
@@ -47,13 +58,13 @@ def _recommend(snapshot: Snapshot, requests: Sequence[Request]) -> Answers:
     for retriever, batch in batches.items():
         encoding = perf_counter()
         decoder = retriever.encode([request.context(request.asked.exact) for request in batch.values()])
-        timed = _Timed(decoder, perf_counter() - encoding)
-        searches = [pick(snapshot.catalog, request, owner) for owner, request in enumerate(batch.values())]
-        # A GPU runs the model and the search as one graph, so there only encoding counts as the model.
-        picks = _run(retriever, timed if snapshot.runtime.device == "cpu" else decoder, searches)
+        in_models += perf_counter() - encoding
+        picks = _pick(snapshot, retriever, decoder, list(batch.values()), counts, pause)
+        if pause and _is_outdated(catalog, picks, *before):
+            return _recommend(snapshot, requests, None)
         for owner, (place, request) in enumerate(batch.items()):
-            outcomes[place] = _page(snapshot, decoder, owner, request, picks[owner])
-        in_models += timed.seconds
+            outcomes[place] = _page(snapshot, position, decoder, owner, request, picks[owner])
+        in_models += decoder.seconds
         for name, count in decoder.counts.items():
             counts[name] = counts.get(name, 0) + count
     seconds = {
@@ -64,76 +75,97 @@ def _recommend(snapshot: Snapshot, requests: Sequence[Request]) -> Answers:
     return Answers([outcomes[place] for place in range(len(requests))], seconds, counts)
 
 
-def _run(retriever: Retriever, decoder: Decoder, pages: list[Searching[Picks]]) -> dict[int, Picks]:
-    """Each round is one search for all that the unfinished pages ask."""
-    finished = {}
-    asking = {owner: next(page) for owner, page in enumerate(pages)}
+def _pick(
+    snapshot: Snapshot,
+    retriever: Retriever,
+    decoder: Decoder,
+    requests: list[Request],
+    counts: dict[str, int],
+    pause: Pause | None,
+) -> list[Picks]:
+    """Each round is one search for all that the unfinished pages ask, or else one for each between pauses."""
+
+    def run(searches: list[Search]) -> list[Result]:
+        if not pause:
+            return retriever.search(decoder, searches, counts)
+        results = []
+        for search in searches:
+            pause()
+            results += retriever.search(decoder, [search], counts)
+        return results
+
+    ruled: dict[int, Searching[Picks]] = {}
+    asking: dict[int, list[Search]] = {}
+    for owner, request in enumerate(requests):
+        asking[owner] = [request.search(owner)]
+        if request.asked.slots or request.asked.caps:
+            ruled[owner] = RuledPage(snapshot, request, asking[owner][0], pause).fill()
+            asking[owner] = next(ruled[owner])
+    picks: list[Any] = [None] * len(requests)
     while asking:
-        results = iter(retriever.search(decoder, [query for asked in asking.values() for query in asked]))
-        for owner, asked in list(asking.items()):
+        results, asked, asking = iter(run(list(chain(*asking.values())))), asking, {}
+        for owner, searches in asked.items():
+            if owner not in ruled:
+                result = next(results)
+                picks[owner] = Picks(result.items, result.scores, {}, result.certified)
+                continue
             try:
-                asking[owner] = pages[owner].send([next(results) for _ in asked])
+                asking[owner] = ruled[owner].send([next(results) for _ in searches])
             except StopIteration as done:
-                finished[owner] = done.value
-                del asking[owner]
-    return finished
+                picks[owner] = done.value
+    return picks
 
 
-def _page(snapshot: Snapshot, decoder: Decoder, owner: int, request: Request, picks: Picks) -> Page:
-    asked, index, catalog = request.asked, request.retriever.index, snapshot.catalog
-    rows = offers = index.order.rows(picks.positions)
+def _is_outdated(
+    catalog: Catalog, picks: Iterable[Picks], revision: int, schema: Schema, variants: Variants | None
+) -> bool:
+    """Whether a picked item has changed during a pause, so that it may no longer pass what it passed."""
+    changed = catalog.journal.rows(revision)
+    if changed is None or catalog.schema is not schema or catalog.variants is not variants:
+        return True
+    rows = {*changed.tolist(), *catalog.products(changed).tolist()}
+    return not all(rows.isdisjoint(page.rows) for page in picks)
+
+
+def _page(
+    snapshot: Snapshot, position: str, decoder: Decoder, owner: int, request: Request, picks: Picks
+) -> Page:
+    asked, catalog = request.asked, snapshot.catalog
+    rows = offers = np.array(picks.rows, np.int64)
+    items = [
+        Item(id, score, 1.0, "fallback" if score is None else "model", {})
+        for id, score in zip(catalog.ids(rows), picks.scores, strict=True)
+    ]
+    slotted = (
+        [(place, picks.slotted[row]) for place, row in enumerate(picks.rows) if row in picks.slotted]
+        if picks.slotted
+        else []
+    )
+    for place, _ in slotted:
+        if items[place].score is not None:
+            items[place].source = "slot"
+    if asked.boosts:
+        for item, boost in zip(items, request.boosts(rows), strict=True):
+            item.boost = boost
     if catalog.variants:
         offers = request.mask.first_offers(rows)
-        for place, position in enumerate(picks.positions if picks.slotted else ()):
-            if position in picks.slotted:
-                (offers[place],) = picks.slotted[position].first_offers(rows[place : place + 1])
-    fields = (
-        catalog.values(offers, list(dict.fromkeys(asked.fields)))
-        if asked.fields
-        else [{} for _ in picks.positions]
-    )
-    items = [
-        Item(
-            id,
-            score,
-            request.boost(position) if asked.boosts else 1.0,
-            "fallback" if score is None else "slot" if position in picks.slotted else "model",
-            values,
-        )
-        for position, id, score, values in zip(
-            picks.positions, catalog.ids(rows), picks.scores, fields, strict=True
-        )
-    ]
-    if catalog.variants:
+        for mask in {mask for _, mask in slotted}:
+            places = [place for place, theirs in slotted if theirs is mask]
+            offers[places] = mask.first_offers(rows[places])
         for item, id in zip(items, catalog.ids(offers), strict=True):
             item.variant_id = None if id == item.id else id
+    if asked.fields:
+        for item, fields in zip(
+            items, catalog.values(offers, list(dict.fromkeys(asked.fields))), strict=True
+        ):
+            item.fields = fields
     return Page(
         items=items,
         certified=picks.certified,
-        score_tolerance=decoder.tolerance(owner, index.placement.sids.take(rows, 0)) if items else 0.0,
+        score_tolerance=decoder.tolerance(owner, request.retriever.sids(rows)) if items else 0.0,
         exhausted=len(items) < asked.k,
         unknown_ids=request.unknown_ids,
         notices=["goal_not_learned"] if asked.goal and not request.goal else [],
         version=snapshot.version,
-        feed_position=snapshot.feed_position,
+        feed_position=position,
     )
-
-
-class _Timed(Decoder):
-    """Adds up the time that a CPU's search spends in another decoder, which may work level by level."""
-
-    def __init__(self, decoder: Decoder, seconds: float) -> None:
-        self._decoder = decoder
-        self.normalized = decoder.normalized
-        self.proof_width, self.exact_width = decoder.proof_width, decoder.exact_width
-        self.seconds = seconds
-
-    def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterable[Tensor]:
-        return self._decoder.logits(owners, codes, levels)
-
-    def arrays(self, owners: Ints, codes: Ints, levels: range) -> Iterator[Floats]:
-        started = perf_counter()
-        for logits in self._decoder.arrays(owners, codes, levels):
-            self.seconds += perf_counter() - started
-            yield logits
-            started = perf_counter()

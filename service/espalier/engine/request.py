@@ -1,21 +1,21 @@
 """A request inside the service: the caller's message, and what has been worked out from it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from espalier.arrays import Ints
 from espalier.catalog.event_types import DISLIKE, usual_name
 from espalier.catalog.filters.tree import Filter, IsNull, all_of, own
-from espalier.catalog.mask import Mask
 from espalier.catalog.schema import shown
 from espalier.catalog.table import Catalog
 from espalier.catalog.values import now_micros
 from espalier.engine.moments import micros_of
 from espalier.engine.retriever import Retriever
+from espalier.engine.segment import Search, Selection
 from espalier.engine.snapshot import Snapshot
 from espalier.engine.timeline import Timeline
 from espalier.errors import InvalidInput
@@ -24,7 +24,11 @@ from espalier.models.base import EARLIEST_DATE, NO_TIME, Context
 if TYPE_CHECKING:
     from espalier.engine.messages import RecommendRequest
 
+Pause: TypeAlias = Callable[[], None]
+"""Lets the engine's thread do other work, which may change the catalog."""
+
 _NO_ROWS = np.empty(0, np.int64)
+_SHORTLIST = 2000  # Up to so many candidates are tested row by row, and need no filter's mask.
 
 
 @dataclass(slots=True)
@@ -48,9 +52,9 @@ class Request:
     exclude: list[int] = field(init=False, repr=False)
     candidates: list[int] | None = field(init=False, repr=False)
     unknown_ids: list[str] = field(init=False, repr=False)
-    mask: Mask = field(init=False, repr=False)
-    slot_masks: list[Mask] = field(init=False, repr=False)
-    boost_masks: list[Mask] = field(init=False, repr=False)
+    mask: Selection = field(init=False, repr=False)
+    slot_masks: list[Selection] = field(init=False, repr=False)
+    boost_masks: list[Selection] = field(init=False, repr=False)
 
     def filters(self, catalog: Catalog) -> list[Filter | None]:
         """Those whose masks it needs: its own, then its slots', then its boosts'.
@@ -63,7 +67,11 @@ class Request:
         )
         return [whole, *[all_of(whole, slot) for slot in self.slot_filters], *boosts]
 
-    def bind(self, snapshot: Snapshot) -> None:
+    @property
+    def is_shortlisted(self) -> bool:
+        return self.asked.candidates is not None and len(self.asked.candidates) <= _SHORTLIST
+
+    def bind(self, snapshot: Snapshot, pause: Pause | None = None) -> None:
         asked, catalog, unknown = self.asked, snapshot.catalog, dict[str, None]()
 
         def found(ids: Sequence[str], unreported: int = 0) -> Ints:
@@ -101,9 +109,15 @@ class Request:
             self.at = at if asked.at and (at := micros_of(asked.at)) >= EARLIEST_DATE else NO_TIME
         except InvalidInput as error:
             raise error.at("at") from None
-        masks = [snapshot.masks.get(filter) for filter in self.filters(catalog)]
-        if named != self.candidates:  # Some are variants, which admit only themselves.
-            masks = [mask.within(np.array(named)) for mask in masks]
+        # A mask cannot tell that a variant admits only itself.
+        listed = np.array(named, np.int64) if self.is_shortlisted or named != self.candidates else None
+        masks: list[Selection] = []
+        for filter in self.filters(catalog):
+            masks.append(
+                snapshot.masks.get(filter) if listed is None else snapshot.masks.among(filter, listed)
+            )
+            if pause:
+                pause()
         self.mask, *others = masks
         self.slot_masks, self.boost_masks = others[: len(self.slot_filters)], others[len(self.slot_filters) :]
         for number, cap in enumerate(asked.caps if catalog.variants else ()):
@@ -113,8 +127,8 @@ class Request:
                 raise InvalidInput(cause).at(f"caps[{number}].attribute")
 
     def context(self, exact: bool) -> Context:
-        index, rows = self.retriever.index, self.history
-        context = self.timeline.context(rows, index.are_placed(rows), index.model.window)
+        retriever, rows = self.retriever, self.history
+        context = self.timeline.context(rows, retriever.are_placed(rows), retriever.model.window)
         context.exact, context.goal, context.at = exact, self.goal, self.at
         if context.times is not None:
             # A sender's clock may run ahead of ours, and no model has learned from an event yet to come.
@@ -122,12 +136,20 @@ class Request:
             context.at = max(now_micros() if self.at == NO_TIME else self.at, newest)
         return context
 
-    def boost(self, position: int) -> float:
-        """The product of the factors that apply to the trie's item."""
-        rules, order = zip(self.asked.boosts, self.boost_masks, strict=True), self.retriever.order
-        return math.prod(
-            [boost.factor for boost, mask in rules if position in mask.bitmaps[order]], start=1.0
-        )
+    def search(self, owner: int) -> Search:
+        """For its page, before any slot or cap."""
+        asked, exclude = self.asked, self.exclude + self.seen + self.disliked
+        rules = zip(self.boost_masks, asked.boosts, strict=True) if asked.boosts else ()
+        bonuses = [(mask, math.log(boost.factor)) for mask, boost in rules]
+        return Search(asked.k, owner, self.mask, exclude, self.candidates, bonuses, asked.beam, asked.exact)
+
+    def boosts(self, rows: Ints) -> list[float]:
+        """For each of a page's items, the product of the factors that apply to it."""
+        factors = np.ones(len(rows))
+        with np.errstate(over="ignore", under="ignore"):
+            for boost, mask in zip(self.asked.boosts, self.boost_masks, strict=True):
+                factors[self.retriever.members(mask, rows)] *= boost.factor
+        return list(factors.tolist())
 
     def _excluded_events(self) -> Ints:
         """The part of `history` that `exclude_history` covers. An event with no type is of no named type."""

@@ -1,103 +1,86 @@
 """Slots and caps: from ranked lists of items to the reference page.
 
-A page is a generator. It yields the searches that it needs and is sent their results, so that the
-engine can run the searches of a whole batch together, however many rounds each page takes.
+A page that has any is a generator. It yields the searches that it needs and is sent their results, so that
+the engine can run the searches of a whole batch together, however many rounds each page takes.
 """
 
-import math
 from collections import Counter, deque
 from collections.abc import Generator
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias, TypeVar
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from espalier.catalog.filters.tree import Compare, own
+from espalier.catalog.filters.tree import Filter, OneOf, own
 from espalier.catalog.mask import Mask
-from espalier.catalog.table import Catalog
-from espalier.engine.request import Request
-from espalier.search.query import Query, Result
+from espalier.engine.request import Pause, Request
+from espalier.engine.segment import Search, Selection
+from espalier.engine.snapshot import Snapshot
+from espalier.search.query import Result
 
 T = TypeVar("T")
-Searching: TypeAlias = Generator[list[Query], list[Result], T]
+Searching: TypeAlias = Generator[list[Search], list[Result], T]
+
+_FIRST_FOR_A_SLOT = 64  # The most that is fetched before a slot's turn, since others may take its places.
+_GROWTH = 4  # Of each further fetch, while a cap passes over items.
+_ITEMS_A_PAUSE = 128
 
 
-class Picks(NamedTuple):
-    """A page, in order. Here, as in the search, an item is its position in the trie."""
+@dataclass(slots=True)
+class Picks:
+    """A page, in order."""
 
-    positions: list[int]
+    rows: list[int]
     scores: list[float | None]
-    slotted: dict[int, Mask]  # The items that hold a slot, each with that slot's mask.
+    slotted: dict[int, Selection]  # The items that hold a slot, each with that slot's mask.
     certified: bool
-
-
-def pick(catalog: Catalog, request: Request, owner: int) -> Searching[Picks]:
-    asked, order = request.asked, request.retriever.order
-    query = Query(
-        asked.k,
-        owner,
-        request.mask.bitmaps[order],
-        order.positions(request.exclude + request.seen + request.disliked),
-        None if request.candidates is None else order.positions(request.candidates),
-        [
-            (mask.bitmaps[order], math.log(asked.boosts[i].factor))
-            for i, mask in enumerate(request.boost_masks)
-        ],
-        asked.beam,
-        asked.exact,
-    )
-    if asked.slots or asked.caps:
-        return (yield from _RuledPage(catalog, request, query).fill())
-    (result,) = yield [query]
-    return Picks(result.items, result.scores, {}, result.certified)
-
-
-class _Ranked(NamedTuple):
-    item: int
-    score: float | None
-    proven: bool
-    groups: tuple[float | None, ...]  # Per cap: a number for the item's value, or None for null.
 
 
 @dataclass
 class _Ranking:
     """The best items within one mask, as far as they have been fetched."""
 
-    mask: Mask
+    mask: Selection
     places: list[int]  # The places on the page that it fills, from 1. Empty for the ordinary items.
-    entries: deque[_Ranked]
+    # An item, its score, whether it is proven, and then per cap a number for its value, or None for null.
+    entries: deque[tuple[Any, ...]] = field(default_factory=deque)
     ended: bool = False  # Nothing is left beyond `entries`.
+    skipped: list[int] = field(default_factory=list)  # The items that a cap has ruled out.
 
 
-class _RuledPage:
-    def __init__(self, catalog: Catalog, request: Request, query: Query) -> None:
-        self._catalog, self._retriever = catalog, request.retriever
-        self._query, self._caps = query, request.asked.caps
+class RuledPage:
+    def __init__(self, snapshot: Snapshot, request: Request, search: Search, pause: Pause | None) -> None:
+        self._catalog, self._masks, self._pause = snapshot.catalog, snapshot.masks, pause
+        self._search, self._caps = search, request.asked.caps
+        self._spare_items = request.retriever.model.costs.spare_items
         self._slots = [
-            _Ranking(mask, places, deque())
+            _Ranking(mask, places)
             for slot, mask in zip(request.asked.slots, request.slot_masks, strict=True)
-            if (places := [place for place in slot.positions if place <= query.k])
+            if (places := [place for place in slot.positions if place <= search.k])
         ]
-        self._ordinary = _Ranking(request.mask, [], deque())
+        self._ordinary = _Ranking(request.mask, [])
         self._scores: dict[int, float | None] = {}  # The items taken so far.
         self._counts: Counter[tuple[int, float]] = Counter()  # By cap and group.
-        self._full: list[tuple[str, int]] = []  # An attribute, and an item with a value that is used up.
+        self._full: dict[tuple[int, float], int] = {}  # The groups that are used up, each with an item of it.
         self._certified = True
 
     def fill(self) -> Searching[Picks]:
-        k = self._query.k
+        k = self._search.k
         # A slot's best items may have gone to the slots before it.
-        wanted = np.cumsum([len(slot.places) for slot in self._slots]).tolist()
+        wanted = [
+            min(count, _FIRST_FOR_A_SLOT) for count in accumulate(len(slot.places) for slot in self._slots)
+        ]
         yield from self._fetch([*self._slots, self._ordinary], [*wanted, k])
 
         filled: dict[int, int] = {}
         slotted = {}
         for slot in self._slots:
-            for done, place in enumerate(slot.places):
-                if place not in filled:
-                    item = yield from self._take(slot, len(slot.places) - done)
-                    if item is not None:
-                        filled[place], slotted[item] = item, slot.mask
+            places = [place for place in dict.fromkeys(slot.places) if place not in filled]
+            for done, place in enumerate(places):
+                if (item := (yield from self._take(slot, len(places) - done))) is None:
+                    break
+                filled[place], slotted[item] = item, slot.mask
         for place in range(1, k + 1):
             if place not in filled:
                 item = yield from self._take(self._ordinary, k - len(filled))
@@ -113,48 +96,58 @@ class _RuledPage:
             if not ranking.entries:
                 yield from self._fetch([ranking], [wanted])
                 continue
-            item, score, proven, groups = ranking.entries.popleft()
+            if self._pause and not len(ranking.entries) % _ITEMS_A_PAUSE:
+                self._pause()
+            item, score, proven, *groups = ranking.entries.popleft()
+            if item in self._scores:
+                continue
             capped = [(cap, group) for cap, group in enumerate(groups) if group is not None]
-            if item in self._scores or any(self._counts[key] >= self._caps[key[0]].max for key in capped):
+            if not self._full.keys().isdisjoint(capped):
+                ranking.skipped.append(item)
                 continue
             self._scores[item] = score
             self._certified &= proven
-            self._counts.update(capped)
-            self._full += [
-                (self._caps[cap].attribute, item)
-                for cap, group in capped
-                if self._counts[cap, group] == self._caps[cap].max
-            ]
+            for key in capped:
+                self._counts[key] += 1
+                if self._counts[key] == self._caps[key[0]].max:
+                    self._full[key] = item
             return item
         return None
 
     def _fetch(self, rankings: list[_Ranking], wanted: list[int]) -> Searching[None]:
-        """Search among the items that the page still admits, so that the first one found is taken."""
-        catalog, order = self._catalog, self._retriever.order
-        full = [
-            self._retriever.mask(own(Compare(name, "=", catalog.values(order.rows([item]), [name])[0][name])))
-            for name, item in self._full
-        ]
-        queries = []
-        for ranking, count in zip(rankings, wanted, strict=True):
-            mask = ranking.mask.bitmaps[order]
-            for members in full:
-                mask = mask.without(members)
-            exclude = [*self._query.exclude, *self._scores]
-            queries.append(replace(self._query, k=self._with_spares(count), mask=mask, exclude=exclude))
+        searches = list(map(self._next_search, rankings, wanted))
+        results = yield searches
+        for ranking, search, result in zip(rankings, searches, results, strict=True):
+            rows = np.array(result.items, np.int64)
+            groups = [self._catalog.groups(cap.attribute, rows) for cap in self._caps]
+            proven = [True] * result.proven + [False] * (len(rows) - result.proven)
+            ranking.ended = len(rows) < search.k
+            ranking.entries.extend(zip(result.items, result.scores, proven, *groups, strict=True))
 
-        results = yield queries
-        for ranking, query, result in zip(rankings, queries, results, strict=True):
-            rows = order.rows(result.items)
-            groups = [catalog.groups(cap.attribute, rows) for cap in self._caps]
-            ranking.ended = len(rows) < query.k
-            ranking.entries.extend(
-                _Ranked(item, score, rank < result.proven, tuple(values))
-                for rank, (item, score, *values) in enumerate(
-                    zip(result.items, result.scores, *groups, strict=True)
-                )
-            )
+    def _next_search(self, ranking: _Ranking, wanted: int) -> Search:
+        """For the items after those that `ranking` has given.
 
-    def _with_spares(self, count: int) -> int:
-        """Caps skip items, and spares cost less than another search. They never widen a given beam."""
-        return max(count, min(2 * count, self._query.beam or 2 * count)) if self._caps else count
+        Fetching more and skipping costs less than the scan of the catalog that masks a cap's full values.
+        """
+        search, skipped = self._search, len(ranking.skipped)
+        # Spares cost less than another search. At first they do not widen a given beam.
+        k = max(wanted, min(2 * wanted, search.beam or 2 * wanted)) if self._caps else wanted
+        more, without = max(k, (_GROWTH - 1) * skipped), list[Mask]()
+        if self._full and isinstance(ranking.mask, Mask):
+            full = self._full_values()
+            if skipped + more > max(self._spare_items, 2 * k) or all(map(self._masks.has, full)):
+                more, without = max(k, min(more, self._spare_items)), list(map(self._masks.get, full))
+        exclude = [*search.exclude, *self._scores, *ranking.skipped]
+        return replace(search, k=more, mask=ranking.mask, exclude=exclude, without=without)
+
+    def _full_values(self) -> list[Filter]:
+        """For each cap that has any, the filter that passes the values that are used up."""
+        filters = []
+        for number, cap in enumerate(self._caps):
+            if rows := [item for (theirs, _), item in self._full.items() if theirs == number]:
+                values = {
+                    each[cap.attribute] for each in self._catalog.values(np.array(rows), [cap.attribute])
+                }
+                if values := values - {None}:  # An item may have changed during a pause.
+                    filters.append(own(OneOf(cap.attribute, tuple(sorted(values)))))
+        return filters

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from espalier.catalog.masks import MaskCache
 from espalier.catalog.schema import shown
 from espalier.catalog.table import Catalog
 from espalier.engine.index import Index, sorted_for_default
+from espalier.engine.newcomers import Admissions
 from espalier.engine.retriever import Retriever, Runtime
 from espalier.errors import NotFound
 from espalier.models.base import Model
@@ -24,7 +24,7 @@ ON_CPU = Runtime()
 class Snapshot:
     """Only the engine's thread may change `catalog`, and only between batches.
 
-    Any thread may move `feed_position` to an entry that is already applied.
+    Any thread may admit newcomers, and move `feed_position` to an entry whose newcomers are admitted.
     """
 
     def __init__(
@@ -34,14 +34,21 @@ class Snapshot:
         self.catalog, self.runtime, self.version = catalog, runtime, version
         self.feed_position = ""
         self.masks = MaskCache(catalog, [index.order for index in indexes.values()], runtime.mask_bytes)
-        self.retrievers = {name: Retriever(index, self.masks, runtime) for name, index in indexes.items()}
+        self.retrievers = {
+            name: Retriever(index, catalog, self.masks, runtime) for name, index in indexes.items()
+        }
+        self._admissions = {
+            name: Admissions(catalog, index, placer)
+            for name, index in indexes.items()
+            if (placer := index.model.placer(index.placement))
+        }
 
     @classmethod
     def of(cls, model: Model, catalog: Catalog, runtime: Runtime = ON_CPU) -> Self:
         """One retriever over a copy of `catalog`."""
         return cls(*sorted_for_default(catalog, {"default": Index.build(model, catalog)}), runtime)
 
-    @cached_property
+    @property
     def default(self) -> Retriever:
         return next(iter(self.retrievers.values()))
 
@@ -79,9 +86,15 @@ class Snapshot:
         (row,) = products = self.catalog.products(np.array([row]))
         if self.catalog.deleted[row] or not self.catalog.is_product(products)[0]:
             return "unplaced"
-        if row in index.order:
+        if retriever.holds(row):
             return "indexed"
         return "pending" if row >= len(index.placement.sids) or index.placed(row) else "unplaced"
+
+    def admit_newcomers(self) -> None:
+        """Let pages have the products that came since the indexes. The catalog must not change meanwhile."""
+        for name, admissions in self._admissions.items():
+            if (admitted := admissions.follow()) is not None:
+                self.retrievers[name] = self.retrievers[name].admitting(admitted)
 
     def warm_up(self) -> None:
         catalog = self.catalog

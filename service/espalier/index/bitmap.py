@@ -32,12 +32,33 @@ class Bitmap:
         self.address: int = words.ctypes.data
         self.revision = 0  # Rises whenever a bit flips, so that a copy on a device can tell that it is stale.
 
+    @classmethod
+    def of(cls, items: Ints, size: int) -> Self:
+        """From its members, which may repeat. Items outside [0, size) are passed over."""
+        words, items = (
+            np.zeros(size // 32 + 1, np.int64),
+            items[(items >= 0) & (items < size)].astype(np.int64),
+        )
+        np.bitwise_or.at(words, items >> 5, 1 << (items & 31))
+        result = object.__new__(cls)
+        result._adopt(words, size)
+        return result
+
     def __len__(self) -> int:
-        last = int(self.words[-1])
+        last: int = self.words.item(-1)
         return (last >> 32) + (last & BITS).bit_count()
 
     def __contains__(self, item: int) -> bool:
         return 0 <= item < self.size and bool(self.words[item >> 5] >> (item & 31) & 1)
+
+    def holds(self, items: Ints) -> Bools:
+        """Whether each of `items`, which must be below `size`, is a member."""
+        return np.asarray(self.words[items >> 5] >> (items & 31) & 1, np.bool_)
+
+    def members(self) -> Ints:
+        filled = np.flatnonzero(self.words & BITS)
+        words, bits = np.nonzero(self.words[filled, None] >> np.arange(32) & 1)
+        return np.asarray(32 * filled[words] + bits)
 
     def flags(self) -> Bools:
         packed = self.words.astype("<u4").view(np.uint8)

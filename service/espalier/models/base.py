@@ -1,7 +1,7 @@
 """What the engine and the builder ask of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Self
@@ -12,6 +12,7 @@ import pyarrow as pa
 from espalier.arrays import Bools, Ints, read_array, spread
 from espalier.errors import Damaged
 from espalier.search.decoder import Decoder
+from espalier.search.query import Query, Result
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +65,52 @@ class Context:
     at: int = NO_TIME  # The time to predict for, in microseconds. It is set whenever `times` is.
 
 
+@dataclass(frozen=True)
+class Costs:
+    """What the planner needs to know of a model on its device."""
+
+    # A scan is the cheaper plan while no more than this share of the items is eligible,
+    scan_share: float = 0.0
+    # or no more than this many for each beam of a first pass. One call then scores the prefixes that a beam
+    # would score in a call for each level.
+    scan_per_beam: float = 1.0
+    # A cap may pass over this many items before a scan of the catalog is cheaper than fetching more.
+    spare_items: int = 0
+
+
+class Searcher(ABC):
+    """A model's own search of one trie, for queries that name no beam."""
+
+    @abstractmethod
+    def search(self, decoder: Decoder, queries: Sequence[Query], scans: Sequence[bool]) -> list[Result]:
+        """As `beam_search`. `scans` says for which of the queries the plan is a scan."""
+
+
+class Newcomers(ABC):
+    """Items that have been placed since a placement was made. They change no other item's SID."""
+
+    rows: Ints  # int64, ascending.
+    sids: Ints  # int32 [rows, depth]
+
+    @abstractmethod
+    def encode(self, contexts: Sequence[Context]) -> Decoder:
+        """As `Model.encode`, for histories that may hold these rows too."""
+
+
+class Placer(ABC):
+    """Adds items to one placement, in a time that does not grow with it."""
+
+    attributes: Collection[str]  # Those that it reads.
+
+    @abstractmethod
+    def describe(self, items: pa.Table, given: Ints) -> Placement:
+        """The part of `Model.place` that depends on each item alone. Its SIDs are not final."""
+
+    @abstractmethod
+    def place(self, rows: Ints, described: Placement) -> Newcomers:
+        """Give SIDs to the items at these catalog rows, in turn. Those that can get none are left out."""
+
+
 class Model(ABC):
     """A retriever, loaded on one device. It never changes, so versions of the catalog share it."""
 
@@ -72,6 +119,7 @@ class Model(ABC):
     window: int  # How many of a history's newest items it reads.
     goals: Sequence[str] = ()  # The types of event that it has learned to predict.
     sid_map: str  # A digest of what the codes mean. Models that share it can share SIDs.
+    costs = Costs()
 
     @abstractmethod
     def place(self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None) -> Placement:
@@ -85,6 +133,14 @@ class Model(ABC):
     def strangers(self, placement: Placement) -> Bools:
         """The rows that are placed though the model knows nothing of them, so that all score alike."""
         return np.zeros(len(placement.sids), bool)
+
+    def placer(self, placement: Placement) -> Placer | None:
+        """None if new items must wait for the next placement."""
+        return None
+
+    def searcher(self, sids: Ints, tie_ranks: Ints) -> Searcher | None:
+        """For a trie whose items have `sids`, if the model has a faster search than a call for each level."""
+        return None
 
     def read_placement(self, folder: Path) -> Placement:
         """Map what `Placement.write` wrote, and check all that this model's kernels rely on."""

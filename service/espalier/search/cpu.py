@@ -16,7 +16,7 @@ from espalier.jit import LANES, brief_kernel, inline, kernel, not_below, popcoun
 from espalier.search.beam import UNSCORED, Found, Kernel, Pass, decode
 from espalier.search.decoder import Decoder
 from espalier.search.heap import bound_of, key_of, node_of, pop, push
-from espalier.search.query import Constraints, Query
+from espalier.search.query import Constraints, Query, is_live, most_bonus
 from espalier.search.softmax import log_sum_exp
 
 _STRETCH = 8 * LANES  # Children are listed this many at a time, so that a rising bar spares the later ones.
@@ -179,9 +179,11 @@ def _select(
                 if code != END and logits[row, code] < least:  # The bar has risen since.
                     continue
                 low, high = (starts[node], starts[node + 1]) if len(starts) else (node, node + 1)
-                if not _live(mask, listed, only, low, high):
+                if not is_live(mask, listed, only, low, high):
                     continue
-                child = _add(score, logits, row, code, normalizer) + _bonus(bonus_masks, bonuses, low, high)
+                child = _add(score, logits, row, code, normalizer) + most_bonus(
+                    bonus_masks, bonuses, low, high
+                )
                 if child >= bar:
                     size = push(heap, size, key_of(child, node), row)
                     if size == len(heap):
@@ -281,31 +283,3 @@ def _within_mask(children: Ints, count: int, mask: int, starts: Ints) -> int:
         low, high = (starts[node], starts[node + 1]) if len(starts) else (node, node + 1)
         kept += rank(mask, high) > rank(mask, low)
     return kept
-
-
-@inline
-def _live(mask: int, listed: Ints, only: int, low: int, high: int) -> bool:
-    """Whether any item from `low` to `high` is eligible."""
-    allowed = rank(mask, high) - rank(mask, low) if mask else high - low
-    if not allowed or (not only and allowed > len(listed)):
-        return allowed > 0
-    first, after = 0, len(listed)
-    while first < after:
-        middle = (first + after) >> 1
-        first, after = (middle + 1, after) if listed[middle] < low else (first, middle)
-    if only:
-        return bool(first < len(listed) and listed[first] < high)
-    # Listed items are all within the mask, so the range is dead only if it holds `allowed` of them.
-    return bool(first + allowed > len(listed) or listed[first + allowed - 1] >= high)
-
-
-@inline
-def _bonus(masks: Ints, bonuses: Floats, low: int, high: int) -> float:
-    """The most that an item from `low` to `high` can gain: a gain if any has it, a loss if all do."""
-    total = np.float32(0)
-    for rule in range(len(masks)):
-        if masks[rule]:
-            members = rank(masks[rule], high) - rank(masks[rule], low)
-            if members >= (1 if bonuses[rule] > 0 else high - low):
-                total += bonuses[rule]
-    return total  # type: ignore[return-value]

@@ -27,6 +27,9 @@ class Decoder(ABC):
     exact_width = 65_536
     """The same for an `exact` search."""
 
+    seconds = 0.0
+    """The time that the engine has seen it take, level by level."""
+
     counts: Mapping[str, int] = MappingProxyType({})
     """The work that it has done, by the name of the metric that counts it."""
 

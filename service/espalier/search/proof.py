@@ -17,7 +17,7 @@ from espalier.search.beam import UNSCORED, Found, Kernel, Pass
 from espalier.search.decoder import Decoder
 from espalier.search.query import Query, Result, pack
 
-_NARROW = 16
+NARROW = 16
 _GROWTH = 16
 _MOST_LOGITS = 1 << 24  # Per query and level: 64 MiB.
 _NO_TIES = np.empty(0, np.int32)
@@ -73,7 +73,7 @@ def beam_search(
 
 def _widths(query: Query, decoder: Decoder, vocab_size: int) -> list[int]:
     """The width of each pass that a query may use. None is below k, which is why pages are full."""
-    first = max(query.k, _NARROW if query.beam is None else query.beam)
+    first = max(query.k, NARROW if query.beam is None else query.beam)
     if query.beam is not None and not query.exact:
         return [first]
     widths = [first, max(decoder.proof_width, 4 * first)]

@@ -1,16 +1,18 @@
 """What a search is asked, and what it answers. Items are positions in the trie's order."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from espalier.arrays import Floats, Ints
 from espalier.errors import InvalidInput
-from espalier.index.bitmap import Bitmap, rank
-from espalier.jit import brief_kernel
+from espalier.index.bitmap import BITS, Bitmap, rank
+from espalier.jit import brief_kernel, inline, load_int64, popcount
+
+_NO_BONUSES = np.zeros(0, np.float32)
 
 
 @dataclass(slots=True)
@@ -23,6 +25,7 @@ class Query:
     bonuses: Sequence[tuple[Bitmap, float]] = ()  # Each adds its number to the rank of its members.
     beam: int | None = None  # One plain pass of this width, in place of a search for proof.
     exact: bool = False  # A far larger budget for the proof.
+    floor: float = -math.inf  # A search may leave out the items that rank below this.
 
 
 @dataclass(slots=True)
@@ -51,25 +54,24 @@ class Constraints(NamedTuple):
 
 
 def pack(queries: Sequence[Query], size: int) -> Constraints:
-    rules = max(len(query.bonuses) for query in queries)
-    bonus_masks = np.zeros((len(queries), rules), np.int64)
-    bonuses = np.zeros((len(queries), rules), np.float32)
-    lists, owners, masks, only = [], [], [], []
-    for number, query in enumerate(queries):
+    return Constraints(*_unflatten(*flatten(queries, size), size))
+
+
+def flatten(queries: Sequence[Query], size: int) -> tuple[Ints, Floats]:
+    """Two arrays for `unflatten`. Each array that a kernel is given costs as much as a query does here."""
+    numbers, bonuses = [len(queries), 0], list[float]()
+    for query in queries:
         if query.k < 1:
             raise InvalidInput(f"k must be at least 1, not {query.k}")
-        named = query.candidates
-        lists.append(sorted(set(query.exclude) if named is None else set(named).difference(query.exclude)))
-        owners.append(query.owner)
-        masks.append(0 if query.mask is None else _address(query.mask, size))
-        only.append(named is not None)
-        for rule, (members, bonus) in enumerate(query.bonuses):
-            bonus_masks[number, rule], bonuses[number, rule] = _address(members, size), bonus
-    offsets = np.array([0, *accumulate(map(len, lists))], np.int64)
-    listed = np.fromiter(chain.from_iterable(lists), np.int64, offsets[-1])
-    columns = np.array([owners, masks, only], np.int64)
-    _drop_unmasked(listed, offsets, columns[1], size)
-    return Constraints(columns[0], columns[1], listed, offsets, columns[2], bonus_masks, bonuses)
+        named, mask = query.candidates, 0 if query.mask is None else _address(query.mask, size)
+        listed = sorted(set(query.exclude) if named is None else set(named).difference(query.exclude))
+        numbers += query.owner, mask, named is not None, len(query.bonuses), len(listed)
+        for members, bonus in query.bonuses:
+            numbers.append(_address(members, size))
+            bonuses.append(bonus)
+            numbers[1] = max(numbers[1], len(query.bonuses))
+        numbers += listed
+    return np.array(numbers, np.int64), np.array(bonuses, np.float32) if bonuses else _NO_BONUSES
 
 
 def _address(bitmap: Bitmap, size: int) -> int:
@@ -79,13 +81,76 @@ def _address(bitmap: Bitmap, size: int) -> int:
 
 
 @brief_kernel
-def _drop_unmasked(listed: Ints, offsets: Ints, masks: Ints, size: int) -> None:
-    """Close up `listed` over the items that the mask rules out anyway, so that counts can be subtracted."""
-    kept = start = 0
-    for query, mask in enumerate(masks):
-        for at in range(start, offsets[query + 1]):
-            item = listed[at]
+def _unflatten(numbers: Ints, bonuses: Floats, size: int) -> tuple[Any, ...]:
+    return unflatten(numbers, bonuses, size)[:]
+
+
+@inline
+def unflatten(numbers: Ints, bonuses: Floats, size: int) -> Constraints:
+    """Listed items that the mask rules out anyway are dropped, so that counts can be subtracted."""
+    queries, rules, at, bonus = numbers[0], numbers[1], 2, 0
+    columns, listed = np.zeros((4, queries + 1), np.int64), np.empty(len(numbers), np.int64)
+    owners, masks, offsets, only = columns[0, :-1], columns[1, :-1], columns[2], columns[3, :-1]
+    bonus_masks, their = np.zeros((queries, rules), np.int64), np.zeros((queries, rules), np.float32)
+    for query in range(queries):
+        owners[query], masks[query], only[query], own_rules, count = numbers[at : at + 5]
+        at, kept, mask = at + 5, offsets[query], masks[query]
+        for rule in range(own_rules):
+            bonus_masks[query, rule], their[query, rule] = numbers[at], bonuses[bonus]
+            at, bonus = at + 1, bonus + 1
+        for item in numbers[at : at + count]:
             if 0 <= item < size and (mask == 0 or rank(mask, item + 1) > rank(mask, item)):
                 listed[kept] = item
                 kept += 1
-        start, offsets[query + 1] = offsets[query + 1], kept
+        at, offsets[query + 1] = at + count, kept
+    return Constraints(owners, masks, listed[: offsets[-1]], offsets, only, bonus_masks, their)
+
+
+@inline
+def is_live(mask: int, listed: Ints, only: int, low: int, high: int) -> bool:
+    """Whether any item from `low` to `high` is eligible."""
+    allowed = rank(mask, high) - rank(mask, low) if mask else high - low
+    if not allowed or (not only and allowed > len(listed)):
+        return allowed > 0
+    first = _first_from(listed, low)
+    if only:
+        return bool(first < len(listed) and listed[first] < high)
+    # Listed items are all within the mask, so the range is dead only if it holds `allowed` of them.
+    return bool(first + allowed > len(listed) or listed[first + allowed - 1] >= high)
+
+
+@inline
+def next_allowed(mask: int, listed: Ints, only: int, item: int, high: int) -> int:
+    """The first item from `item` on that the mask or the candidates allow, or else one not below `high`."""
+    if only:
+        first = _first_from(listed, item)
+        return int(listed[first]) if first < len(listed) else high
+    if not mask or item >= high:
+        return item
+    word = item >> 5
+    bits = load_int64(mask, word) & BITS & -(1 << (item & 31))
+    while bits == 0 and 32 * (word + 1) < high:
+        word += 1
+        bits = load_int64(mask, word) & BITS
+    return 32 * word + popcount(~bits & (bits - 1))
+
+
+@inline
+def _first_from(listed: Ints, item: int) -> int:
+    first, after = 0, len(listed)
+    while first < after:
+        middle = (first + after) >> 1
+        first, after = (middle + 1, after) if listed[middle] < item else (first, middle)
+    return first
+
+
+@inline
+def most_bonus(masks: Ints, bonuses: Floats, low: int, high: int) -> float:
+    """The most that an item from `low` to `high` can gain: a gain if any has it, a loss if all do."""
+    total = np.float32(0)
+    for rule in range(len(masks)):
+        if masks[rule]:
+            members = rank(masks[rule], high) - rank(masks[rule], low)
+            if members >= (1 if bonuses[rule] > 0 else high - low):
+                total += bonuses[rule]
+    return total  # type: ignore[return-value]

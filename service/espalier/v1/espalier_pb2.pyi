@@ -207,7 +207,7 @@ class ExplainRequest(_message.Message):
     def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[PastEvent, _Mapping]]] = ..., exclude_types: _Optional[_Iterable[str]] = ..., goal: _Optional[str] = ..., at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., item_id: _Optional[str] = ...) -> None: ...
 
 class ExplainResponse(_message.Message):
-    __slots__ = ("item_id", "eligible", "reasons", "score", "sid", "level_scores", "boost", "version", "feed_position", "variant_id")
+    __slots__ = ("item_id", "eligible", "reasons", "score", "sid", "level_scores", "boost", "version", "feed_position", "variant_id", "plan")
     ITEM_ID_FIELD_NUMBER: _ClassVar[int]
     ELIGIBLE_FIELD_NUMBER: _ClassVar[int]
     REASONS_FIELD_NUMBER: _ClassVar[int]
@@ -218,6 +218,7 @@ class ExplainResponse(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEED_POSITION_FIELD_NUMBER: _ClassVar[int]
     VARIANT_ID_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
     item_id: str
     eligible: bool
     reasons: _containers.RepeatedScalarFieldContainer[str]
@@ -228,7 +229,8 @@ class ExplainResponse(_message.Message):
     version: int
     feed_position: str
     variant_id: str
-    def __init__(self, item_id: _Optional[str] = ..., eligible: _Optional[bool] = ..., reasons: _Optional[_Iterable[str]] = ..., score: _Optional[float] = ..., sid: _Optional[_Iterable[int]] = ..., level_scores: _Optional[_Union[_struct_pb2.ListValue, _Mapping]] = ..., boost: _Optional[float] = ..., version: _Optional[int] = ..., feed_position: _Optional[str] = ..., variant_id: _Optional[str] = ...) -> None: ...
+    plan: str
+    def __init__(self, item_id: _Optional[str] = ..., eligible: _Optional[bool] = ..., reasons: _Optional[_Iterable[str]] = ..., score: _Optional[float] = ..., sid: _Optional[_Iterable[int]] = ..., level_scores: _Optional[_Union[_struct_pb2.ListValue, _Mapping]] = ..., boost: _Optional[float] = ..., version: _Optional[int] = ..., feed_position: _Optional[str] = ..., variant_id: _Optional[str] = ..., plan: _Optional[str] = ...) -> None: ...
 
 class ListItemsRequest(_message.Message):
     __slots__ = ("q", "filter", "cursor", "limit")

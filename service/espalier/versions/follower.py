@@ -3,7 +3,6 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,12 +17,10 @@ from espalier.versions.background import in_background, release_when, when_dropp
 from espalier.versions.build import Plan, build, building
 from espalier.versions.folder import Version, number_of
 from espalier.versions.progress import IDLE_SECONDS, Progress
+from espalier.versions.replica import OnEngine as OnEngine
 from espalier.versions.replica import Replica
 from espalier.versions.settings import Observer
 from espalier.versions.store import Store
-
-OnEngine = Callable[[Callable[[], None]], object]
-"""Runs a function on the engine's thread, between two batches, and returns when it has."""
 
 GATHER_SECONDS = 0.002  # Under a steady feed, changes gather for this long and are applied together.
 SMALL_CHUNK, PAUSE_SECONDS = 16, 0.001  # How a new version catches up while the old one serves.
@@ -130,7 +127,7 @@ class Follower:
             if replica is not self._replica:
                 return None
             if update.cursor != replica.cursor:
-                self._on_engine(lambda: replica.apply(update))
+                replica.apply(update, self._on_engine)
             self.progress.note_rejections(update)
             self._note_applied(update, started)
         for gap in new_gaps:
@@ -207,7 +204,7 @@ class Follower:
 
     def _swap_in(self, new: Replica, active: str) -> bool:
         """Catch `new` up off the engine's thread, which then only sets a reference."""
-        old = self._replica
+        old, new.serves = self._replica, True
         self._catch_up_in_small_chunks(new)
         with self._changing:
             started = time.monotonic()

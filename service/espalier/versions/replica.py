@@ -1,5 +1,6 @@
 """A version plus the changes since. A worker serves that, and a builder makes the next version of it."""
 
+import operator
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,9 @@ from espalier.feed.entries import CHANGES_AN_ENTRY, EPOCH, Update, batch, parse_
 from espalier.versions.folder import Version
 from espalier.versions.store import Store
 
+OnEngine = Callable[[Callable[[], None]], object]
+"""Runs a function on the engine's thread, between two batches, and returns when it has."""
+
 KEPT_MARKS = 10_000  # How far back a replica can find the place where a failover cut the feed.
 
 logger = structlog.get_logger()
@@ -38,6 +42,7 @@ class Replica:
     active: str  # The newest version that it has seen active.
     marks: deque[Mark] = field(default_factory=deque)  # Of its start, then of its latest entries.
     source: str = ""  # Where those entries were last found.
+    serves: bool = False  # Whether requests are about to read it, so that it needs its newcomers.
     claimed: Position = field(init=False)  # What pages give as their position. It may trail the cursor.
 
     def __post_init__(self) -> None:
@@ -98,7 +103,17 @@ class Replica:
             update.marks = [entry.mark for entry in (*missed, *chunk.entries)]
             return update
 
-    def apply(self, update: Update) -> None:
+    def apply(self, update: Update, on_engine: OnEngine = operator.call) -> None:
+        """`on_engine` changes the catalog. Newcomers are placed on this thread, while batches go on."""
+        on_engine(lambda: self._change(update))
+        try:
+            if self.serves:
+                self.snapshot.admit_newcomers()
+        finally:  # A fault in placing an item must not hold back a change of stock.
+            if update.chunk.confirmed:
+                self.claim(self.cursor.position)
+
+    def _change(self, update: Update) -> None:
         catalog = self.snapshot.catalog
         for schema, sid_map, changes in update.runs:
             if schema is not catalog.schema and schema != catalog.schema:
@@ -109,14 +124,12 @@ class Replica:
         self.cursor = update.cursor
         self.marks.extend(update.marks)
         self.source = update.chunk.source
-        if update.chunk.confirmed:
-            self.claim(self.cursor.position)
 
     def claim(self, position: Position) -> None:
         """Let pages say that they hold every change up to `position`, which must be applied and confirmed.
 
         If a failover lost that entry, the next primary could acknowledge others at or below its position.
-        This is safe during a batch, since the entry was applied before the batch began.
+        This is safe during a batch, which has read the position before anything else.
         """
         self.claimed, self.snapshot.feed_position = position, str(position)
 
@@ -145,7 +158,8 @@ class Replica:
 
     def copy(self) -> Self:
         catalog = self.snapshot.catalog
-        return replace(self, snapshot=Snapshot(catalog.take(np.arange(len(catalog))), self.snapshot.indexes))
+        snapshot = Snapshot(catalog.take(np.arange(len(catalog))), self.snapshot.indexes)
+        return replace(self, snapshot=snapshot, serves=False)
 
     def missed_in_failover(self, chunk: Chunk) -> list[Entry]:
         """The entries that a new primary has at positions which this replica had passed on the old one.

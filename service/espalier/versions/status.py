@@ -55,7 +55,8 @@ def listed(version: Version, active: str) -> messages.Version:
 
 def _count_states(snapshot: Snapshot) -> tuple[int, int, int]:
     """How many items are indexed, pending and unplaced, for the default retriever."""
+    admitted = snapshot.default.admitted_rows  # First, so that the catalog has them all.
     index, present = snapshot.default.index, snapshot.catalog.live_products
-    indexed = np.count_nonzero(index.order.permute(present))
+    indexed = np.count_nonzero(index.order.permute(present)) + np.count_nonzero(present[admitted])
     unplaced = np.count_nonzero(present[index.unplaced])
     return int(indexed), int(np.count_nonzero(present) - indexed - unplaced), int(unplaced)

@@ -4,6 +4,7 @@ Each history item has a fixed allowance for new lookalikes, and what they leave 
 item has. So a new item never changes the score of a known one.
 """
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -59,6 +60,18 @@ class BuiltinPlacement(Placement):
     def spread(self, at: Bools) -> Self:
         return replace(super().spread(at), inputs=spread(self.inputs, at))
 
+    def anchors(self, rows: Ints) -> tuple[Ints, Floats]:
+        """For new items: the most similar known item and the cosine with it, or -1 and 0."""
+        anchors, cosines = np.full(len(rows), -1), np.zeros(len(rows), np.float32)
+        if (alike := self.inputs[rows] <= -2).any():
+            profiles = self.profiles(rows[alike])
+            anchors[alike], cosines[alike] = profiles["neighbours"][:, 0], profiles["cosines"][:, 0]
+        return anchors, cosines
+
+    def profiles(self, rows: Ints) -> np.ndarray:
+        """For new items that are like a known one."""
+        return self.vectors[-2 - self.inputs[rows]].view(_PROFILE)[:, 0]
+
     def check(self, known: int, vocabulary: int) -> None:
         """A placement is stored apart from its model, and kernels follow its indexes unchecked."""
         inputs = self.inputs
@@ -85,24 +98,28 @@ class Links(NamedTuple):
     list_likeness: Floats  # float32 [lists, LIST_LENGTH]: each row sums to the allowance.
 
 
-def profile(content: Content, terms: SparseRows) -> tuple[Floats, Ints, Floats]:
-    """New items' profiles, their anchors, and their cosines with those. Anchor -1 means nothing similar."""
+def profile(content: Content, terms: SparseRows) -> tuple[Floats, Ints]:
+    """New items' profiles, and their anchors. Anchor -1 means nothing similar."""
     profiles = np.zeros(len(terms.starts) - 1, _PROFILE)
     neighbours, cosines = profiles["neighbours"], profiles["cosines"] = content.nearest(terms, LOOKALIKES)
     filled = np.arange(MAX_TERMS) < np.diff(terms.starts)[:, None]
     profiles["terms"][filled], profiles["weights"][filled] = terms.columns, terms.weights
     anchors = np.where(cosines[:, 0] > 0, neighbours[:, 0], -1)
-    return profiles.view(np.float32).reshape(-1, PROFILE_WIDTH), anchors, cosines[:, 0]
+    return profiles.view(np.float32).reshape(-1, PROFILE_WIDTH), anchors
 
 
-def spare_sids(known: KnownItems, anchors: Ints, taken: Ints) -> Ints:
+def used_spares(known: KnownItems, sids: Ints) -> set[bytes]:
+    return {sid.tobytes() for sid in sids[sids[:, -1] >= known.stride].astype(np.int32)}
+
+
+def spare_sids(known: KnownItems, anchors: Ints, taken: Set[bytes]) -> Ints:
     """The first spare SID of each anchor that is not taken, or else its last."""
     sids = np.where(anchors[:, None] < 0, known.free_sid, known.sids[anchors])
-    used = {sid.tobytes() for sid in taken[taken[:, -1] >= known.stride].astype(np.int32)}
+    used = set[bytes]()
     for sid in sids:
         for _ in SPARE_SHARES:
             sid[-1] += known.stride
-            if sid.tobytes() not in used:
+            if sid.tobytes() not in used and sid.tobytes() not in taken:
                 break
         used.add(sid.tobytes())
     return sids
@@ -110,7 +127,7 @@ def spare_sids(known: KnownItems, anchors: Ints, taken: Ints) -> Ints:
 
 def link(placement: BuiltinPlacement, known: KnownItems, content: Content, network: Network) -> Links:
     new = np.flatnonzero(placement.inputs <= -2)
-    profiles = placement.vectors[-2 - placement.inputs[new]].view(_PROFILE)[:, 0]
+    profiles = placement.profiles(new)
     items = placement.inputs.astype(np.int32)
     items[new] = profiles["neighbours"][:, 0]
 

@@ -162,9 +162,7 @@ class Content:
 
     @cached_property
     def _postings(self) -> SparseRows:
-        order = np.argsort(self.known.columns, kind="stable")
-        starts = np.searchsorted(self.known.columns[order], np.arange(len(self.vocabulary) + 1))
-        return SparseRows(starts, _row_numbers(self.known)[order], self.known.weights[order])
+        return SparseRows(*_transpose(self.known, len(self.vocabulary)))
 
 
 def embedding_width(items: pa.Table, column: str) -> int:
@@ -217,14 +215,22 @@ def _row_numbers(rows: SparseRows) -> Ints:
 def _count(uses: list[_Uses], vocabulary: pa.Array, size: int) -> SparseRows:
     """How much each item uses each term of the vocabulary, from the uses in each chunk of items."""
     rows = np.concatenate([chunk.rows + number * _CHUNK for number, chunk in enumerate(uses)])
-    terms = (
-        pc.index_in(pa.chunked_array([chunk.words for chunk in uses]), vocabulary).fill_null(-1).to_numpy()
-    )
+    terms = _numbers(pa.chunked_array([chunk.words for chunk in uses]), vocabulary)
     pairs, pair_of_use = np.unique((rows << 32 | terms)[terms >= 0], return_inverse=True)
     counts = np.bincount(pair_of_use, np.concatenate([chunk.counts for chunk in uses])[terms >= 0])
     return SparseRows(
         np.searchsorted(pairs >> 32, np.arange(size + 1)), pairs.astype(np.int32), counts.astype(np.float32)
     )
+
+
+def _numbers(words: pa.ChunkedArray, vocabulary: pa.Array) -> Ints:
+    """Each word's place in the vocabulary, or -1. The smaller of the two is the one that is hashed."""
+    if len(words) < len(vocabulary):
+        met = np.flatnonzero(pc.is_in(vocabulary, words))
+        return np.asarray(
+            np.append(met, -1)[pc.index_in(words, vocabulary.take(met)).fill_null(-1).to_numpy()]
+        )
+    return np.asarray(pc.index_in(words, vocabulary).fill_null(-1).to_numpy())
 
 
 def _weigh(counts: SparseRows, idf: Floats) -> SparseRows:
@@ -235,6 +241,20 @@ def _weigh(counts: SparseRows, idf: Floats) -> SparseRows:
     rows, weights = rows[kept], weights[kept]
     weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
     return SparseRows(np.searchsorted(rows, np.arange(len(counts.starts))), counts.columns[kept], weights)
+
+
+@kernel
+def _transpose(rows: SparseRows, width: int) -> tuple[Ints, Ints, Floats]:
+    starts = np.zeros(width + 2, np.int64)
+    for column in rows.columns:
+        starts[column + 2] += 1
+    starts = starts.cumsum()
+    numbers, weights = np.empty(len(rows.columns), np.int32), np.empty(len(rows.columns), np.float32)
+    for row in range(len(rows.starts) - 1):
+        for cell in range(rows.starts[row], rows.starts[row + 1]):
+            at = starts[rows.columns[cell] + 1]  # It ends up as the start of the next column.
+            numbers[at], weights[at], starts[rows.columns[cell] + 1] = row, rows.weights[cell], at + 1
+    return starts[:-1], numbers, weights
 
 
 @kernel

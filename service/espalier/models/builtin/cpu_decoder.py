@@ -5,14 +5,15 @@ It works in logarithms, so only the few codes that a pointer reaches cost an exp
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from espalier.arrays import Floats, Ints
-from espalier.jit import borrowing_kernel, inline, vector_kernel, widest_vectors
+from espalier.arrays import Floats, Ints, aligned
+from espalier.jit import LANES, LINE, borrowing_kernel, inline, kernel, widest_vectors
 from espalier.models.builtin.cpu_products import affine, dot, matrix
 from espalier.models.builtin.cpu_reader import Reading
 from espalier.models.builtin.items import FLOOR, SPARE_SHARES, WITH_SPARES, KnownItems
@@ -24,45 +25,47 @@ from espalier.search.softmax import log_sum_exp
 class HeadWeights(NamedTuple):
     first_code: Ints  # int64 [group levels + 1]
     code_prefix: Floats  # float32 [codes, hidden]
-    code_output: Floats  # float32: each group level's matrix for `affine`, end to end.
+    # float32: each group level's matrix for `affine`, end to end. Impossible codes fill each to its width.
+    code_output: Floats
+    widths: Ints  # int64 [group levels]: multiples of LANES.
     code_rows: Floats  # float32 [codes, hidden + 1]: the same, laid out for one code at a time.
     group_keys: Ints
     group_starts: Ints
     vectors: Floats
     biases: Floats
     sids: Ints
-    widest: int  # The most codes at a group level, or members in a group.
+    vocab_sizes: Ints
+    widest: int  # The most members in a group.
 
     @classmethod
-    def of(cls, network: Network, known: KnownItems) -> Self:
+    def of(cls, network: Network, known: KnownItems, vocab_sizes: tuple[int, ...]) -> Self:
         group_codes, output = network.shape.group_codes, network.code_output
         keys, starts = known.groups(group_codes)
         levels = list(map(matrix, output.weight.split(group_codes), output.bias.split(group_codes)))
+        padded = [np.pad(level, [(0, 0), (0, -level.shape[1] % LANES)]) for level in levels]
+        for level, codes in zip(padded, group_codes, strict=True):
+            level[-1, codes:] = -np.inf
         return cls(
             np.array(network.first_code),
             network.code_prefix.numpy(),
-            np.concatenate([level.ravel() for level in levels]),
+            aligned(np.concatenate([level.ravel() for level in padded])),
+            np.array([level.shape[1] for level in padded]),
             np.ascontiguousarray(np.hstack(levels).T),
             keys,
             starts,
             known.vectors,
             known.biases,
             known.sids,
-            max(int(np.diff(starts).max()), *group_codes),
+            np.array(vocab_sizes),
+            int(np.diff(starts).max()),
         )
 
 
 class CpuDecoder(Decoder):
     normalized = True
 
-    def __init__(self, head: HeadWeights, vocab_sizes: tuple[int, ...], reading: Reading) -> None:
-        self._head, self._vocab_sizes, self._reading = head, vocab_sizes, reading
-        # The code head's log-sum-exp after each first code and, last, after none. NaN until it is known.
-        self._totals = np.full((len(reading.states), vocab_sizes[0] + 1), np.nan, np.float32)
-        # Every pass begins with these.
-        self._first = self._score(
-            np.arange(len(reading.states)), np.empty((len(reading.states), 0), np.int64), 0
-        )
+    def __init__(self, head: HeadWeights, reading: Reading) -> None:
+        self.head, self.reading = head, reading
 
     def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterator[Tensor]:
         whose, prefixes = np.ascontiguousarray(owners.numpy()), np.ascontiguousarray(codes.numpy())
@@ -70,43 +73,70 @@ class CpuDecoder(Decoder):
 
     def arrays(self, owners: Ints, codes: Ints, levels: range) -> Iterator[Floats]:
         for level in levels:
-            yield self._score(owners, codes, level) if level else self._first.take(owners, 0)
+            out = np.empty((len(owners), self.head.vocab_sizes[level]), np.float32)
+            _score_rows(self.head, self.reading, self._totals, owners, codes, level, out)
+            yield out
 
-    def _score(self, owners: Ints, codes: Ints, level: int) -> Floats:
-        out = np.empty((len(owners), self._vocab_sizes[level]), np.float32)
-        _score_level(self._head, self._reading, self._totals, owners, codes, level, out)
-        return out
+    @cached_property
+    def _totals(self) -> Floats:
+        """The code head's log-sum-exp after each first code and, last, after none. NaN until it is known."""
+        return np.full((len(self.reading.states), self.head.vocab_sizes[0] + 1), np.nan, np.float32)
 
 
-@vector_kernel
-def _score_level(
+class Scratch(NamedTuple):
+    """Room for `score_level`."""
+
+    hiddens: Floats  # float32 [rows, hidden]
+    logits: Floats  # float32 [rows * the widest group level]
+    scores: Floats  # float32 [widest and a line more]
+    pointed: Floats  # float32 [the widest vocabulary]: all 0 between uses.
+    reached: Ints  # int64: one more than that.
+
+
+@inline
+def scratch_for(head: HeadWeights, rows: int) -> Scratch:
+    size = head.vocab_sizes.max()
+    return Scratch(
+        np.zeros((rows, head.code_prefix.shape[1]), np.float32),
+        np.empty(rows * head.widths.max(), np.float32),
+        np.empty(head.widest + LINE, np.float32),
+        np.zeros(size, np.float32),
+        np.empty(size + 1, np.int64),
+    )
+
+
+@kernel
+def _score_rows(
     head: HeadWeights, reading: Reading, totals: Floats, owners: Ints, codes: Ints, level: int, out: Floats
 ) -> None:
-    group_levels, size = len(head.first_code) - 1, out.shape[1]
-    hidden, scratch = np.empty(head.code_prefix.shape[1], np.float32), np.empty(head.widest, np.float32)
-    pointed, reached = np.zeros(size, np.float32), np.empty(size + 1, np.int64)
-    if level < group_levels:
-        hiddens = np.empty((len(owners), len(hidden)), np.float32)
-        for row in range(len(owners)):
-            _hidden_layer(head, reading.code_states[owners[row]], codes[row, :level], hiddens[row])
-        affine(hiddens, _code_weights(head, level), out)
-    _mix(head, reading, totals, owners, codes, level, (hidden, scratch, pointed, reached), out)
+    score_level(head, reading, totals, owners, codes, level, scratch_for(head, len(owners)), out)
 
 
 @borrowing_kernel
-def _mix(
+def score_level(
     head: HeadWeights,
     reading: Reading,
     totals: Floats,
     owners: Ints,
     codes: Ints,
     level: int,
-    room: tuple[Floats, Floats, Floats, Ints],
+    room: Scratch,
     out: Floats,
 ) -> None:
-    """Add the pointers to the generator, and normalise. At a group level, `out` has the head's logits."""
+    """The log-probabilities after each row's codes: the generator's masses and the pointers', normalised."""
     widest_vectors()
-    (hidden, scratch, pointed, reached), group_levels, size = room, len(head.first_code) - 1, out.shape[1]
+    (hiddens, logits, scores, pointed, reached), group_levels, size = (
+        room,
+        len(head.first_code) - 1,
+        out.shape[1],
+    )
+    if level < group_levels:
+        for row in range(len(owners)):
+            hidden_layer(head, reading.code_states[owners[row]], codes[row, :level], hiddens[row])
+        code_logits(head, level, hiddens[: len(owners)], logits)
+        for row in range(len(owners)):
+            for code in range(size):
+                out[row, code] = logits[row * head.widths[level] + code]
     for row in range(len(owners)):
         owner, known = owners[row], totals[owners[row]]
         prefix, logs = codes[row, :level], out[row]
@@ -115,11 +145,11 @@ def _mix(
             unit = _total(logs, known, prefix) - math.log(WITH_SPARES)
             total = WITH_SPARES
         else:
-            unit, total = _member_logits(head, reading.states[owner], prefix, scratch, logs)
+            unit, total = _member_logits(head, reading.states[owner], prefix, scores, logs)
 
-        count = _gather_pointers(reading, owner, prefix, pointed, reached)
+        count = gather_pointers(reading, owner, prefix, pointed, reached)
         if count:
-            log_generated = _log_chance(head, reading.code_states[owner], known, prefix, hidden, scratch)
+            log_generated = _log_chance(head, reading.code_states[owner], known, prefix, hiddens[0], logits)
             scale = math.exp(min(-log_generated, 600.0))  # Any more could overflow, and changes nothing.
             for code in reached[:count]:
                 logs[code] = unit + math.log(math.exp(logs[code] - unit) + scale * pointed[code])
@@ -135,7 +165,7 @@ def _mix(
 
 
 @borrowing_kernel
-def _hidden_layer(head: HeadWeights, code_state: Floats, prefix: Ints, hidden: Floats) -> None:
+def hidden_layer(head: HeadWeights, code_state: Floats, prefix: Ints, hidden: Floats) -> None:
     for i in range(len(hidden)):
         hidden[i] = code_state[i]
     for earlier in range(len(prefix)):
@@ -147,9 +177,13 @@ def _hidden_layer(head: HeadWeights, code_state: Floats, prefix: Ints, hidden: F
 
 
 @inline
-def _code_weights(head: HeadWeights, level: int) -> Floats:
-    rows, first, end = head.code_rows.shape[1], head.first_code[level], head.first_code[level + 1]
-    return head.code_output[rows * first : rows * end].reshape(rows, end - first)
+def code_logits(head: HeadWeights, level: int, hiddens: Floats, out: Floats) -> None:
+    """Write a row of `widths[level]` to the flat `out` for each of `hiddens`."""
+    rows, first, width = head.code_rows.shape[1], 0, head.widths[level]
+    for earlier in range(level):
+        first += rows * head.widths[earlier]
+    weights = head.code_output[first : first + rows * width].reshape(rows, width)
+    affine(hiddens, weights, out[: len(hiddens) * width].reshape(len(hiddens), width))
 
 
 @inline
@@ -168,12 +202,11 @@ def _log_chance(
     """The generator's log-probability of the group codes in `prefix`."""
     chance = 0.0
     for level in range(min(len(prefix), len(head.first_code) - 1)):
-        _hidden_layer(head, code_state, prefix[:level], hidden)
+        hidden_layer(head, code_state, prefix[:level], hidden)
         total = known[prefix[0] if level else -1] if level < 2 else np.nan
         if math.isnan(total):
-            logits = scratch[: head.first_code[level + 1] - head.first_code[level]]
-            affine(hidden[None], _code_weights(head, level), logits[None])
-            total = _total(logits, known, prefix[:level])
+            code_logits(head, level, hidden[None], scratch)
+            total = _total(scratch[: head.widths[level]], known, prefix[:level])
         weights = head.code_rows[head.first_code[level] + prefix[level]]
         chance += dot(hidden, weights) + weights[-1] - total
     return chance
@@ -194,18 +227,15 @@ def _member_logits(
     if group == len(head.group_keys) or head.group_keys[group] != key:
         return 0.0, 0.0
     first, end = head.group_starts[group], head.group_starts[group + 1]
-    vectors, biases, sids = head.vectors[first:end], head.biases[first:end], head.sids[first:end]
-    for member in range(len(vectors)):
-        score = biases[member]
-        for i in range(vectors.shape[1]):
-            score += state[i] * vectors[member, i]
-        scores[member] = score
-    unit = float(log_sum_exp(scores[: len(vectors)].reshape(1, len(vectors)), 0))
+    sids, unit = (
+        head.sids[first:end],
+        float(score_members(head.vectors[first:end], head.biases[first:end], state, scores)),
+    )
 
     total = 1.0 if level == group_levels else 0.0
-    for member in range(len(vectors)):
+    for member in range(len(sids)):
         if level > group_levels:
-            if not _continues(sids[member], prefix):
+            if not continues(sids[member], prefix):
                 continue
             total += math.exp(scores[member] - unit)
         code = sids[member, level]
@@ -222,14 +252,26 @@ def _member_logits(
 
 
 @borrowing_kernel
-def _gather_pointers(reading: Reading, owner: int, prefix: Ints, pointed: Floats, reached: Ints) -> int:
+def score_members(vectors: Floats, biases: Floats, state: Floats, scores: Floats) -> float:
+    """Write the logits of a group's members to `scores`, and return their log-sum-exp."""
+    widest_vectors()
+    padded = -(-len(vectors) // LINE) * LINE  # So that the sum is all in vector instructions.
+    for member in range(len(vectors)):
+        scores[member] = dot(state, vectors[member]) + biases[member]
+    for member in range(len(vectors), padded):
+        scores[member] = -np.inf
+    return log_sum_exp(scores[:padded].reshape(1, padded), 0)
+
+
+@borrowing_kernel
+def gather_pointers(reading: Reading, owner: int, prefix: Ints, pointed: Floats, reached: Ints) -> int:
     """Sum the pointers that continue `prefix` by their next code. Lists those codes, and counts them."""
     level, count = len(prefix), 0
-    first, end = (prefix[0], prefix[0] + 1) if level else (0, len(pointed))
+    first, end = (prefix[0], prefix[0] + 1) if level else (0, reading.chains.shape[1])
     for chain in range(first, end):
         pointer = reading.chains[owner, chain]
         while pointer >= 0:
-            if level < 2 or _continues(reading.pointers[pointer, 1:], prefix):
+            if level < 2 or continues(reading.pointers[pointer, 1:], prefix):
                 code = reached[count] = reading.pointers[pointer, 1 + level]
                 count += pointed[code] == 0
                 pointed[code] += reading.masses[pointer]
@@ -238,7 +280,7 @@ def _gather_pointers(reading: Reading, owner: int, prefix: Ints, pointed: Floats
 
 
 @inline
-def _continues(sid: Ints, prefix: Ints) -> bool:
+def continues(sid: Ints, prefix: Ints) -> bool:
     same = True
     for level in range(len(prefix)):
         same &= sid[level] == prefix[level]

@@ -4,9 +4,20 @@ import numpy as np
 import torch
 
 from espalier.arrays import Floats
-from espalier.jit import LANES, TILE_ROWS, borrowing_kernel, multiply_tile, widest_vectors
+from espalier.jit import (
+    LANES,
+    LINE,
+    TILE_ROWS,
+    borrowing_kernel,
+    dot_lines,
+    inline,
+    multiply_row,
+    multiply_tile,
+    multiply_wide_row,
+    widest_vectors,
+)
 
-_NO_BIAS = np.zeros(LANES, np.float32)
+_NO_BIAS = np.zeros(2 * LANES, np.float32)
 
 
 def matrix(weight: torch.Tensor, bias: torch.Tensor | None) -> Floats:
@@ -14,10 +25,11 @@ def matrix(weight: torch.Tensor, bias: torch.Tensor | None) -> Floats:
     return (weight.T if bias is None else torch.vstack([weight.T, bias])).contiguous().numpy()
 
 
-@borrowing_kernel
+@inline
 def dot(a: Floats, b: Floats) -> float:
-    total = np.float32(0)
-    for i in range(len(a)):
+    """Both are contiguous, and `b` may be longer."""
+    total = dot_lines(a.ctypes.data, b.ctypes.data, len(a) // LINE)
+    for i in range(len(a) // LINE * LINE, len(a)):
         total += a[i] * b[i]
     return total  # type: ignore[return-value]
 
@@ -40,12 +52,19 @@ def affine(x: Floats, weights: Floats, out: Floats) -> None:
                 for column in range(width):
                     sums[column] += factor * terms[column]
         return
-    height = TILE_ROWS if rows >= TILE_ROWS else 1
-    for tile in range(0, width, LANES):
-        column = min(tile, width - LANES)
+    height, lanes = (
+        (TILE_ROWS, LANES) if rows >= TILE_ROWS else (1, LANES if width < 2 * LANES else 2 * LANES)
+    )
+    for tile in range(0, width, lanes):
+        column = min(tile, width - lanes)
         columns = weights[0, column:].ctypes.data
         start = weights[depth, column:].ctypes.data if len(weights) > depth else _NO_BIAS.ctypes.data
         for first in range(0, rows, height):
             row = min(first, rows - height)
-            target = out[row, column:].ctypes.data
-            multiply_tile(x[row].ctypes.data, columns, start, target, depth, width, int(height > 1))
+            source, target = x[row].ctypes.data, out[row, column:].ctypes.data
+            if height > 1:
+                multiply_tile(source, columns, start, target, depth, width)
+            elif lanes > LANES:
+                multiply_wide_row(source, columns, start, target, depth, width)
+            else:
+                multiply_row(source, columns, start, target, depth, width)

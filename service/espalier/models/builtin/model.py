@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -16,17 +16,28 @@ import torch
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from espalier.arrays import Bools, Ints, map_tensors, read_array
+from espalier.arrays import Bools, Floats, Ints, map_tensors, read_array
 from espalier.errors import Damaged
 from espalier.folders import new_folder, write_manifest
-from espalier.models.base import Context, Model, Placement
-from espalier.models.builtin.arrivals import PROFILE_WIDTH, BuiltinPlacement, Links, link, profile, spare_sids
+from espalier.models.base import Context, Costs, Model, Placement, Placer, Searcher
+from espalier.models.builtin.arrivals import (
+    PROFILE_WIDTH,
+    BuiltinPlacement,
+    Links,
+    link,
+    profile,
+    spare_sids,
+    used_spares,
+)
 from espalier.models.builtin.content import Content, ContentColumns, SparseRows
 from espalier.models.builtin.cpu_decoder import CpuDecoder, HeadWeights
+from espalier.models.builtin.cpu_groups import Groups, find_centres
 from espalier.models.builtin.cpu_reader import CpuReader
-from espalier.models.builtin.histories import pack_contexts, read_requests
+from espalier.models.builtin.cpu_search import CpuSearcher
+from espalier.models.builtin.histories import Requests, pack_contexts, read_requests
 from espalier.models.builtin.items import SPARE_SHARES, KnownItems
 from espalier.models.builtin.network import Network, weights_of_format_1
+from espalier.models.builtin.newcomers import BuiltinPlacer
 from espalier.models.builtin.shape import Shape
 from espalier.models.builtin.tensor_decoder import TensorDecoder, TensorWeights, pack_histories
 from espalier.models.folder import FORMAT, KIND
@@ -34,6 +45,9 @@ from espalier.search.decoder import Decoder
 from espalier.search.gpu.deferred import DeferredDecoder, Encoder
 
 _ITEM_ARRAYS = ("sids", "vectors", "biases", "lookalikes", "similarity", "habits")
+# Two products bound an item, and they read memory out of order, so each costs about two of a whole group's.
+_COMPILED_COSTS = Costs(scan_share=0.25, spare_items=400)
+_TENSOR_COSTS = Costs(scan_per_beam=0, spare_items=100)  # A pass that is a CUDA graph beats an eager scan.
 
 
 class BuiltinModel(Model):
@@ -51,6 +65,8 @@ class BuiltinModel(Model):
         self.known, self.ids, self.content = known, known.ids, content
         self.record = record  # How it was trained, as JSON.
         self.device, self.half = device, half
+        self._compiled = device == "cpu" and not half
+        self.costs = _COMPILED_COSTS if self._compiled else _TENSOR_COSTS
         self.sid_map, self.window, self.goals = sid_map, network.shape.memory, network.shape.types
         group_codes = network.shape.group_codes
         middle = known.sids[:, len(group_codes) : -1].max(0) + 1
@@ -73,25 +89,49 @@ class BuiltinModel(Model):
     def place(
         self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None
     ) -> BuiltinPlacement:
-        inputs = (
-            pc.index_in(items["id"].cast(pa.large_string()), self.known.ids).fill_null(-1).to_numpy().copy()
+        inputs = pc.index_in(items["id"].cast(pa.large_string()), self.known.ids).fill_null(-1).to_numpy()
+        described = self.describe(items, inputs, given)
+        used = used_spares(
+            self.known, described.sids if taken is None else np.vstack([described.sids, taken])
         )
-        new = np.flatnonzero(inputs < 0)
-        sids = self.known.sids[inputs]
+        return self.with_spares(described, used, closest_first=True)
+
+    def describe(self, items: pa.Table, inputs: Ints, given: Ints | None) -> BuiltinPlacement:
+        """A placement in which the items that need a spare SID have none yet.
+
+        `inputs` has the known item for each of `items`, or -1.
+        """
+        inputs, new, sids = inputs.astype(np.int32), np.flatnonzero(inputs < 0), self.known.sids[inputs]
         sids[new] = -1
         if given is not None:
             whole = new[((given[new] >= 0) & (given[new] < self.vocab_sizes)).all(1)]
             sids[whole] = given[whole]
-        if not len(new) or not (len(self.content.vocabulary) or self.network.shape.prior):
+        if not len(new) or not len(self.content.vocabulary):
             return BuiltinPlacement(sids, inputs, np.zeros((0, PROFILE_WIDTH), np.float32))
-
-        profiles, anchors, cosines = profile(self.content, self.content.vectors(items.take(new)))
+        profiles, anchors = profile(self.content, self.content.vectors(items.take(new)))
         inputs[new[anchors >= 0]] = -2 - np.arange((anchors >= 0).sum())
-        waiting = np.argsort(-cosines, kind="stable")
-        waiting = waiting[sids[new[waiting], 0] < 0]
-        occupied = sids if taken is None else np.vstack([sids, taken])
-        sids[new[waiting]] = spare_sids(self.known, anchors[waiting], occupied)
         return BuiltinPlacement(sids, inputs, profiles[anchors >= 0])
+
+    def with_spares(
+        self, described: BuiltinPlacement, used: Set[bytes], closest_first: bool
+    ) -> BuiltinPlacement:
+        """Give those items their SIDs, in order of rows or else of likeness to their anchors."""
+        if not (len(self.content.vocabulary) or self.network.shape.prior):
+            return described
+        waiting, sids = np.flatnonzero(~described.placed), described.sids.copy()
+        anchors, cosines = described.anchors(waiting)
+        order = np.argsort(-cosines, kind="stable") if closest_first else slice(None)
+        sids[waiting[order]] = spare_sids(self.known, anchors[order], used)
+        return replace(described, sids=sids)
+
+    def placer(self, placement: Placement) -> Placer:
+        assert isinstance(placement, BuiltinPlacement)
+        return BuiltinPlacer(self, placement)
+
+    def searcher(self, sids: Ints, tie_ranks: Ints) -> Searcher | None:
+        if not self._compiled or not len(sids):
+            return None
+        return CpuSearcher(self._head, Groups.of(self._head, self._centres, sids, tie_ranks))
 
     def strangers(self, placement: Placement) -> Bools:
         return np.asarray(placement.sids[:, 0] == self.known.free_sid[0])
@@ -106,17 +146,19 @@ class BuiltinModel(Model):
         return placement
 
     def encode(self, placement: Placement, contexts: Sequence[Context]) -> Decoder:
-        if self.device != "cpu" or self.half:
-            return self.tensor_decoder(placement, contexts)
-        reading = self._reader.read(self.links(placement), pack_contexts(self.network.shape, contexts))
-        return CpuDecoder(self._head, self.vocab_sizes, reading)
+        return self.read(self.links(placement), pack_contexts(self.network.shape, contexts))
+
+    def read(self, links: Links, requests: Requests) -> Decoder:
+        if self._compiled:
+            return CpuDecoder(self._head, self._reader.read(links, requests))
+        return self._tensor_decoder(links, requests)
 
     def tensor_decoder(self, placement: Placement, contexts: Sequence[Context]) -> Decoder:
         """As `encode`, in plain torch on any device."""
-        links = self.links(placement)
-        histories = read_requests(
-            links.items, self.known.habits[None], pack_contexts(self.network.shape, contexts)
-        )
+        return self._tensor_decoder(self.links(placement), pack_contexts(self.network.shape, contexts))
+
+    def _tensor_decoder(self, links: Links, requests: Requests) -> Decoder:
+        histories = read_requests(links.items, self.known.habits[None], requests)
         packed = pack_histories(self.network.shape, links, histories)
         return DeferredDecoder(self._encoder, packed, normalized=True)
 
@@ -134,7 +176,11 @@ class BuiltinModel(Model):
 
     @cached_property
     def _head(self) -> HeadWeights:
-        return HeadWeights.of(self.network, self.known)
+        return HeadWeights.of(self.network, self.known, self.vocab_sizes)
+
+    @cached_property
+    def _centres(self) -> Floats:
+        return find_centres(self._head)
 
     @cached_property
     def _reader(self) -> CpuReader:

@@ -2,6 +2,7 @@
 
 A request's tensors are so small that a call into torch or ONNX Runtime costs more than the arithmetic.
 Every value is a contiguous float32 array of four dimensions, with leading ones added. So are indexes.
+A result may be its operand's memory under another shape.
 """
 
 import math
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from espalier.arrays import Floats, Ints
-from espalier.jit import borrowing_kernel, inline, kernel, widest_vectors
+from espalier.jit import LINE, borrowing_kernel, floats_at, inline, kernel, widest_vectors
 from espalier.models.builtin.cpu_products import affine
 from espalier.search.softmax import exp_from
 
@@ -21,61 +22,101 @@ _EPSILON = np.float32(1e-5)  # That of torch's layer_norm.
 
 
 class Program(NamedTuple):
-    """Values are numbered: the inputs, and then each step's result. Operand -1 - c is the constant c."""
+    """Values are numbered: the inputs, the constants, and then each step's result."""
 
-    steps: Ints  # int64 [steps, 7]: the operation, two operands, and four numbers that it may need.
-    last_uses: Ints  # int64 [values]: the step after which each is dropped, or -1 if it is kept.
+    steps: Ints  # int64 [steps, 8]: the operation, two operands, four numbers that it may need, and a bin.
     constants: Floats  # float32: end to end.
-    places: Ints  # int64 [constants, 6]: where each starts and ends, and its shape.
+    places: Ints  # int64 [constants, 5]: where each starts, and its shape.
     outputs: Ints  # int64
+    bins: int  # Results that are never needed at the same time share one, so that memory stays in cache.
 
 
 @kernel
-def run(program: Program, values: list[Floats]) -> None:
-    """`values` has the inputs, and gains the results. No index is checked."""
-    dropped = np.empty((0, 0, 0, 0), np.float32)
-    for number, step in enumerate(program.steps):
-        a, b = _operand(program, values, step[1]), _operand(program, values, step[2])
-        values.append(_apply(step[0], a, b, (step[3], step[4], step[5], step[6])))
-        for used in step[1:3]:
-            if used >= 0 and program.last_uses[used] == number:
-                values[used] = dropped  # The next result reuses its memory, which is still in cache.
+def run(program: Program, inputs: Ints) -> tuple[Ints, Floats]:
+    """Each value is a row of int64: its address, and its shape. No index is checked.
+
+    Returns all values, and the memory that the results are in, which must outlive their use.
+    """
+    first = len(inputs) + len(program.places)
+    values, ends = np.empty((first + len(program.steps), 5), np.int64), np.zeros(program.bins + 1, np.int64)
+    memory = np.empty(_lay_out(program, inputs, values, ends) + LINE, np.float32)
+    _run_steps(program, values, ends, -(-np.int64(memory.ctypes.data) // (4 * LINE)) * 4 * LINE)
+    return values, memory
 
 
 @inline
-def _operand(program: Program, values: list[Floats], number: int) -> Floats:
-    if number >= 0:
-        return values[number]
-    place = program.places[-1 - number]
-    return program.constants[place[0] : place[1]].reshape(place[2], place[3], place[4], place[5])
+def place_value(values: Ints, number: int, array: Floats, shape: tuple[int, int, int, int]) -> None:
+    values[number, 0] = array.ctypes.data
+    values[number, 1], values[number, 2], values[number, 3], values[number, 4] = shape
 
 
-@kernel
-def _apply(operation: int, a: Floats, b: Floats, numbers: tuple[int, int, int, int]) -> Floats:
-    (a0, a1, a2, a3), (b0, b1, b2, b3) = a.shape, b.shape
-    if operation == SPLIT:
-        return a.reshape(a1, a2, numbers[0], a3 // numbers[0])
-    if operation == JOIN:
-        return a.reshape(1, a0, a1, a2 * a3)
-    if operation == PERMUTE:
-        return _permuted(a, numbers)
+@borrowing_kernel
+def _lay_out(program: Program, inputs: Ints, values: Ints, ends: Ints) -> int:
+    """Fill in all but the results' addresses, and where each bin ends. Returns the size of all bins."""
+    for number in range(len(inputs) + len(program.places)):
+        given = inputs[number] if number < len(inputs) else program.places[number - len(inputs)]
+        for column in range(5):
+            values[number, column] = given[column]
+        if number >= len(inputs):
+            values[number, 0] = np.int64(program.constants.ctypes.data) + 4 * given[0]
+    for number, step in enumerate(program.steps, len(values) - len(program.steps)):
+        shape = _result_shape(step, values[step[1]], values[step[2]])
+        values[number, 1], values[number, 2], values[number, 3], values[number, 4] = shape
+        ends[1 + step[7]] = max(ends[1 + step[7]], shape[0] * shape[1] * shape[2] * shape[3])
+    for bin in range(program.bins):
+        ends[1 + bin] = ends[bin] + -(-ends[1 + bin] // LINE) * LINE
+    return int(ends[-1])
+
+
+@inline
+def _result_shape(step: Ints, a: Ints, b: Ints) -> tuple[int, int, int, int]:
+    operation, (a0, a1, a2, a3), (b0, b1, b2, b3) = step[0], _shape(a), _shape(b)
     if operation <= MOST:  # An empty array keeps its size against a constant of one number.
-        out = np.empty((max(a0, b0), max(a1, b1), a2 if b2 == 1 else b2, max(a3, b3)), np.float32)
-        _combine(operation, a if a3 >= b3 else b, b if a3 >= b3 else a, out)
-    elif operation <= NORM:
-        out = np.empty(a.shape, np.float32)
-        _transform(operation, a.reshape(a0 * a1 * a2, a3), out.reshape(a0 * a1 * a2, a3))
-    elif operation == PRODUCT:
-        out = np.empty((max(a0, b0), max(a1, b1), a2, b3), np.float32)
-        for i, j in np.ndindex(out.shape[:2]):
-            affine(a[i % a0, j % a1], b[i % b0, j % b1], out[i, j])
-    elif operation == CORNER:
-        out = np.empty((a0, a1, b2, b2), np.float32)
-        _corner(a[0], out[0])
-    else:
-        out = np.empty((b1, b2, b3, a3) if operation == ROWS else (a2, b1, b2, b3), np.float32)
-        _look_up(operation, a[0, 0], b.ravel(), out.ravel())
-    return out
+        return max(a0, b0), max(a1, b1), a2 if b2 == 1 else b2, max(a3, b3)
+    if operation <= NORM:
+        return a0, a1, a2, a3
+    if operation == PRODUCT:
+        return max(a0, b0), max(a1, b1), a2, b3
+    if operation <= COLUMNS:
+        return (b1, b2, b3, a3) if operation == ROWS else (a2, b1, b2, b3)
+    if operation == CORNER:
+        return a0, a1, b2, b2
+    if operation == PERMUTE:
+        return a[1 + step[3]], a[1 + step[4]], a[1 + step[5]], a[1 + step[6]]
+    return (a1, a2, step[3], a3 // step[3]) if operation == SPLIT else (1, a0, a1, a2 * a3)
+
+
+@inline
+def _shape(value: Ints) -> tuple[int, int, int, int]:
+    return value[1], value[2], value[3], value[4]
+
+
+@borrowing_kernel
+def _run_steps(program: Program, values: Ints, ends: Ints, memory: int) -> None:
+    for number, step in enumerate(program.steps, len(values) - len(program.steps)):
+        operation = step[0]
+        values[number, 0] = memory + 4 * ends[step[7]]
+        a = floats_at(values[step[1], 0], _shape(values[step[1]]))
+        b = floats_at(values[step[2], 0], _shape(values[step[2]]))
+        out = floats_at(values[number, 0], _shape(values[number]))
+        a0, a1, a2, a3 = a.shape
+        if operation <= MOST:
+            _combine(operation, a if a3 >= b.shape[3] else b, b if a3 >= b.shape[3] else a, out)
+        elif operation <= NORM:
+            _transform(operation, a.reshape(a0 * a1 * a2, a3), out.reshape(a0 * a1 * a2, a3))
+        elif operation == PRODUCT:
+            for i, j in np.ndindex(out.shape[:2]):
+                affine(
+                    a[min(i, a0 - 1), min(j, a1 - 1)],
+                    b[min(i, len(b) - 1), min(j, b.shape[1] - 1)],
+                    out[i, j],
+                )
+        elif operation <= COLUMNS:
+            _look_up(operation, a[0, 0], b.reshape(b.size), out.reshape(out.size))
+        elif operation == CORNER:
+            _corner(a[0], out[0])
+        elif operation > PERMUTE or not _permute(a, (step[3], step[4], step[5], step[6]), out):
+            values[number, 0] = values[step[1], 0]
 
 
 @borrowing_kernel
@@ -152,17 +193,18 @@ def _corner(squares: Floats, out: Floats) -> None:
             out[square, row, column] = squares[square, row, column]
 
 
-@kernel
-def _permuted(a: Floats, axes: tuple[int, int, int, int]) -> Floats:
-    """Nothing is copied where only axes of length 1 move."""
-    view, newest, in_turn = a.transpose(axes), -1, True
+@borrowing_kernel
+def _permute(a: Floats, axes: tuple[int, int, int, int], out: Floats) -> bool:
+    """False, with nothing copied, where only axes of length 1 move."""
+    newest, in_turn = -1, True
     for axis in axes:
         if a.shape[axis] > 1:
             in_turn, newest = in_turn and axis > newest, axis
     if in_turn:
-        return a.reshape(view.shape)
-    out = np.empty(view.shape, np.float32)
+        return False
+    flat, strides = a.reshape(a.size), (a[0].size, a[0, 0].size, a.shape[3], 1)
     for i, j, k in np.ndindex(out.shape[:3]):
-        for at in range(view.shape[3]):
-            out[i, j, k, at] = view[i, j, k, at]
-    return out
+        start = i * strides[axes[0]] + j * strides[axes[1]] + k * strides[axes[2]]
+        for at in range(out.shape[3]):
+            out[i, j, k, at] = flat[np.uint64(start + at * strides[axes[3]])]
+    return True

@@ -6,6 +6,7 @@ seconds for each model that is loaded or validated, and patch modules for every 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
+from espalier.arrays import aligned
+from espalier.jit import LINE
 from espalier.models.builtin import program as steps
 from espalier.models.builtin.cpu_products import matrix
 from espalier.models.builtin.program import Program
@@ -34,17 +37,41 @@ def trace(function: Callable[..., Sequence[Any]], dimensions: Sequence[int]) -> 
     """`function` for inputs of any size with these numbers of dimensions, and a batch of one history."""
     record = _Record(len(dimensions))
     outputs = [each.value for each in function(*(_Symbol(record, *pair) for pair in enumerate(dimensions)))]
-    last_uses = np.full(record.inputs + len(record.steps), -1)
-    for number, (_, *operands) in enumerate(record.steps):
-        last_uses[[value for value in operands[:2] if value >= 0 and value not in outputs]] = number
-    ends = np.cumsum([constant.size for constant in record.constants])
-    places = [(end - each.size, end, *each.shape) for end, each in zip(ends, record.constants, strict=True)]
-    constants = np.concatenate([constant.ravel() for constant in record.constants])
-    return Program(np.array(record.steps), last_uses, constants, np.array(places), np.array(outputs))
+    padded = [np.pad(constant.ravel(), (0, -constant.size % LINE)) for constant in record.constants]
+    starts, constants = accumulate(map(len, padded), initial=0), aligned(np.concatenate(padded))
+    places = [(start, *each.shape) for start, each in zip(starts, record.constants, strict=False)]
+
+    def numbered(values: Any) -> Any:
+        values = np.array(values)
+        later = np.where(values < record.inputs, values, values + len(places))
+        return np.where(values < 0, record.inputs - 1 - values, later)
+
+    table, bins = np.array(record.steps), _bins(record, outputs)
+    table[:, 1:3] = numbered(table[:, 1:3])
+    return Program(
+        np.column_stack([table, bins]), constants, np.array(places), numbered(outputs), max(bins) + 1
+    )
+
+
+def _bins(record: "_Record", outputs: list[int]) -> list[int]:
+    """For each step, a bin that holds no value which it or a later step reads."""
+    needed_until = dict.fromkeys(outputs, len(record.steps))
+    for number, (operation, a, b, *_) in reversed(list(enumerate(record.steps))):
+        # Such a result may be its operand's memory.
+        until = needed_until.get(record.inputs + number, number) if operation >= steps.PERMUTE else number
+        for value in (a, b):
+            needed_until[value] = max(needed_until.get(value, 0), until)
+    bins, taken_until = [], list[int]()
+    for number in range(len(record.steps)):
+        bins.append(next((bin for bin, until in enumerate(taken_until) if until < number), len(taken_until)))
+        taken_until[bins[-1] : bins[-1] + 1] = [needed_until.get(record.inputs + number, number)]
+    return bins
 
 
 @dataclass
 class _Record:
+    """An operand is an input, or a step's result numbered on from those, or -1 - c for the constant c."""
+
     inputs: int
     steps: list[tuple[int, ...]] = field(default_factory=list)
     constants: list[np.ndarray] = field(default_factory=list)

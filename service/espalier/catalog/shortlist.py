@@ -1,0 +1,33 @@
+"""A filter's eligible products among a list of candidates, tested row by row and for one request only."""
+
+import numpy as np
+
+from espalier.arrays import Ints
+from espalier.catalog.filters.evaluate import Predicate
+from espalier.catalog.table import Catalog
+from espalier.index.bitmap import Bitmap
+from espalier.index.order import Order
+
+
+class Shortlist:
+    """It answers as a `Mask` does. A candidate that is a variant admits only itself."""
+
+    def __init__(self, predicate: Predicate, catalog: Catalog, candidates: Ints, now: int) -> None:
+        offers, _ = catalog.offers(candidates)
+        passed, products = predicate.test(offers, now) & catalog.available[offers], catalog.products(offers)
+        if catalog.variants:
+            passed &= catalog.available[products] & catalog.is_product(products)
+        self._catalog, self._offers = catalog, offers[passed]
+        self.products = products[passed]  # One for each offer, so they may repeat.
+        self._bitmaps: dict[Order, Bitmap] = {}
+
+    def bitmap(self, order: Order) -> Bitmap:
+        if order not in self._bitmaps:
+            self._bitmaps[order] = Bitmap.of(order.position_array(self.products), order.size)
+        return self._bitmaps[order]
+
+    def first_offers(self, products: Ints) -> Ints:
+        """The row of each eligible product's first offer by ID."""
+        distinct, places = np.unique(self.products, return_inverse=True)
+        firsts = self._catalog.id_column.pool.least(self._offers, places, len(distinct))
+        return firsts[distinct.searchsorted(products)]

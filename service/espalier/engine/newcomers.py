@@ -1,0 +1,85 @@
+"""Which of a catalog's products a worker places by itself, so that pages have them before a version does.
+
+They and their SIDs follow from the version and the catalog's present state alone. Rows are added in the order
+of the feed, so all workers that are at one position in it agree, however they came there.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from espalier.arrays import Bools, Ints
+from espalier.catalog.given_sids import given_sids
+from espalier.catalog.schema import Schema
+from espalier.catalog.table import DELETE, SIDS, Catalog
+from espalier.engine.index import Index
+from espalier.models.base import Newcomers, Placement, Placer
+
+# Each costs up to a tenth of a millisecond to place, for which the changes behind it in the feed must wait.
+MOST_NEWCOMERS = 2000
+
+
+class Admitted(NamedTuple):
+    """The products that are searched beside an index."""
+
+    rows: Ints  # int64
+    sids: Ints  # int32 [rows, depth]
+    newcomers: Newcomers  # Those that the index had not placed. The rest were deleted when it was built.
+
+
+class Admissions:
+    """It belongs to the thread that decides when the catalog changes."""
+
+    def __init__(self, catalog: Catalog, index: Index, placer: Placer) -> None:
+        self._catalog, self._index, self._placer = catalog, index, placer
+        self._revision = 0
+        self._schema: Schema | None = None
+        self._rows: Ints = np.zeros(0, np.int64)
+        self._new: Ints = self._rows  # Those of the rows that the index had not placed.
+        self._described: Placement | None = None
+
+    def follow(self) -> Admitted | None:
+        """The products to search from now on, or None if they are as before."""
+        catalog, index, journal = self._catalog, self._index, self._catalog.journal
+        since, self._revision = self._revision, journal.revision
+        changed = journal.rows(since) if catalog.schema is self._schema else None  # None means any.
+        self._schema = catalog.schema
+        if changed is not None:
+            changed = changed[~index.order.holds(changed)]
+            if not len(changed) or not (catalog.is_product(changed) | np.isin(changed, self._rows)).any():
+                return None
+
+        first = len(index.placement.sids)
+        later = slice(first, len(catalog))
+        rows = np.append(
+            self._left_out, first + np.flatnonzero(catalog.is_product(later) & ~catalog.deleted[later])
+        )
+        rows = rows[catalog.is_product(rows) & ~catalog.deleted[rows]][:MOST_NEWCOMERS]
+        new = rows[rows >= first]
+        stale = ~np.isin(new, self._new) | (changed is None)
+        if changed is not None and journal.touched([*self._placer.attributes, SIDS, DELETE], since):
+            stale |= np.isin(new, changed)
+        if not stale.any() and np.array_equal(rows, self._rows):
+            return None
+
+        self._described, self._rows, self._new = self._describe(new, stale), rows, new
+        newcomers, back = self._placer.place(new, self._described), rows[rows < first]
+        sids = np.concatenate([index.placement.sids[back], newcomers.sids])
+        return Admitted(np.append(back, newcomers.rows), sids, newcomers)
+
+    @cached_property
+    def _left_out(self) -> Ints:
+        """The rows that have a SID, but were deleted when the trie was built."""
+        placed = np.flatnonzero(self._index.placement.placed)
+        return placed[~self._index.order.holds(placed)]
+
+    def _describe(self, new: Ints, stale: Bools) -> Placement:
+        catalog, model = self._catalog, self._index.model
+        read = [name for name in self._placer.attributes if name in catalog.schema]
+        given = given_sids(catalog, new[stale], model.sid_map, len(model.vocab_sizes))
+        fresh = self._placer.describe(catalog.to_arrow(new[stale], read), given)
+        if self._described is None:
+            return fresh
+        places = np.where(stale, len(self._new) + stale.cumsum() - 1, self._new.searchsorted(new))
+        return self._described.extend(fresh).take(places)

@@ -1,0 +1,157 @@
+"""One trie of a retriever, with the ways to search it. Its callers speak of catalog rows."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from time import perf_counter
+from typing import TypeAlias
+
+from torch import Tensor
+
+from espalier.arrays import Floats, Ints
+from espalier.catalog.mask import Mask
+from espalier.catalog.shortlist import Shortlist
+from espalier.engine.plan import Plan, choose_plan
+from espalier.index.order import Order
+from espalier.index.trie import Trie
+from espalier.models.base import Model, Searcher
+from espalier.search.beam import Array, Kernel
+from espalier.search.decoder import Decoder
+from espalier.search.proof import beam_search
+from espalier.search.query import Query, Result
+from espalier.search.scan import scan
+
+Selection: TypeAlias = Mask | Shortlist
+
+
+@dataclass(slots=True)
+class Search:
+    """A `Query` in terms of the catalog, which suits any of a retriever's segments."""
+
+    k: int
+    owner: int
+    mask: Selection
+    exclude: list[int]
+    candidates: list[int] | None = None
+    bonuses: Sequence[tuple[Selection, float]] = ()
+    beam: int | None = None
+    exact: bool = False
+    without: Sequence[Mask] = ()  # Their members are not allowed either.
+    floor: float = -math.inf
+
+
+class Segment:
+    def __init__(
+        self,
+        model: Model,
+        trie: Trie,
+        order: Order,
+        sids: Callable[[], Ints],
+        id_rank: Ints,
+        load_kernel: Callable[[Trie], Kernel],
+        device: str,
+    ) -> None:
+        """`sids` and `id_rank` are by position. All else is made at first use, so never by a builder."""
+        self.order, self._model, self._trie, self._id_rank = order, model, trie, id_rank
+        self._read_sids, self._load_kernel, self._device = sids, load_kernel, device
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return self._load_kernel(self._trie)
+
+    def plan(self, search: Search) -> Plan:
+        return self._plan(self._query(search))
+
+    def search(self, decoder: Decoder, searches: Sequence[Search]) -> tuple[list[Result], list[Plan]]:
+        queries = list(map(self._query, searches))
+        plans = list(map(self._plan, queries))
+        if self._searcher and not any(query.beam for query in queries):
+            results = self._searcher.search(decoder, queries, [plan is Plan.SCAN for plan in plans])
+        else:
+            results = self._search_apart(decoder, queries, plans)
+        for result in results if self.order.nbytes else ():
+            result.items = self.order.rows(result.items).tolist()
+        return results, plans
+
+    @cached_property
+    def _sids(self) -> Ints:
+        return self._read_sids()
+
+    @cached_property
+    def _searcher(self) -> Searcher | None:
+        return self._model.searcher(self._sids, self._id_rank)
+
+    def _query(self, search: Search) -> Query:
+        order, mask = self.order, search.mask
+        bitmap, candidates = None, search.candidates and order.positions(search.candidates)
+        if isinstance(mask, Shortlist):
+            candidates = order.position_array(mask.products).tolist()
+        else:
+            bitmap = mask.bitmap(order)
+            for other in search.without:
+                bitmap = bitmap.without(other.bitmap(order))
+        bonuses = search.bonuses and [(members.bitmap(order), bonus) for members, bonus in search.bonuses]
+        exclude = order.positions(search.exclude)
+        return Query(
+            search.k,
+            search.owner,
+            bitmap,
+            exclude,
+            candidates,
+            bonuses,
+            search.beam,
+            search.exact,
+            search.floor,
+        )
+
+    def _plan(self, query: Query) -> Plan:
+        if query.beam:
+            return Plan.BEAM
+        eligible = self.order.size if query.mask is None else len(query.mask)
+        if query.candidates is not None:
+            eligible = min(eligible, len(query.candidates))
+        return choose_plan(eligible, self.order.size, query.k, self._model.costs)
+
+    def _search_apart(self, decoder: Decoder, queries: list[Query], plans: list[Plan]) -> list[Result]:
+        """Each query goes to the model's searcher or else, by its plan, to a search that suits any."""
+        # A GPU runs the model and the search as one graph, so there only encoding counts as the model.
+        timed, results = _Timed(decoder) if self._device == "cpu" else decoder, dict[int, Result]()
+        ways = [
+            None if self._searcher and not query.beam else plan
+            for query, plan in zip(queries, plans, strict=True)
+        ]
+        for way in dict.fromkeys(ways):
+            places = [place for place, other in enumerate(ways) if other is way]
+            theirs = [queries[place] for place in places]
+            if way is Plan.BEAM:
+                found = beam_search(self.kernel, timed, theirs, self._id_rank)
+            elif way is Plan.SCAN:
+                found = scan(timed, self._sids, theirs, self._id_rank, self._device)
+            elif self._searcher:
+                found = self._searcher.search(
+                    decoder, theirs, [plans[place] is Plan.SCAN for place in places]
+                )
+            results.update(zip(places, found, strict=True))
+        return [results[place] for place in range(len(queries))]
+
+
+class _Timed(Decoder):
+    """Adds to another decoder's `seconds` the time that it takes, which may be level by level."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self.normalized = decoder, decoder.normalized
+        self.proof_width, self.exact_width = decoder.proof_width, decoder.exact_width
+
+    def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterator[Tensor]:
+        return self._timed(lambda: self._decoder.logits(owners, codes, levels))
+
+    def arrays(self, owners: Ints, codes: Ints, levels: range) -> Iterator[Floats]:
+        return self._timed(lambda: self._decoder.arrays(owners, codes, levels))
+
+    def _timed(self, ask: Callable[[], Iterable[Array]]) -> Iterator[Array]:
+        started = perf_counter()
+        for logits in ask():
+            self._decoder.seconds += perf_counter() - started
+            yield logits
+            started = perf_counter()

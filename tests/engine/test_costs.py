@@ -1,0 +1,90 @@
+"""What a request costs: its plan, the scans of the catalog that it causes, and its pauses."""
+
+import pytest
+
+from espalier.catalog.filters.parser import parse
+from espalier.engine.explain import explain
+from espalier.engine.plan import Plan, choose_plan
+from espalier.engine.recommend import recommend
+from espalier.models.base import Costs
+from tests.engine.test_pages import make_catalog, make_shop
+from tests.support.engine import ask, change
+
+
+@pytest.mark.parametrize(
+    ("eligible", "k", "costs", "plan"),
+    [
+        (250, 10, Costs(scan_share=0.25), Plan.SCAN),
+        (251, 10, Costs(scan_share=0.25), Plan.BEAM),
+        (16, 10, Costs(), Plan.SCAN),
+        (17, 10, Costs(), Plan.BEAM),
+        (100, 100, Costs(), Plan.SCAN),
+        (1, 10, Costs(scan_per_beam=0), Plan.BEAM),
+    ],
+)
+def test_the_plan_follows_from_counts(eligible, k, costs, plan):
+    assert choose_plan(eligible, 1000, k, costs) is plan
+
+
+@pytest.mark.parametrize("make", [make_catalog, make_shop])
+@pytest.mark.parametrize(
+    ("fields", "plan"),
+    [
+        ({}, "beam"),
+        ({"filter": "price > 95"}, "scan"),
+        ({"candidates": ["i1"]}, "scan"),
+        ({"candidates": ["i1"], "beam": 9}, "beam"),
+    ],
+)
+def test_explain_and_the_counts_name_the_plan(make, fields, plan):
+    _, snapshot = make(0, 200)
+    fields = fields | {
+        "filter": ("filter" in fields and parse(fields["filter"], None, snapshot.catalog.schema)) or None
+    }
+    assert explain(snapshot, ask(**fields), "i1").plan == plan
+    assert recommend(snapshot, [ask(**fields)]).counts == {plan: 1}
+
+
+def test_a_short_list_of_candidates_makes_no_mask():
+    _, snapshot = make_shop(0, 200)
+    cheap, sale = (parse(text, None, snapshot.catalog.schema) for text in ("price < 50", "sale"))
+    rules = {"boosts": [(sale, 2.0)], "slots": [(sale, [1])], "caps": [("brand", 1)]}
+    (page,) = recommend(snapshot, [ask(filter=cheap, candidates=[f"i{n}" for n in range(90)], **rules)]).pages
+    assert page.items and page.certified and snapshot.masks.recent(9) == []
+
+
+def test_a_cap_skips_items_before_it_makes_a_mask():
+    _, snapshot = make_shop(0, 200)
+    (page,) = recommend(snapshot, [ask(k=30, caps=[("brand", 1), ("price", 1)])]).pages
+    assert page.exhausted and page.certified and snapshot.masks.recent(9) == [None]
+
+
+def test_a_cap_makes_one_mask_for_all_its_full_values():
+    _, snapshot = make_catalog(0, 200)
+    (page,) = recommend(snapshot, [ask(k=4, caps=[("sale", 1)])]).pages
+    assert (len(page.items), page.certified, len(snapshot.masks.recent(9))) == (2, True, 2)
+
+
+@pytest.mark.parametrize("edit", [{"available": False}, {"price": 99.0}, {"_delete": True}])
+def test_an_item_that_changes_during_any_pause_is_never_shown_wrongly(edit):
+    def answer(changing_at):
+        _, snapshot = make_shop(0, 200)
+        cheap, sale = (parse(text, None, snapshot.catalog.schema) for text in ("price < 50", "sale"))
+        request, pauses = (
+            lambda: ask(k=8, filter=cheap, slots=[(sale, [2])], caps=[("brand", 3)], fields=["price"]),
+            [],
+        )
+        best = recommend(snapshot, [request()]).pages[0].items[0].id
+
+        def pause():
+            if len(pauses) == changing_at:
+                change(snapshot, {"id": best} | edit)
+            pauses.append(None)
+
+        assert recommend(snapshot, [request()], pause).pages == recommend(snapshot, [request()]).pages
+        return len(pauses)
+
+    count = answer(None)
+    assert count >= 4
+    for changing_at in range(count):
+        answer(changing_at)
