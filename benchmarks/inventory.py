@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -147,29 +146,25 @@ def swaps(
     }
 
 
-def time_to_new_item(
-    traffic: Traffic, run: Callable, settings: StoreSettings, model: Model, rounds: int
-) -> float:
-    """With a builder that runs freely, and its default debounce."""
+def time_to_new_item(traffic: Traffic, run: Callable, model: Model, rounds: int) -> Figures:
+    """With no other load, so it is compared with a lone caller's request. No builder runs."""
     harness.progress("new items")
-    builder, stop = Builder(Store(settings), unobserved), threading.Event()
-    builder.step()
-    thread = threading.Thread(target=builder.run, args=[stop])
-    thread.start()
-    try:
-        return statistics.median(
-            run(traffic.until_shown(new_item(model, number))) for number in range(rounds)
-        )
-    finally:
-        stop.set()
-        thread.join()
+    waits, requests = [], []
+    for number in range(rounds):
+        waits.append(run(traffic.until_shown(new_item(model, number))))
+        requests += latencies([run(traffic.closed_loop(1, 0.05, changing=False))])
+    return {
+        "first_new_item_ms": 1e3 * waits[0],
+        "new_item_ms": ms(waits, 0.5),
+        "request_alone_p50_ms": ms(requests, 0.5),
+    }
 
 
 def live(size: int, count: int, quick: bool) -> Figures:
     harness.progress(f"a store of {size:,} items")
     shop = workloads.made_up(size, ATTRIBUTES)
     requests = [
-        {"history": history, "k": K, "beam": 32, "filter": FILTERS[number % len(FILTERS)]}
+        {"history": history, "k": K, "filter": FILTERS[number % len(FILTERS)]}
         for number, history in enumerate(shop.histories[:300])
     ]
     with (
@@ -189,9 +184,7 @@ def live(size: int, count: int, quick: bool) -> Figures:
             worker, rate = psutil.Process(server.process.pid), figures["steady_per_second"]
             figures |= swaps(traffic, run, settings, worker, rate, count, 0.06 if quick else 0.4)
             gc.enable()
-            figures["new_item_seconds"] = time_to_new_item(
-                traffic, run, settings, shop.model, 1 if quick else 3
-            )
+            figures |= time_to_new_item(traffic, run, shop.model, 9 if quick else 31)
             run(traffic.close())
     return figures | {
         "pages_checked": traffic.pages,
@@ -267,6 +260,7 @@ def main() -> None:
             "errors": got.pop("errors"),
             "stale_items": got.pop("stale_items"),
             "visible_over_request": got["visible_quiet_p99_ms"] / got["request_quiet_p50_ms"],
+            "new_item_over_request": got["new_item_ms"] / got["request_alone_p50_ms"],
             "p99_swapping_over_quiet": got["request_swapping_p99_ms"] / got["request_quiet_p99_ms"],
             "throughput_changing_over_quiet": got["peak_changing_per_second"] / got["peak_quiet_per_second"],
             "rss_last_over_first": got["rss_last_swap_mib"] / got["rss_first_swap_mib"],

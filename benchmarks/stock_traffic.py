@@ -128,7 +128,7 @@ class Traffic:
         while not (reply := await self._post("/v1/recommend", {"candidates": [fields["id"]]})).items:
             if perf_counter() > start + PATIENCE:
                 raise TimeoutError(f"version {reply.version} still lacks the new item")
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.001)
         return perf_counter() - start
 
     async def _arrivals(

@@ -59,7 +59,9 @@ class Run:
             self._restart_all()
         if not shop.violations:
             for url in self._urls:
-                cluster.wait_until(partial(self._has_built_all, url), f"{url} to have no pending item")
+                cluster.wait_until(
+                    partial(self._has_built_all, url), f"{url} to serve a version with every item"
+                )
 
     def _is_over(self) -> bool:
         enough = self.struck.total() >= self._faults and self._shop.counts["pages checked"] >= self._pages
@@ -96,7 +98,7 @@ class Run:
 
     def _has_built_all(self, url: str) -> bool:
         status = self._shop.call("GET", f"{url}/v1/status")
-        return bool(status) and status["pending"] == 0
+        return bool(status) and status["pending"] == status["newcomers"] == 0
 
     def _page_pause(self) -> float:
         """Pages keep step with the faults, which leaves the processors to what is restarting."""

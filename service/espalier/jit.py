@@ -19,8 +19,6 @@ from numba.experimental import structref
 from numba.extending import intrinsic, register_jitable
 from numba.np.arrayobj import populate_array
 
-from espalier.arrays import Floats
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 LANES, TILE_ROWS = 32, 4
@@ -308,7 +306,7 @@ multiply_wide_row: Callable[..., None] = intrinsic(_tile(1, 2 * LANES))
 dot_lines: Callable[[Any, Any, int], np.float32] = intrinsic(_dot_lines)
 larger: Callable[[Any, Any], np.float32] = intrinsic(_larger)
 prefetch: Callable[[Any], None] = intrinsic(_prefetch)
-floats_at: Callable[[Any, tuple[int, ...]], Floats] = intrinsic(_floats_at)
+floats_at: Callable[[Any, tuple[int, ...]], np.ndarray] = intrinsic(_floats_at)
 keep: Callable[[Any, Any], None] = intrinsic(_keep)
 not_below: Callable[[Any, Any, Any], int] = intrinsic(_not_below)
 popcount: Callable[[Any], int] = intrinsic(_popcount)

@@ -2,7 +2,6 @@
 
 import io
 import socket
-import time
 
 import httpx
 import pyarrow.parquet as pq
@@ -53,9 +52,7 @@ def test_a_new_item_keeps_its_values_and_is_served_after_the_next_version(open_a
     item = open_api.call("get_item", id=id)
     assert item["id"] == id and item["fields"].items() >= fields.items()
     assert refusal(open_api, "get_item", id=id.strip()).code == "not_found"
-    deadline = time.monotonic() + 120
-    while open_api.call("get_item", id=id)["state"] == "pending" and time.monotonic() < deadline:
-        time.sleep(0.1)
+    assert item["state"] == "indexed"
     assert ids(open_api.call("recommend", candidates=[id])) == [id]
     open_api.call("write_items", items=[{"id": id, "_delete": True}])
     assert refusal(open_api, "get_item", id=id).status in (404, "NOT_FOUND")

@@ -9,7 +9,6 @@ from contextlib import ExitStack, closing
 import pyarrow.parquet as pq
 import pytest
 
-from loadtest.stack import wait_until
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 from tests.support.shop import trained_shop
@@ -230,13 +229,12 @@ def test_variants_last_through_builds_a_rollback_an_export_and_a_restart(server)
         client.write_items([{"id": "CAP-A", "_delete": True}])
 
 
-def test_a_variant_that_becomes_a_product_waits_for_a_build(server):
+def test_a_variant_that_becomes_a_product_is_served_at_once(server):
     with server.client("root") as client:
         client.write_items([{"id": "loose", "_parent": CAP, "available": True, "title": "rugged red tent"}])
         client.publish(client.status().model)
         client.write_items([{"id": "loose", "_parent": None}])
-        if server.redis:
-            assert (client.item("loose").state, client.status().pending) == ("pending", 1)
-            client.publish(client.status().model)
-        wait_until(lambda: client.item("loose").state == "indexed", "the build")
+        assert [item.id for item in client.recommend(RecommendRequest(candidates=["loose"])).items] == [
+            "loose"
+        ]
         client.write_items([{"id": "loose", "_delete": True}])

@@ -1,5 +1,6 @@
 """From a producer to a page."""
 
+import copy
 import json
 import threading
 
@@ -8,8 +9,7 @@ import torch
 
 from espalier.catalog.filters.parser import parse
 from espalier.errors import InvalidInput, NotReady
-from espalier.search.decoder import Decoder
-from tests.inventory.workers import ALL, EAGER, Site, eventually, model, new_item
+from tests.inventory.workers import ALL, EAGER, Site, eventually, new_item
 
 
 def test_a_change_needs_no_build_and_reaches_every_worker(site):
@@ -33,18 +33,16 @@ def test_cached_filters_follow_an_item_there_and_back(site):
         assert worker.served("kind = 'bags'") == ALL - set(shoes)
 
 
-class Failing(Decoder):
-    def logits(self, owners, codes, levels):
-        return (torch.full((len(owners), model().vocab_sizes[level]), torch.nan) for level in levels)
-
-
 def test_a_hidden_item_stays_hidden_in_fallbacks_slots_rollbacks_and_restarts(site, monkeypatch):
     def check(worker):
         slot = (parse("id = 'A'", {}, worker.snapshot.catalog.schema), [1])
         assert worker.served(slots=[slot]) == worker.served(exact=True) == ALL - {"A"}
         assert worker.served(candidates=["A"]) == set()
         with monkeypatch.context() as patch:
-            patch.setattr(worker.snapshot.default.model, "encode", lambda *_: Failing())
+            broken = copy.deepcopy((served := worker.snapshot.default.model).network)
+            broken.code_state.bias.fill_(torch.nan)
+            broken.encoder.gain.fill_(torch.nan)
+            patch.setattr(served, "encode", served.changed(broken).encode)
             assert {item.id: item.source for item in worker.page().items} == dict.fromkeys(
                 "BCDEF", "fallback"
             )

@@ -139,7 +139,11 @@ def test_a_builder_that_cannot_write_and_is_then_killed_in_mid_build_loses_nothi
     on_redis.builder().step()
     late = on_redis.worker()
     assert not shopkeeper.lost_in(late) and not unpublished(on_redis)
-    assert late.status().pending == 0 and not late.status().feed_gap and late.served("id = 'A'") == set()
+    assert (
+        late.status().pending == late.status().newcomers == 0
+        and not late.status().feed_gap
+        and late.served("id = 'A'") == set()
+    )
 
 
 def test_redis_and_then_the_worker_are_killed_in_mid_write(own_redis):

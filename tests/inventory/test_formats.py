@@ -34,10 +34,10 @@ def test_a_format_1_store_gives_the_answers_that_it_gave_and_can_be_built_on(sto
     with closing(Worker(StoreSettings(store, build=BuildPolicy(debounce=600, max_delay=600)))) as worker:
         worker.start()
         status = worker.status()
-        assert (status.version, status.indexed, status.pending, status.feed_gap) == (2, 24, 1, False)
+        assert (status.version, status.indexed, status.newcomers, status.feed_gap) == (2, 25, 1, False)
         best = worker.page(history=HISTORY).items[:5]
         assert {item.id: item.score for item in best} == pytest.approx(BEST, abs=2e-3)
-        assert worker.served() == {f"item-{n}" for n in (0, 3, *range(5, 24))} | {"built-in"}
+        assert worker.served() == {f"item-{n}" for n in (0, 3, *range(5, 24))} | {"built-in", "pending"}
         assert worker.served("size = 'XL'") == {"item-5"}
 
         worker.change({"id": "item-3", "price": 1, "_as_of": "2020-01-01"})  # The version holds its clock.

@@ -110,7 +110,7 @@ def full_disk(monkeypatch):
 def test_the_store_opens_whole_and_the_release_can_no_longer_publish(site, release):
     worker = site.worker()
     status = worker.status()
-    assert (status.version, status.indexed, status.pending, status.feed_gap) == (2, 24, 1, False)
+    assert (status.version, status.indexed, status.newcomers, status.feed_gap) == (2, 25, 1, False)
     assert not release.reconciles() and not release.publishes()
     worker.change(hide("item-0"))
     assert worker.activate(2).number == 3 and not release.publishes()

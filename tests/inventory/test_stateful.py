@@ -51,7 +51,11 @@ class Shop(RuleBasedStateMachine):
         self.items = {row.pop("id"): {"available": True, **row} for row in CATALOG.to_pylist()}
         self.models = [0]  # The active one, and then those that rollbacks return to.
         self.given = {}  # For G and H, the models under which a `_sid` was logged.
-        self.placed, self.indexed, self.version = set(ALL), set(ALL), 1
+        self.placed, self.version = set(ALL), 1
+        self.named, self.built = (
+            set(),
+            set(),
+        )  # The IDs that changes have named, by now and by the last build.
 
     def teardown(self):
         self.site.close()
@@ -60,7 +64,7 @@ class Shop(RuleBasedStateMachine):
     def change(self, batch, by):
         records = []
         for change in batch:
-            id = change["id"]
+            self.named.add(id := change["id"])
             records.append(change if id in ALL else change | {"_sid": model().known.sids[0].tolist()})
             if "_delete" in change:
                 self.items.pop(id, None)
@@ -119,13 +123,19 @@ class Shop(RuleBasedStateMachine):
             assert worker.catalog() == self.items
             for filter, passes in FILTERS.items():
                 eligible = {id for id, item in self.items.items() if item["available"] and passes(item)}
-                assert worker.served(filter) == eligible & self.indexed
+                assert worker.served(filter) == eligible & self._servable()
+
+    def _servable(self):
+        """An item that a build has left unplaced waits for the next. Others need only a SID."""
+        given = {id for id, seeds in self.given.items() if self.models[0] in seeds}
+        return self.placed | (given - self.built)
 
     def _built(self, models):
+        self.built = set(self.named)
         if models[0] != self.models[0]:
             self.placed = set(ALL)
         self.placed |= {id for id, seeds in self.given.items() if models[0] in seeds}
-        self.models, self.indexed, self.version = models, self.placed & self.items.keys(), self.version + 1
+        self.models, self.version = models, self.version + 1
 
 
 @pytest.mark.parametrize("log", ["embedded", "redis"])

@@ -48,10 +48,18 @@ def test_a_new_item_is_placed_by_its_content_and_moves_no_other(on_redis):
     worker.change(
         shop.items.to_pylist()[0] | {"id": "new", "available": True}, {"id": "item-1", "title": "kettle"}
     )
-    assert counts(worker) == (300, 1, 0) and worker.served("id = 'new'") == set()
+    assert (counts(worker), worker.status().newcomers, worker.served("id = 'new'")) == (
+        (301, 0, 0),
+        1,
+        {"new"},
+    )
     builder.step()
     worker.reach_version(2)
-    assert counts(worker) == (301, 0, 0) and worker.served("id = 'new'") == {"new"}
+    assert (counts(worker), worker.status().newcomers, worker.served("id = 'new'")) == (
+        (301, 0, 0),
+        0,
+        {"new"},
+    )
     after = sids(worker)
     assert after.pop("new") not in before.values() and after == before
 
@@ -374,7 +382,7 @@ def test_a_version_serves_two_models_over_one_catalog_through_changes_and_builds
 
     given = {"_sid": model(1, "ABCDE").known.sids[0].tolist(), "_sid_map": model(1, "ABCDE").sid_map}
     worker.change({"id": "A", "available": False}, new_item("G", price=7), {"id": "G", **given})
-    assert both(filter="price > 0") == [set("BCDEF"), set("BCDE")]
+    assert both(filter="price > 0") == [set("BCDEFG"), set("BCDEG")]
     on_redis.builder().step()
     worker.reach_version(3)
     assert both(filter="price > 0") == [set("BCDEFG"), set("BCDEG")]

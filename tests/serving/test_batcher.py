@@ -7,6 +7,8 @@ import time
 
 import pytest
 
+from espalier.catalog.filters.parser import parse
+from espalier.catalog.schema import Schema
 from espalier.errors import Overloaded
 from espalier.serving import batcher as batching
 from espalier.serving.batcher import COSTLY, Batcher, cost_of
@@ -139,3 +141,32 @@ def test_wide_exact_and_long_requests_are_costly_and_usual_ones_are_not():
         ask(exclude=["a"] * 50_000),
     ):
         assert cost_of(request) >= COSTLY
+
+
+@in_loop
+async def test_a_costly_request_pauses_for_changes_and_ordinary_requests():
+    rig, done = Rig(), []
+
+    def during(names):
+        if names == [0]:
+            while not done:
+                rig.batcher.pause()
+        else:
+            assert rig.batcher.pause is None
+
+    rig.during = during
+    await rig.occupy(cost=COSTLY)
+    assert await rig.finish(rig.submit(1, 2)) == [1, 2]
+    with pytest.raises(ZeroDivisionError):
+        await asyncio.to_thread(rig.batcher.on_engine, lambda: 1 / 0)
+    await asyncio.to_thread(rig.batcher.on_engine, lambda: done.append(True))
+    assert await rig.finish(rig.submit(3, cost=COSTLY)) == [3]
+
+
+def test_large_filters_make_a_request_costly():
+    def filter_of(size):
+        return parse(" OR ".join(f"price = {n}" for n in range(size)), None, Schema({"price": "number"}))
+
+    assert cost_of(ask(filter=filter_of(10), boosts=[(filter_of(2), 2.0)])) < 2
+    assert cost_of(ask(filter=filter_of(440))) >= COSTLY
+    assert cost_of(ask(boosts=[(filter_of(20), 2.0)] * 16)) >= COSTLY

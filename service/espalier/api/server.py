@@ -5,6 +5,7 @@ import contextlib
 import gc
 import resource
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -111,6 +112,8 @@ async def _start(service: Service, stopping: asyncio.Task[Any]) -> bool:
     await starting
     gc.collect()
     gc.freeze()  # Or a full collection would walk all of torch and numba, and stall requests.
+    # A request waits for the GIL about ten times, each for this long if a costly one has it.
+    sys.setswitchinterval(0.0002)
     gc.set_threshold(50_000)  # The usual 700 is reached by the live objects of one batch.
     return True
 

@@ -32,7 +32,7 @@ class Admissions:
     """It belongs to the thread that decides when the catalog changes."""
 
     def __init__(self, catalog: Catalog, index: Index, placer: Placer) -> None:
-        self._catalog, self._index, self._placer = catalog, index, placer
+        self._catalog, self._index, self.placer = catalog, index, placer
         self._revision = 0
         self._schema: Schema | None = None
         self._rows: Ints = np.zeros(0, np.int64)
@@ -58,13 +58,13 @@ class Admissions:
         rows = rows[catalog.is_product(rows) & ~catalog.deleted[rows]][:MOST_NEWCOMERS]
         new = rows[rows >= first]
         stale = ~np.isin(new, self._new) | (changed is None)
-        if changed is not None and journal.touched([*self._placer.attributes, SIDS, DELETE], since):
+        if changed is not None and journal.touched([*self.placer.attributes, SIDS, DELETE], since):
             stale |= np.isin(new, changed)
         if not stale.any() and np.array_equal(rows, self._rows):
             return None
 
         self._described, self._rows, self._new = self._describe(new, stale), rows, new
-        newcomers, back = self._placer.place(new, self._described), rows[rows < first]
+        newcomers, back = self.placer.place(new, self._described), rows[rows < first]
         sids = np.concatenate([index.placement.sids[back], newcomers.sids])
         return Admitted(np.append(back, newcomers.rows), sids, newcomers)
 
@@ -76,9 +76,9 @@ class Admissions:
 
     def _describe(self, new: Ints, stale: Bools) -> Placement:
         catalog, model = self._catalog, self._index.model
-        read = [name for name in self._placer.attributes if name in catalog.schema]
+        read = [name for name in self.placer.attributes if name in catalog.schema]
         given = given_sids(catalog, new[stale], model.sid_map, len(model.vocab_sizes))
-        fresh = self._placer.describe(catalog.to_arrow(new[stale], read), given)
+        fresh = self.placer.describe(catalog.to_arrow(new[stale], read), given)
         if self._described is None:
             return fresh
         places = np.where(stale, len(self._new) + stale.cumsum() - 1, self._new.searchsorted(new))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from espalier.arrays import Ints
 from espalier.catalog.schema import Schema
 from espalier.catalog.table import Catalog
 from espalier.catalog.variants import Variants
@@ -131,7 +132,8 @@ def _page(
     snapshot: Snapshot, position: str, decoder: Decoder, owner: int, request: Request, picks: Picks
 ) -> Page:
     asked, catalog = request.asked, snapshot.catalog
-    rows = offers = np.array(picks.rows, np.int64)
+    rows: Ints = np.array(picks.rows, np.int64)
+    offers = rows
     items = [
         Item(id, score, 1.0, "fallback" if score is None else "model", {})
         for id, score in zip(catalog.ids(rows), picks.scores, strict=True)

@@ -68,6 +68,13 @@ class Request:
         return [whole, *[all_of(whole, slot) for slot in self.slot_filters], *boosts]
 
     @property
+    def comparisons(self) -> int:
+        """In all of its masks. Each rule's may hold the request's own filter too."""
+        rules = *self.slot_filters, *self.boost_filters
+        whole = sum([filter.comparisons for filter in (self.key_filter, self.filter) if filter])
+        return whole + sum([whole + rule.comparisons for rule in rules])
+
+    @property
     def is_shortlisted(self) -> bool:
         return self.asked.candidates is not None and len(self.asked.candidates) <= _SHORTLIST
 

@@ -21,7 +21,6 @@ from espalier.engine.segment import Search, Segment, Selection
 from espalier.index.bitmap import Bitmap
 from espalier.index.build import build_trie
 from espalier.index.order import Order
-from espalier.index.trie import Trie
 from espalier.models.base import Context
 from espalier.search.beam import Kernel
 from espalier.search.cpu import CpuKernel
@@ -47,9 +46,7 @@ class Retriever:
         self.index, self.model, self.order = index, index.model, index.order
         self._catalog, self._masks, self._runtime = catalog, masks, runtime
         load = partial(_load_kernel, index, runtime)
-        self.segment = Segment(
-            self.model, index.trie, self.order, index.sorted_sids, index.id_rank, load, runtime.device
-        )
+        self.segment = Segment(self.model, self.order, index.sorted_sids, index.id_rank, load, runtime.device)
         self._admitted: Admitted | None = None
         self._later: Segment | None = None
 
@@ -58,14 +55,17 @@ class Retriever:
         other, device = copy.copy(self), self._runtime.device
         other._admitted = other._later = None
         if len(admitted.rows):
-            trie, places = build_trie(admitted.sids, self.model.vocab_sizes)
-            rows, ids = admitted.rows[places], self._catalog.id_column.strings(admitted.rows[places])
-            id_rank = frozen(pc.rank(ids).to_numpy().astype(np.int32))
-            # On a GPU, so short-lived a trie is not worth checking a fused kernel and capturing graphs for.
-            load = CpuKernel if device == "cpu" else partial(TensorKernel, device=device)
-            other._admitted = admitted
-            other._later = Segment(
-                self.model, trie, Order(rows), lambda: admitted.sids[places], id_rank, load, device
+            places = np.lexsort(admitted.sids.T[::-1])
+            rows, sids, model = admitted.rows[places], admitted.sids[places], self.model
+            id_rank = frozen(pc.rank(self._catalog.id_column.strings(rows)).to_numpy().astype(np.int32))
+
+            def load() -> Kernel:
+                """So short-lived a trie is not worth compiling a kernel for, or capturing graphs."""
+                return TensorKernel(build_trie(sids, model.vocab_sizes)[0], device)
+
+            other._admitted, other._later = (
+                admitted,
+                Segment(model, Order(rows), lambda: sids, id_rank, load, device),
             )
         return other
 
@@ -123,7 +123,7 @@ class Retriever:
         if self._later is None:
             return results
         again = [
-            replace(search, floor=self._floor(search, result))
+            replace(search, beam=None, floor=self._floor(search, result))
             for search, result in zip(searches, results, strict=True)
         ]
         return list(map(self._merge, searches, results, self._later.search(decoder, again)[0]))
@@ -180,11 +180,11 @@ class Retriever:
         return Result(items, [score for *_, score in best], proven)
 
 
-def _load_kernel(index: Index, runtime: Runtime, trie: Trie) -> Kernel:
+def _load_kernel(index: Index, runtime: Runtime) -> Kernel:
     if runtime.device == "cpu":
-        return CpuKernel(trie)
+        return CpuKernel(index.trie)
     sample = partial(_sample, index, partial(index.model.encode, index.placement))
-    return load_kernel(trie, runtime.device, sample, runtime.mask_bytes, runtime.eager)
+    return load_kernel(index.trie, runtime.device, sample, runtime.mask_bytes, runtime.eager)
 
 
 def _sample(index: Index, encode: Callable[[list[Context]], Decoder]) -> Decoder:

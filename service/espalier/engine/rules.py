@@ -111,7 +111,7 @@ class RuledPage:
                 self._counts[key] += 1
                 if self._counts[key] == self._caps[key[0]].max:
                     self._full[key] = item
-            return item
+            return int(item)
         return None
 
     def _fetch(self, rankings: list[_Ranking], wanted: list[int]) -> Searching[None]:

@@ -14,7 +14,6 @@ from espalier.catalog.mask import Mask
 from espalier.catalog.shortlist import Shortlist
 from espalier.engine.plan import Plan, choose_plan
 from espalier.index.order import Order
-from espalier.index.trie import Trie
 from espalier.models.base import Model, Searcher
 from espalier.search.beam import Array, Kernel
 from espalier.search.decoder import Decoder
@@ -45,20 +44,19 @@ class Segment:
     def __init__(
         self,
         model: Model,
-        trie: Trie,
         order: Order,
         sids: Callable[[], Ints],
         id_rank: Ints,
-        load_kernel: Callable[[Trie], Kernel],
+        load_kernel: Callable[[], Kernel],
         device: str,
     ) -> None:
         """`sids` and `id_rank` are by position. All else is made at first use, so never by a builder."""
-        self.order, self._model, self._trie, self._id_rank = order, model, trie, id_rank
+        self.order, self._model, self._id_rank = order, model, id_rank
         self._read_sids, self._load_kernel, self._device = sids, load_kernel, device
 
     @cached_property
     def kernel(self) -> Kernel:
-        return self._load_kernel(self._trie)
+        return self._load_kernel()
 
     def plan(self, search: Search) -> Plan:
         return self._plan(self._query(search))
@@ -91,7 +89,7 @@ class Segment:
             bitmap = mask.bitmap(order)
             for other in search.without:
                 bitmap = bitmap.without(other.bitmap(order))
-        bonuses = search.bonuses and [(members.bitmap(order), bonus) for members, bonus in search.bonuses]
+        bonuses = [(members.bitmap(order), bonus) for members, bonus in search.bonuses]
         exclude = order.positions(search.exclude)
         return Query(
             search.k,

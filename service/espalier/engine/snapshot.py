@@ -101,3 +101,5 @@ class Snapshot:
         catalog.values(catalog.rows(catalog.ids(np.arange(min(2, len(catalog))))), list(catalog.schema))
         for retriever in self.retrievers.values():
             retriever.warm_up()
+        for admissions in self._admissions.values():
+            admissions.placer.warm_up()

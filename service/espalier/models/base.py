@@ -103,6 +103,10 @@ class Placer(ABC):
     attributes: Collection[str]  # Those that it reads.
 
     @abstractmethod
+    def warm_up(self) -> None:
+        """Compile its kernels and those of its newcomers, so that neither the feed nor a request waits."""
+
+    @abstractmethod
     def describe(self, items: pa.Table, given: Ints) -> Placement:
         """The part of `Model.place` that depends on each item alone. Its SIDs are not final."""
 

@@ -4,17 +4,19 @@ There is no timer: whenever the engine is free it takes what has queued up. Ther
 the event loop adds to a lane, and only one thread at a time takes the next batch. Usually that is the loop,
 once it has the last batch's answers. Under a backlog the engine takes it, and does not wait for a busy loop.
 
-A costly request waits in a lane of its own and runs alone. After it, ordinary requests go first for as
-long as it took, so they wait for at most one such request and keep at least half of the engine's time.
+A costly request waits in a lane of its own and runs alone. It pauses between its steps, for stock changes and
+for a batch of ordinary requests. One step of a large model can be long, so after it, too, ordinary requests
+go first for as long as it took.
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from time import perf_counter
 from typing import Any, TypeVar
 
-from espalier.engine.request import Request
+from espalier.engine.request import Pause, Request
 from espalier.serving.calls import Call
 from espalier.serving.lane import Answerer, Job, Lane
 from espalier.serving.limits import Limits
@@ -23,6 +25,7 @@ from espalier.serving.metrics import Metrics
 T = TypeVar("T")
 
 ORDINARY_BEAM = 32
+ORDINARY_COMPARISONS = 16  # Testing a changed item against this many costs as much as a search.
 COSTLY = 16  # In ordinary requests.
 # While shedding, the loop sleeps through a batch for up to this long, and then refuses many calls in one go.
 # Woken for each, it would take the GIL and the core from the engine, which costs more than the refusal.
@@ -34,10 +37,11 @@ def cost_of(request: Request) -> float:
     asked = request.asked
     if asked.exact:
         return COSTLY
-    searches = 1 + len(asked.slots) + len(asked.caps)
+    searches = 1 + len(asked.slots) + len(asked.caps) + len(asked.boosts) / 4
     events = len(request.stored_history) + len(asked.history) + len(asked.events)
     ids = events + len(asked.exclude) + len(asked.candidates or ())
-    return max(1.0, searches * max(asked.k, asked.beam or ORDINARY_BEAM) / ORDINARY_BEAM, ids / 1000)
+    width = max(asked.k, asked.beam or ORDINARY_BEAM) / ORDINARY_BEAM
+    return max(1.0, searches * width, ids / 1000, request.comparisons / ORDINARY_COMPARISONS)
 
 
 class Batcher:
@@ -50,6 +54,8 @@ class Batcher:
         self._costly = Lane(max(1, limits.max_queue // 4), 1, max_wait)
         self._costly_from = 0.0  # The time from which a costly request may go before ordinary ones.
         self._busy = False
+        self._chores: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self.pause: Pause | None = None  # For the work that the engine is doing now, if that is costly.
 
     def __len__(self) -> int:
         return len(self.ordinary) + len(self._costly)
@@ -68,8 +74,11 @@ class Batcher:
         return future
 
     def on_engine(self, function: Callable[[], T]) -> T:
-        """From another thread, run `function` between two batches and wait for it."""
-        return self._engine.submit(function).result()
+        """From another thread, run `function` between two batches or in a pause, and wait for it."""
+        future: Future[T] = Future()
+        self._chores.append((function, future))
+        self._engine.submit(self._do_chores)
+        return future.result()
 
     def close(self) -> None:
         self._engine.shutdown()
@@ -91,20 +100,38 @@ class Batcher:
         return self.ordinary.take() or self._costly.take()
 
     def _run(self, batch: list[Job]) -> None:
-        started = perf_counter()
+        outcome = self._answer(batch)
+        following = self._take() if len(self.ordinary) > 2 * self._limits.max_batch else []
+        batch[0].future.get_loop().call_soon_threadsafe(self._finish, batch, *outcome, not following)
+        if following:
+            self._engine.submit(self._run, following)  # Behind any stock change that is waiting.
+
+    def _answer(self, batch: list[Job]) -> tuple[list[Any], dict[str, float], float]:
+        """The results, the seconds by stage, and when it began."""
+        started, costly, outer = perf_counter(), batch[0].cost >= COSTLY, self.pause
+        self.pause = self._pause if costly else None
         try:
             results, seconds = batch[0].work([job.request for job in batch])
         except Exception as error:
             results, seconds = [error] * len(batch), {}
-        now = perf_counter()
+        now, self.pause = perf_counter(), outer
         self._lane(batch[0].cost).note_batch(len(batch), now - started)
-        if batch[0].cost >= COSTLY:
+        if costly:
             self._costly_from = now + (now - started)
-        following = self._take() if len(self.ordinary) > 2 * self._limits.max_batch else []
-        loop = batch[0].future.get_loop()
-        loop.call_soon_threadsafe(self._finish, batch, results, seconds, started, not following)
-        if following:
-            self._engine.submit(self._run, following)  # Behind any stock change that is waiting.
+        return results, seconds, started
+
+    def _pause(self) -> None:
+        self._do_chores()
+        if batch := self.ordinary.take():
+            batch[0].future.get_loop().call_soon_threadsafe(self._finish, batch, *self._answer(batch), False)
+
+    def _do_chores(self) -> None:
+        for _ in range(len(self._chores)):
+            function, future = self._chores.popleft()
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
 
     def _finish(
         self, batch: list[Job], results: list[Any], seconds: dict[str, float], started: float, idle: bool

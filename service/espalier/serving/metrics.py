@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from espalier.engine.answers import Answers, Page
+from espalier.engine.plan import Plan
 from espalier.errors import NotReady
 from espalier.search.gpu.device import device_named
 from espalier.serving.histogram import Histogram
@@ -61,7 +62,9 @@ class Metrics:
         self.histories_missed = self._counter(
             "history_unavailable", "Pages made without their stored history"
         )
-        self._model_counts = {name: self._counter(name, meaning) for name, meaning in _MODEL_COUNTS.items()}
+        searches = self._counter("searches", "Searches for a page or for one of its slots", "plan")
+        self._work = {name: self._counter(name, meaning) for name, meaning in _MODEL_COUNTS.items()}
+        self._work |= {plan: searches.labels(plan) for plan in Plan}
         self._reruns = self._counter("batch_reruns", "Batches that failed, and were rerun one by one")
         swaps = self._counter("swaps", "Versions that this worker tried to swap in", "outcome")
         builds = self._counter("builds", "Versions that this process tried to build", "outcome")
@@ -103,7 +106,7 @@ class Metrics:
         if answers.rerun:
             self._reruns.inc()
         for name, count in answers.counts.items():
-            self._model_counts[name].inc(count)
+            self._work[name].inc(count)
 
     def record_page(self, page: Page) -> None:
         if page.exhausted:

@@ -181,7 +181,7 @@ async def get_status(service: Service, call: Call, _: messages.Nothing) -> Statu
     status.latency_ms = service.metrics.latency_ms()
     status.scopes = sorted(call.caller.scopes)
     if call.caller.restricted:
-        status.items = status.indexed = status.pending = status.unplaced = None
+        status.items = status.indexed = status.newcomers = status.pending = status.unplaced = None
     if call.caller.restricted or not call.caller.scopes & {"write", "admin"}:
         status.recent_rejections = []
     if call.caller.is_operator:

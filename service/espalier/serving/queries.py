@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
+from espalier.catalog.filters.parser import is_known
 from espalier.engine import explain as explaining
 from espalier.engine.answers import Explanation, Page
 from espalier.engine.messages import ExplainRequest, RecommendRequest
@@ -15,13 +16,16 @@ from espalier.serving.calls import Call
 from espalier.serving.messages import from_values
 from espalier.serving.service import Service
 
-# Up to this many items, a filter's first use costs the engine less than a trip to another thread would.
-_SMALL_CATALOG = 50_000
+# A comparison costs as much as this many rows more than it tests. Up to this many tests, a filter's first use
+# costs the engine less than a trip to another thread would.
+_ROWS_A_COMPARISON, _QUICK_SCAN = 5000, 150_000
+_QUICK_PARSE = 400  # Characters of new filters, or values of parameters, that take the event loop under 1 ms.
 
 
-async def recommend(service: Service, call: Call, asked: RecommendRequest) -> Page:
+async def recommend(service: Service, call: Call, asked: RecommendRequest, among: int = 1) -> Page:
+    """`among` is the number of requests in the call."""
     async with service.deadline(call, asked.timeout_ms) as deadline:
-        request, notices = await _prepare(service, call, asked, deadline.seconds)
+        request, notices = await _prepare(service, call, asked, deadline.seconds, among)
         page: Page = await service.batcher.submit(service.run_batch, request, cost_of(request), call)
     page.notices += notices
     service.metrics.record_page(page)
@@ -33,14 +37,15 @@ async def recommend_each(service: Service, call: Call, requests: Sequence[Any]) 
     service.limits.check("max_requests", "the length of requests", len(requests))
 
     async def one(values: Any) -> Page:
-        return await recommend(service, call, from_values(values, RecommendRequest))
+        return await recommend(service, call, from_values(values, RecommendRequest), len(requests))
 
     return await asyncio.gather(*map(one, requests), return_exceptions=True)
 
 
 async def explain(service: Service, call: Call, asked: ExplainRequest) -> Explanation:
     def work(requests: list[Request]) -> tuple[list[Any], dict[str, float]]:
-        return [explaining.explain(service.inventory.snapshot, requests[0], asked.item_id)], {}
+        snapshot = service.inventory.snapshot
+        return [explaining.explain(snapshot, requests[0], asked.item_id, service.batcher.pause)], {}
 
     async with service.deadline(call, asked.timeout_ms) as deadline:
         request, _ = await _prepare(service, call, asked, deadline.seconds)
@@ -49,14 +54,14 @@ async def explain(service: Service, call: Call, asked: ExplainRequest) -> Explan
 
 
 async def _prepare(
-    service: Service, call: Call, asked: RecommendRequest, seconds: float
+    service: Service, call: Call, asked: RecommendRequest, seconds: float, among: int = 1
 ) -> tuple[Request, list[str]]:
     """Do everything that can wait or be slow before the request takes a place in a batch."""
     service.limits.check_request(asked)
     if asked.min_feed_position and not service.inventory.has_applied(asked.min_feed_position):
         with service.waiting_for("the feed"):
             await service.reach(asked.min_feed_position)  # First, since that entry may add an attribute.
-    if _is_slow_to_parse(asked):
+    if _parsing(asked) * among > _QUICK_PARSE:
         request = await service.in_thread(
             "parsing", resolve, asked, *service.view(call), service.limits.filters
         )
@@ -73,19 +78,20 @@ async def _prepare(
             notices.append("history_unavailable")
             service.metrics.histories_missed.inc()
     snapshot = service.inventory.snapshot
-    if len(snapshot.catalog) > _SMALL_CATALOG:
+    tests = (len(snapshot.catalog) + _ROWS_A_COMPARISON) * max(request.comparisons, 1)
+    if tests * among > _QUICK_SCAN and not request.is_shortlisted:
         for filter in request.filters(snapshot.catalog):
             if not snapshot.masks.has(filter):
                 await service.in_thread("filters", snapshot.masks.prepare, filter)
     return request, notices
 
 
-def _is_slow_to_parse(asked: RecommendRequest) -> bool:
-    """Whether its filters could hold up the event loop for more than a few milliseconds."""
-    size = len(asked.filter or "")
-    for rules in (asked.boosts, asked.slots):
-        for rule in rules:
-            size += len(rule.filter)
+def _parsing(asked: RecommendRequest) -> float:
+    """The work in its filters, in characters. A text that has been parsed lately costs far less."""
+    size = 0.0
+    for text in (asked.filter, *[rule.filter for rules in (asked.boosts, asked.slots) for rule in rules]):
+        if text is not None:
+            size += len(text) / 50 if is_known(text) else len(text)
     for value in asked.params.values():
-        size += len(value) if isinstance(value, list) else 1
-    return size > 1000
+        size += len(value) / 2 if isinstance(value, list) else 0
+    return size

@@ -63,7 +63,7 @@ class Service:
 
     def run_batch(self, requests: list[Request]) -> tuple[list[Any], dict[str, float]]:
         """On the engine thread. Changes and swaps run there too, so a batch reads one state."""
-        answers = recommend(self.inventory.snapshot, requests)
+        answers = recommend(self.inventory.snapshot, requests, self.batcher.pause)
         self.metrics.record_work(answers)
         return answers.pages, answers.seconds
 

@@ -475,7 +475,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("ready", "version", "active_version", "model", "feed_position", "feed_lag_seconds", "feed_connected", "feed_gap", "items", "indexed", "pending", "unplaced", "rejected_entries", "recent_rejections", "refused_version", "warnings", "queue_depth", "latency_ms", "scopes")
+    __slots__ = ("ready", "version", "active_version", "model", "feed_position", "feed_lag_seconds", "feed_connected", "feed_gap", "items", "indexed", "newcomers", "pending", "unplaced", "rejected_entries", "recent_rejections", "refused_version", "warnings", "queue_depth", "latency_ms", "scopes")
     READY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ACTIVE_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -486,6 +486,7 @@ class GetStatusResponse(_message.Message):
     FEED_GAP_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     INDEXED_FIELD_NUMBER: _ClassVar[int]
+    NEWCOMERS_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
     UNPLACED_FIELD_NUMBER: _ClassVar[int]
     REJECTED_ENTRIES_FIELD_NUMBER: _ClassVar[int]
@@ -505,6 +506,7 @@ class GetStatusResponse(_message.Message):
     feed_gap: bool
     items: int
     indexed: int
+    newcomers: int
     pending: int
     unplaced: int
     rejected_entries: int
@@ -514,7 +516,7 @@ class GetStatusResponse(_message.Message):
     queue_depth: int
     latency_ms: Latency
     scopes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, ready: _Optional[bool] = ..., version: _Optional[int] = ..., active_version: _Optional[int] = ..., model: _Optional[str] = ..., feed_position: _Optional[str] = ..., feed_lag_seconds: _Optional[float] = ..., feed_connected: _Optional[bool] = ..., feed_gap: _Optional[bool] = ..., items: _Optional[int] = ..., indexed: _Optional[int] = ..., pending: _Optional[int] = ..., unplaced: _Optional[int] = ..., rejected_entries: _Optional[int] = ..., recent_rejections: _Optional[_Iterable[_Union[Rejection, _Mapping]]] = ..., refused_version: _Optional[str] = ..., warnings: _Optional[_Iterable[str]] = ..., queue_depth: _Optional[int] = ..., latency_ms: _Optional[_Union[Latency, _Mapping]] = ..., scopes: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, ready: _Optional[bool] = ..., version: _Optional[int] = ..., active_version: _Optional[int] = ..., model: _Optional[str] = ..., feed_position: _Optional[str] = ..., feed_lag_seconds: _Optional[float] = ..., feed_connected: _Optional[bool] = ..., feed_gap: _Optional[bool] = ..., items: _Optional[int] = ..., indexed: _Optional[int] = ..., newcomers: _Optional[int] = ..., pending: _Optional[int] = ..., unplaced: _Optional[int] = ..., rejected_entries: _Optional[int] = ..., recent_rejections: _Optional[_Iterable[_Union[Rejection, _Mapping]]] = ..., refused_version: _Optional[str] = ..., warnings: _Optional[_Iterable[str]] = ..., queue_depth: _Optional[int] = ..., latency_ms: _Optional[_Union[Latency, _Mapping]] = ..., scopes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Rejection(_message.Message):
     __slots__ = ("position", "item_id", "problem")

@@ -38,6 +38,7 @@ class Status(Struct, kw_only=True):
     feed_gap: bool
     items: int | None = None
     indexed: int | None = None
+    newcomers: int | None = None  # Those of the indexed items that this worker has placed by itself.
     pending: int | None = None
     unplaced: int | None = None
     rejected_entries: int

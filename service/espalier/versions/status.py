@@ -12,7 +12,7 @@ def status_of(follower: Follower, warnings: list[str]) -> messages.Status:
     replica, progress, refusal = follower.replica, follower.progress, follower.refusal
     gaps, error = replica.cursor.gaps, progress.error
     stuck = progress.unconfirmed
-    indexed, pending, unplaced = _count_states(replica.snapshot)
+    indexed, newcomers, pending, unplaced = _count_states(replica.snapshot)
     return messages.Status(
         version=replica.version.number,
         active_version=number_of(replica.active),
@@ -23,6 +23,7 @@ def status_of(follower: Follower, warnings: list[str]) -> messages.Status:
         feed_gap=bool(gaps),
         items=indexed + pending + unplaced,
         indexed=indexed,
+        newcomers=newcomers,
         pending=pending,
         unplaced=unplaced,
         rejected_entries=progress.rejected,
@@ -53,10 +54,11 @@ def listed(version: Version, active: str) -> messages.Version:
     )
 
 
-def _count_states(snapshot: Snapshot) -> tuple[int, int, int]:
-    """How many items are indexed, pending and unplaced, for the default retriever."""
+def _count_states(snapshot: Snapshot) -> tuple[int, int, int, int]:
+    """How many items are indexed, newcomers among those, pending and unplaced, for the default retriever."""
     admitted = snapshot.default.admitted_rows  # First, so that the catalog has them all.
     index, present = snapshot.default.index, snapshot.catalog.live_products
-    indexed = np.count_nonzero(index.order.permute(present)) + np.count_nonzero(present[admitted])
+    newcomers = int(np.count_nonzero(present[admitted]))
+    indexed = np.count_nonzero(index.order.permute(present)) + newcomers
     unplaced = np.count_nonzero(present[index.unplaced])
-    return int(indexed), int(np.count_nonzero(present) - indexed - unplaced), int(unplaced)
+    return int(indexed), newcomers, int(np.count_nonzero(present) - indexed - unplaced), int(unplaced)

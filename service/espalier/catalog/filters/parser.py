@@ -32,6 +32,7 @@ DEFAULT_LIMITS = FilterLimits()
 # Both caches are weighed in characters, so that long filters cannot make them large.
 _lock = threading.Lock()
 _filters: Any = LRUCache(4 << 20, getsizeof=lambda entry: entry[1])
+_syntaxes: Any = LRUCache(1 << 17, getsizeof=lambda entry: entry[1])
 
 
 def parse(
@@ -60,7 +61,11 @@ def parse(
     return entry[0]
 
 
-@cached(LRUCache(1 << 17, getsizeof=lambda entry: entry[1]), lock=_lock)
+def is_known(text: str) -> bool:
+    return text in _syntaxes
+
+
+@cached(_syntaxes, key=str, lock=_lock)
 def _syntax(text: str) -> tuple[Syntax, int]:
     if not text.strip():
         raise InvalidFilter("the filter is empty; leave it out to allow every item", 1)

@@ -86,10 +86,12 @@ class Filter:
     root: Node = field(compare=False)
     key: str = field(repr=False)
     own: bool = False  # It tests a product's own values, whatever its variants and its stock.
+    comparisons: int = field(default=1, compare=False)  # A list counts once more for each hundred values.
 
     @classmethod
     def of(cls, root: Node) -> "Filter":
-        return cls(root, repr(root))
+        lists = sum(len(leaf.values) for leaf in leaves(root) if type(leaf) is OneOf)
+        return cls(root, repr(root), comparisons=sum(1 for _ in leaves(root)) + lists // 100)
 
     @property
     def attributes(self) -> frozenset[str]:
@@ -104,7 +106,8 @@ def all_of(*filters: Filter | None) -> Filter | None:
     given = [filter for filter in filters if filter is not None]
     if len(given) <= 1:
         return given[0] if given else None
-    return Filter(And(tuple(part.root for part in given)), f"({' & '.join(part.key for part in given)})")
+    root, key = And(tuple(part.root for part in given)), f"({' & '.join(part.key for part in given)})"
+    return Filter(root, key, comparisons=sum(part.comparisons for part in given))
 
 
 def equals(attribute: str, value: float | str | bool) -> Filter:

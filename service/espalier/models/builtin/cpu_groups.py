@@ -1,6 +1,6 @@
 """A trie's items by the model's groups: what `cpu_search` walks."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Groups(NamedTuple):
         below = [
             first + lows[level + 1].searchsorted(lows[level]) for level, first in enumerate(levels[1:-1])
         ]
-        columns = [
+        columns: list[Any] = [
             [[0], *(sids[low, level] for level, low in enumerate(lows[1:]))],
             lows,
             [np.append(low[1:], size) for low in lows],

@@ -109,7 +109,7 @@ def _read(held: Held, links: Links, requests: Requests) -> tuple[Floats, Floats,
 def _inputs(vectors: Floats, histories: Histories, owner: int, features: Floats) -> tuple[Ints, Floats]:
     """One history's inputs to the program, without its padding, and the memory that they are in."""
     items, (types, gaps, ages, lapses, newest, goals, waits) = histories.items[owner], histories.inputs
-    slots, width = 1 + np.count_nonzero(items >= 0), vectors.shape[1]
+    slots, width = 1 + int(np.count_nonzero(items >= 0)), vectors.shape[1]
     inputs, memory = (
         np.empty((10, 5), np.int64),
         np.zeros(slots * (width + 5) + 2 + len(features), np.float32),

@@ -64,7 +64,7 @@ _BLOCK = 2 * TILE_ROWS  # Prefixes that share a matrix product.
 _AHEAD = 8  # Groups between a prefetch and its use.
 _SEATS_AHEAD = 96  # Those of the largest group that training makes.
 _LOG_SHARES = np.log([1, *SPARE_SHARES]).astype(np.float32)
-_NONE = np.float32(-np.inf)
+_NONE: Any = np.float32(-np.inf)
 
 
 class CpuSearcher(Searcher):
@@ -86,9 +86,8 @@ class CpuSearcher(Searcher):
         results = []
         for (count, proven, *best), their in zip(items.tolist(), scores.tolist(), strict=True):
             del best[count:], their[count:]
-            if proven < count:
-                their = [score if score > UNSCORED else None for score in their]
-            results.append(Result(best, their, proven))
+            finite: Any = their if proven == count else [each if each > UNSCORED else None for each in their]
+            results.append(Result(best, finite, proven))
         return results
 
 
@@ -272,20 +271,20 @@ def _open_prefixes(
                 reach = gather_pointers(
                     reading, ask.owner, groups.sids[nodes[LOW, node], :level], pointed, reached
                 )
-            child = np.int64(nodes[BELOW, node])
+            child = _wide(nodes[BELOW, node])
             end = nodes[BELOW, node + 1] if node + 1 < levels[level + 1] else levels[level + 2]
             # Where most children have no eligible item, it is quicker to go by the items.
             by_items = (
                 mask > 0 and _FEW * (rank(mask, highs[node]) - rank(mask, nodes[LOW, node])) < end - child
             )
-            item = np.int64(nodes[LOW, node])
+            item = _wide(nodes[LOW, node])
             while child < end:
                 if by_items:
                     item = next_allowed(mask, ask.listed, 0, item, highs[node])
                     if item >= highs[node]:
                         break
                     child += np.searchsorted(highs[child:end], item, "right")
-                    item = np.int64(highs[child])
+                    item = _wide(highs[child])
                 code, at = np.uint64(codes[np.uint64(child)]), np.uint64(count)
                 chance, mass = logits[row, code] + shift, pointed[code]
                 bound = _bound(chance, mass, log_total) + bonus
@@ -329,7 +328,7 @@ def _bound_items(
         if waiting.pointed[entry] != 0:
             _seat_pointers(head, reading, ask.owner, group, groups.sids[low], by_seat)
         normalizer = dot(state, groups.centres[group]) + groups.centres[group, -1]
-        item, best = next_allowed(ask.mask, ask.listed, ask.only, np.int64(low), high), _NONE
+        item, best = next_allowed(ask.mask, ask.listed, ask.only, _wide(low), high), _NONE
         while item < high and groups.seats[item] >= 0:
             seat = groups.seats[item]
             share = dot(state, head.vectors[first + seat // SEATS]) + head.biases[first + seat // SEATS]
@@ -367,7 +366,7 @@ def _prefetch_group(groups: Groups, node: int) -> None:
 def _prefetch_items(head: HeadWeights, groups: Groups, ask: _Ask, node: int) -> None:
     if _has_few(groups, ask, node):
         first, high = head.group_starts[groups.nodes[BELOW, node]], groups.nodes[HIGH, node]
-        item = next_allowed(ask.mask, ask.listed, ask.only, np.int64(groups.nodes[LOW, node]), high)
+        item = next_allowed(ask.mask, ask.listed, ask.only, _wide(groups.nodes[LOW, node]), high)
         while item < high and groups.seats[item] >= 0:
             member = first + groups.seats[item] // SEATS
             _prefetch_all(head.vectors[member])
@@ -391,7 +390,7 @@ def _open_group(
 ) -> tuple[int, Any, int]:
     """Offer the heap each eligible item. Returns its size, the new bar, and the work in groups."""
     node = max(waiting.nodes[entry], ~waiting.nodes[entry])
-    group, item, high = groups.nodes[BELOW, node], np.int64(groups.nodes[LOW, node]), groups.nodes[HIGH, node]
+    group, item, high = groups.nodes[BELOW, node], _wide(groups.nodes[LOW, node]), groups.nodes[HIGH, node]
     logits, by_seat, shift, work = room.scratch.scores, room.by_seat, np.float32(0), 1
     first, end = (head.group_starts[group], head.group_starts[group + 1]) if group >= 0 else (0, 0)
     has_pointers = group >= 0 and waiting.pointed[entry] != 0
@@ -490,3 +489,9 @@ def _prefetch_all(row: Floats | Ints) -> None:
     """Its numbers have four bytes each. It need not start a cache line."""
     for at in range(0, len(row) + LINE - 1, LINE):
         prefetch(row.ctypes.data + 4 * at)
+
+
+@inline
+def _wide(number: Any) -> int:
+    """numba's `int` keeps an int32 as it is, and a function is compiled again for each type."""
+    return np.int64(number)  # type: ignore[return-value]

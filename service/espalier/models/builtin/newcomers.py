@@ -30,6 +30,12 @@ class BuiltinPlacer(Placer):
         self._model, self._placement, source = model, placement, model.content.source
         self.attributes = [*source.text_columns, *filter(None, [source.embedding_column])]
 
+    def warm_up(self) -> None:
+        model, none = self._model, np.zeros(0, np.int64)
+        model.content.take(np.zeros(1, np.int64)).lookalikes(1)
+        given = np.zeros((0, len(model.vocab_sizes)), np.int32)
+        self.place(none, self.describe(pa.table({"id": model.ids[:0]}), given)).encode([Context(none)])
+
     def describe(self, items: pa.Table, given: Ints) -> Placement:
         absent, ids = self._absent
         places = pc.index_in(items["id"].cast(pa.large_string()), ids).fill_null(-1).to_numpy()
@@ -77,8 +83,8 @@ class _Newcomers(Newcomers):
 
     def encode(self, contexts: Sequence[Context]) -> Decoder:
         requests = pack_contexts(self._model.network.shape, contexts)
-        items, sids, *lists = _link(self._links, self._added, requests.rows)
-        return self._model.read(Links(items, frozen(sids), *lists), requests)
+        items, sids, lists, list_sids, likeness = _link(self._links, self._added, requests.rows)
+        return self._model.read(Links(items, frozen(sids), lists, list_sids, likeness), requests)
 
 
 @brief_kernel
