@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 import pyarrow.parquet as pq
 import pytest
 
+from espalier import RecommendRequest
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 from tests.support.shop import trained_shop

@@ -152,7 +152,7 @@ async def test_a_costly_request_pauses_for_changes_and_ordinary_requests():
             while not done:
                 rig.batcher.pause()
         else:
-            assert rig.batcher.pause is None
+            assert (rig.batcher.pause is None) == (names != [3])
 
     rig.during = during
     await rig.occupy(cost=COSTLY)

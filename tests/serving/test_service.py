@@ -96,7 +96,7 @@ def test_a_filters_first_use_in_a_large_catalog_holds_up_no_other_request(in_ser
         go.set()
         assert len((await first_use).json()["items"]) == 10
 
-    monkeypatch.setattr(queries, "_SMALL_CATALOG", 100)
+    monkeypatch.setattr(queries, "_QUICK_SCAN", 100)
     monkeypatch.setattr(MaskCache, "_build", slow_build)
     in_service(test)
 
