@@ -169,8 +169,8 @@ def under_load(server: Server, crowd: Driver, rounds: int, seconds: float) -> Fi
         "half_load_p99_ms": median(half, 0.99),
         "at_3x_sent_over_peak": sent,  # Under 3 if every connection was waiting for a response.
         "at_3x_answers_over_peak": answered,
-        "at_3x_p99_ms": median([run.last(run.seconds - ONSET_SECONDS) for run in flooded], 0.99),
-        "at_3x_p99_with_onset_ms": median(flooded, 0.99),
+        "at_3x_settled_p99_ms": median([run.last(run.seconds - ONSET_SECONDS) for run in flooded], 0.99),
+        "at_3x_p99_ms": median(flooded, 0.99),
         "at_3x_first_rss_mib": memory[0],
         "at_3x_last_rss_mib": memory[-1],
     }
@@ -289,6 +289,7 @@ def main() -> None:
             "grpc_over_http": got["grpc_per_second"] / got["http_per_second"],
             "p99_over_p50": got["half_load_p99_ms"] / got["half_load_p50_ms"],
             "p99_overloaded_over_p50": got["at_3x_p99_ms"] / got["half_load_p50_ms"],
+            "p99_settled_over_p50": got["at_3x_settled_p99_ms"] / got["half_load_p50_ms"],
             "goodput_at_3x": got["at_3x_answers_over_peak"],
             "rss_last_over_first": got["at_3x_last_rss_mib"] / got["at_3x_first_rss_mib"],
             "rules_over_plain": got["rules_alone_p50_ms"] / got["http_alone_p50_ms"],

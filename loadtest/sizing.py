@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import workloads
 from benchmarks.load import HttpDriver, http_request
-from benchmarks.serving import BEAM, CALLERS, FILTER, K
+from benchmarks.serving import CALLERS, FILTER, K
 from tests.support.server import Server
 
 SECONDS = 10
@@ -35,7 +35,7 @@ def write_shop(size: int, folder: Path) -> list[list[str]]:
 
 def answers_per_cpu_second(server: Server, histories: list[list[str]]) -> float:
     """Counting the worker's CPU time, not the clock's, keeps the figure fair on a busy machine."""
-    bodies = ({"history": history, "k": K, "beam": BEAM, "filter": FILTER} for history in histories)
+    bodies = ({"history": history, "k": K, "filter": FILTER} for history in histories)
     requests = [http_request("/v1/recommend", json.dumps(body).encode()) for body in bodies]
     port, worker = int(server.url.rpartition(":")[2]), psutil.Process(server.process.pid)
     with closing(HttpDriver(port, requests, lambda body: body.count(b'"score"') == K, CALLERS)) as driver:

@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.caching import FunctionCache, IndexDataCacheFile
-from numba.core.types.containers import BaseTuple
+from numba.core.types.containers import BaseTuple, StructRef, UniTuple
 from numba.experimental import structref
 from numba.extending import intrinsic, register_jitable
 from numba.np.arrayobj import populate_array
@@ -139,7 +139,7 @@ def inline_vector(function: Function) -> Function:
 
 
 @structref.register
-class _HeldType(types.StructRef):  # type: ignore[misc]
+class _HeldType(StructRef):  # type: ignore[misc]
     pass
 
 
@@ -185,7 +185,7 @@ def _floats_at(_: Any, address: Any, shape: Any) -> Any:
         populate_array(array, data, sizes, strides, strides[-1], None)
         return array._getvalue()
 
-    return kind(types.int64, types.UniTuple(types.int64, len(shape))), emit
+    return kind(types.int64, UniTuple(types.int64, len(shape))), emit
 
 
 def _keep(_: Any, a: Any, b: Any) -> Any:

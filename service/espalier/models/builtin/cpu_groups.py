@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from espalier.arrays import Floats, Ints, frozen
+from espalier.errors import Damaged
 from espalier.jit import inline, kernel
 from espalier.models.builtin.cpu_decoder import HeadWeights
 from espalier.models.builtin.items import SPARE_SHARES
@@ -30,6 +31,8 @@ class Groups(NamedTuple):
     @classmethod
     def of(cls, head: HeadWeights, centres: Floats, sids: Ints, tie_ranks: Ints) -> Self:
         """`sids` has at least one row."""
+        if sids.min() < 0:
+            raise Damaged("the index's trie holds an item that its placement gives no whole SID")
         size, keys, lows = len(sids), np.zeros(len(sids), np.int64), [np.zeros(1, np.int64)]
         for level, codes in enumerate(np.diff(head.first_code)):
             keys = keys * codes + sids[:, level]

@@ -40,7 +40,7 @@ def run(program: Program, inputs: Ints) -> tuple[Ints, Floats]:
     first = len(inputs) + len(program.places)
     values, ends = np.empty((first + len(program.steps), 5), np.int64), np.zeros(program.bins + 1, np.int64)
     memory = np.empty(_lay_out(program, inputs, values, ends) + LINE, np.float32)
-    _run_steps(program, values, ends, -(-np.int64(memory.ctypes.data) // (4 * LINE)) * 4 * LINE)
+    _run_steps(program, values, ends, -(-int(np.int64(memory.ctypes.data)) // (4 * LINE)) * 4 * LINE)
     return values, memory
 
 
