@@ -21,9 +21,12 @@ if TYPE_CHECKING:
     from espalier.search.query import Result as Result
     from espalier.search.tensor import TensorKernel as TensorKernel
     from espalier.serving.local import Recommender as Recommender
+    from espalier.versions.messages import Arm as Arm
+    from espalier.versions.messages import NewExperiment as NewExperiment
 
 # Loaded on first use, so that the client needs no torch and the search needs no web stack.
 _EXPORTS = {
+    "Arm": "versions.messages",
     "Bitmap": "index.bitmap",
     "Client": "api.client",
     "CpuKernel": "search.cpu",
@@ -31,6 +34,7 @@ _EXPORTS = {
     "EspalierError": "errors",
     "Event": "events.messages",
     "ExplainRequest": "engine.messages",
+    "NewExperiment": "versions.messages",
     "Page": "engine.answers",
     "PastEvent": "engine.messages",
     "Query": "search.query",

@@ -48,7 +48,7 @@ def nested_message(annotation):
 
 
 def assert_mirrors(descriptor, kind):
-    annotations = typing.get_type_hints(kind)
+    annotations = {name.removesuffix("_"): each for name, each in typing.get_type_hints(kind).items()}
     in_batches_only = {"error"} if descriptor.name == "RecommendResponse" else set()
     assert set(descriptor.fields_by_name) == set(annotations) | in_batches_only
     for name, annotation in annotations.items():

@@ -146,7 +146,7 @@ def test_on_a_full_disk_the_store_is_served_and_is_migrated_by_its_first_write(s
         worker, store = site.worker(), site.store()
         assert worker.served("size = 'XL'") == {"item-5"} and release.reconciles()
         for write in (lambda: store.append({"id": "item-0"}), lambda: worker.activate(2)):
-            with pytest.raises(StoreUnavailable, match=r"format 2: .*No space"):
+            with pytest.raises(StoreUnavailable, match=r"format 3: .*No space"):
                 write()
     worker.reach(str(store.append({"id": "item-0", "available": "false"})))
     assert "item-0" not in worker.served() and not release.reconciles() and not release.publishes()

@@ -20,6 +20,7 @@ from espalier.folders import write_manifest
 from espalier.models.builtin.model import BuiltinModel
 from espalier.versions.build import Plan, build, building
 from espalier.versions.folder import Version
+from espalier.versions.messages import Arm, Experiment
 from espalier.versions.replica import Replica
 from espalier.versions.retention import retained
 from espalier.versions.seed import unindexed
@@ -374,7 +375,13 @@ def test_a_version_serves_two_models_over_one_catalog_through_changes_and_builds
     worker, second = on_redis.worker(), on_redis.add_model(1, "ABCDE")
     store, plan = prepared(on_redis)
     with building(store, lambda *_: None) as holder:
-        build(store, holder, replace(plan, beside=(second,)))
+        build(
+            store,
+            holder,
+            replace(
+                plan, experiments=(Experiment("e", "home", [Arm("a", model=second)], datetime.now(UTC)),)
+            ),
+        )
     worker.reach_version(2)
     first_page, second_page = (worker.page(retriever=name).items for name in (None, second))
     assert first_page[0].score != second_page[0].score

@@ -27,7 +27,9 @@ class Http:
 
     def call(self, name, /, key=None, request_id=None, **fields):
         route = _ROUTES[name]
-        in_path = {name: quote(str(fields.pop(name)), safe="") for name in ("id", "number") if name in fields}
+        in_path = {
+            name: quote(str(fields.pop(name)), safe="") for name in [*fields] if f"{{{name}}}" in route.path
+        }
         response = self.client.request(
             route.method,
             route.path.format(**in_path),
@@ -36,7 +38,7 @@ class Http:
         )
         self.request_id = response.headers.get("x-request-id")
         if response.status_code == 200:
-            return {"parquet": response.content} if name == "export_items" else response.json()
+            return {"parquet": response.content} if name.startswith("export_") else response.json()
         problem = response.json()
         assert response.headers["content-type"] == "application/problem+json"
         assert problem["status"] == response.status_code
@@ -68,7 +70,7 @@ class Grpc:
             where = trailers.get("error-field"), column and int(column)
             raise Refused(trailers.get("error-code"), error.details(), error.code().name, *where) from None
         self.request_id = dict(call.trailing_metadata())["x-request-id"]
-        if name == "export_items":
+        if name.startswith("export_"):
             return {"parquet": response.parquet}
         return json_format.MessageToDict(
             response, preserving_proto_field_name=True, always_print_fields_with_no_presence=True

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
@@ -12,15 +13,16 @@ from espalier.api.problems import error_of
 from espalier.engine.answers import Explanation, Page
 from espalier.engine.messages import ExplainRequest, RecommendRequest
 from espalier.errors import DeadlineExceeded, EspalierError, InvalidInput, NotReady
-from espalier.events.messages import Event
+from espalier.events.messages import Event, History, Users
+from espalier.experiments.messages import Experiments, Report, Results
 from espalier.serving import messages as m
-from espalier.versions.messages import Status, Version
+from espalier.versions.messages import Experiment, NewExperiment, Status, Version
 
 Answer = TypeVar("Answer")
 
 
 class Client:
-    """Threads may share one. `timeout` is in seconds, and does not apply to builds and exports."""
+    """Threads may share one. `timeout` is in seconds, and does not apply to builds, exports and reports."""
 
     def __init__(self, url: str, key: str | None = None, *, timeout: float = 60.0) -> None:
         if not url.startswith(("http://", "https://")):
@@ -98,6 +100,40 @@ class Client:
 
     def erase_user(self, id: str) -> None:
         self._send("DELETE", f"/v1/users/{_segment(id)}")
+
+    def users(self, cursor: str | None = None, limit: int = 1000) -> Users:
+        return self._get("/v1/users", Users, limit=limit, **({"cursor": cursor} if cursor else {}))
+
+    def user(self, id: str) -> History:
+        return self._get(f"/v1/users/{_segment(id)}", History)
+
+    def merge_user(self, id: str, visitor: str) -> None:
+        """Move the events of `visitor` to the user `id`."""
+        self._post(f"/v1/users/{_segment(id)}/merge", {"from": visitor}, m.Nothing)
+
+    def export_events(self, since: datetime | float | None = None, user: str | None = None) -> bytes:
+        """The event log as a Parquet file."""
+        if isinstance(since, datetime):
+            since = since.replace(tzinfo=since.tzinfo or UTC).timestamp()
+        params = {name: value for name, value in {"since": since, "user": user}.items() if value is not None}
+        return self._send("GET", "/v1/events/export", params=params, timeout=None)
+
+    def report(self, days: int = 7) -> Report:
+        return self._read(self._send("GET", "/v1/reports", params={"days": days}, timeout=None), Report)
+
+    def start_experiment(self, experiment: NewExperiment) -> Experiment:
+        return self._post("/v1/experiments", experiment, Experiment, timeout=None)
+
+    def experiments(self) -> list[Experiment]:
+        return self._get("/v1/experiments", Experiments).experiments
+
+    def experiment(self, name: str) -> Results:
+        return self._read(self._send("GET", f"/v1/experiments/{_segment(name)}", timeout=None), Results)
+
+    def stop_experiment(self, name: str, promote: str | None = None) -> Experiment:
+        return self._post(
+            f"/v1/experiments/{_segment(name)}/stop", {"promote": promote}, Experiment, timeout=None
+        )
 
     def versions(self) -> m.Versions:
         return self._get("/v1/versions", m.Versions)

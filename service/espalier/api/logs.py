@@ -23,7 +23,8 @@ _calls = logging.getLogger("espalier.calls")
 
 # These can come thousands of times a second. The metrics count them, and the level `debug` logs them.
 _ROUTINE = {"recommend", "recommend_batch", "explain", "list_items", "get_item", "get_schema", "get_status"}
-_ROUTINE |= {"add_events", "list_versions"}
+_ROUTINE |= {"add_events", "list_versions", "get_user", "merge_user", "list_users"}
+_ROUTINE |= {"get_report", "list_experiments", "get_experiment"}
 
 
 def _rename_process() -> None:

@@ -7,11 +7,13 @@ from typing import Any
 from espalier.api.problems import problem_for
 from espalier.engine.answers import Explanation, Page
 from espalier.engine.messages import ExplainRequest, RecommendRequest
+from espalier.events.messages import EventExport, History, Merge, UserQuery, Users
+from espalier.experiments import messages as x
+from espalier.serving import experiments, operations, queries, users
 from espalier.serving import messages as m
-from espalier.serving import operations, queries
 from espalier.serving.calls import Call, Scope
 from espalier.serving.service import Service
-from espalier.versions.messages import Status
+from espalier.versions.messages import Experiment, NewExperiment, Status
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,28 @@ ROUTES = (
           "Add attributes, or retype them"),
     Route(operations.close_gap, "POST", "/v1/feed/replaced", "write", m.Replaced, m.Written,
           "Declare that the whole catalog was written again, which ends a feed gap"),
-    Route(operations.add_events, "POST", "/v1/events", "users", m.Events, m.Accepted,
-          "Append to stored histories"),
-    Route(operations.erase_user, "DELETE", "/v1/users/{id}", "users", m.ById, m.Nothing,
-          "Erase a stored history"),
+    Route(users.add_events, "POST", "/v1/events", "users", m.Events, m.Accepted,
+          "Append to stored histories, and to the event log"),
+    Route(users.erase_user, "DELETE", "/v1/users/{id}", "users", m.ById, m.Nothing,
+          "Erase a user's history, and their part of the event log"),
+    Route(users.list_users, "GET", "/v1/users", "users", UserQuery, Users,
+          "The users who have a stored history. It also needs the scope admin"),
+    Route(users.get_user, "GET", "/v1/users/{id}", "users", m.ById, History,
+          "A stored history"),
+    Route(users.merge_user, "POST", "/v1/users/{id}/merge", "users", Merge, m.Nothing,
+          "Move a visitor's events to a user"),
+    Route(users.export_events, "GET", "/v1/events/export", "admin", EventExport, m.Export,
+          "The event log as Parquet"),
+    Route(experiments.get_report, "GET", "/v1/reports", "admin", x.ReportQuery, x.Report,
+          "Pages, and the clicks, purchases and value credited to them"),
+    Route(experiments.start_experiment, "POST", "/v1/experiments", "admin", NewExperiment, Experiment,
+          "Start an experiment"),
+    Route(experiments.list_experiments, "GET", "/v1/experiments", "admin", m.Nothing, x.Experiments,
+          "All experiments so far"),
+    Route(experiments.get_experiment, "GET", "/v1/experiments/{name}", "admin", x.ByName, x.Results,
+          "An experiment's results"),
+    Route(experiments.stop_experiment, "POST", "/v1/experiments/{name}/stop", "admin", x.Stop, Experiment,
+          "Stop an experiment, and perhaps make an arm's model the live one"),
     Route(operations.list_versions, "GET", "/v1/versions", "admin", m.Nothing, m.Versions,
           "The versions that the store keeps"),
     Route(operations.publish_model, "POST", "/v1/versions", "admin", m.Publish, m.Built,

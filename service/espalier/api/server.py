@@ -21,6 +21,7 @@ from espalier.api.ports import Ports, listen
 from espalier.api.protocol import http_protocol
 from espalier.errors import InvalidInput
 from espalier.events.histories import Histories
+from espalier.events.log import Log
 from espalier.serving.limits import Limits
 from espalier.serving.service import Service
 from espalier.versions.settings import StoreSettings
@@ -51,7 +52,9 @@ class Setup:
     limits: Limits
     keys: Keys
     ports: Ports
+    open_log: Callable[[], Log]
     workers: int = 1
+    train_every: float | None = None  # Seconds.
 
     def service(self) -> Service:
         return Service(self.settings, self.open_histories(), self.limits)

@@ -17,10 +17,12 @@ _COMMANDS = (
     "import-model",
     "serve",
     "builder",
+    "trainer",
     "probe",
     "feed",
     "events",
     "versions",
+    "experiments",
     "recommend",
 )
 

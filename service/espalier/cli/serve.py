@@ -57,7 +57,7 @@ def _limit_flags(function: Callable[..., Any]) -> Callable[..., Any]:
     return with_limits
 
 
-STORE, NETWORK, ENGINE, USERS = "Store", "Network", "Engine", "Stored histories"
+STORE, NETWORK, ENGINE, USERS = "Store", "Network", "Engine", "Histories and the event log"
 
 NamespaceFlag = Annotated[str, flag("namespace", "The prefix of this store's Redis keys.", STORE)]
 VolatileFlag = Annotated[
@@ -114,6 +114,10 @@ def assemble(
         int, flag("history-purchases", "Purchases kept, and as many dislikes.", USERS, min=1)
     ] = 1000,
     history_days: Annotated[float, flag("history-days", "How long they are kept.", USERS, min=1e-6)] = 90,
+    log_days: Annotated[float, flag("log-days", "How long events and pages are logged.", USERS, min=1)] = 400,
+    train_every: Annotated[
+        str | None, flag("train-every", "Train from the event log this often, such as 1h.", ENGINE)
+    ] = None,
     log_level: Annotated[LogLevel, flag("log-level", "`debug` logs every call.", "Options")] = LogLevel.INFO,
     limits: Limits,
     files: "FileOptions",
@@ -125,7 +129,8 @@ def assemble(
     from espalier.api.keys import Keys
     from espalier.api.ports import Ports
     from espalier.api.server import Setup
-    from espalier.events.stores import open_histories
+    from espalier.cli.trainer import seconds_of
+    from espalier.events.stores import open_histories, open_log
     from espalier.serving.devices import choose_device, choose_workers
     from espalier.versions.settings import StoreSettings
 
@@ -161,8 +166,13 @@ def assemble(
         history_days * 86_400,
         allow_volatile_redis,
         history_purchases,
+        log_days,
     )
-    return Setup(settings, histories, limits, known, ports, choose_workers(workers, settings.device))
+    log = functools.partial(open_log, data_dir, history_redis or redis, namespace, allow_volatile_redis)
+    every = None if train_every is None else seconds_of(train_every)
+    return Setup(
+        settings, histories, limits, known, ports, log, choose_workers(workers, settings.device), every
+    )
 
 
 @functools.wraps(assemble)  # A Ray replica assembles the same worker, and brings its own sockets.
@@ -171,7 +181,7 @@ def command(**flags: Any) -> None:
     from espalier.api.workers import serve_workers
 
     setup = assemble(**flags)
-    if setup.workers > 1:
+    if setup.workers > 1 or setup.train_every:
         serve_workers(setup)
     else:
         serve(setup)

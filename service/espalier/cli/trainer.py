@@ -14,3 +14,7 @@ def seconds_of(text: str) -> float:
     if not match or not 1 <= (seconds := float(match[1]) * _UNITS[match[2]]) <= _LONGEST:
         raise InvalidInput(f"{text!r} is not a period from 1s to 366d, such as 30m, 24h or 7d")
     return seconds
+
+
+def command() -> None:
+    raise NotImplementedError

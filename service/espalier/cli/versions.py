@@ -16,11 +16,18 @@ if TYPE_CHECKING:
 app = typer.Typer(help="List a running service's versions, and change its model.", no_args_is_help=True)
 
 Force = Annotated[bool, typer.Option("--force", help="Go on even if over 1% of items would be unplaced.")]
+DataDir = Annotated[
+    str | None,
+    typer.Option(
+        envvar="ESPALIER_DATA_DIR", help="The service's data folder, if it has another name from here."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.command("list")
 def list_versions(
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    json: Json = False,
     url: UrlFlag = DEFAULT_URL,
     key: KeyFlag = None,
 ) -> None:
@@ -61,27 +68,27 @@ def rollback(force: Force = False, url: UrlFlag = DEFAULT_URL, key: KeyFlag = No
 @app.command()
 def publish(
     model: Annotated[Path, typer.Option(help="A model folder.")],
-    data_dir: Annotated[
-        str | None,
-        typer.Option(
-            envvar="ESPALIER_DATA_DIR", help="The service's data folder, if it has another name from here."
-        ),
-    ] = None,
+    data_dir: DataDir = None,
     force: Force = False,
     url: UrlFlag = DEFAULT_URL,
     key: KeyFlag = None,
 ) -> None:
     """Copy a model into the store, and serve it over today's catalog."""
+    with espalier.Client(url, key) as client:
+        _report(client.publish(add_model(client, model, data_dir), force))
+
+
+def add_model(client: "espalier.Client", model: Path, data_dir: str | None) -> str:
+    """Copy a model into the service's store, and return its name there."""
     from espalier.versions.folder import VersionFolder
 
-    with espalier.Client(url, key) as client:
-        theirs = client.versions().data_dir
-        folder = VersionFolder(data_dir or theirs)
-        if folder.identity() is None:
-            raise InvalidInput(
-                f"{folder.location} holds no store: give --data-dir as this machine reaches the service's"
-            )
-        _report(client.publish(folder.add_model(model), force))
+    theirs = client.versions().data_dir
+    folder = VersionFolder(data_dir or theirs)
+    if folder.identity() is None:
+        raise InvalidInput(
+            f"{folder.location} holds no store: give --data-dir as this machine reaches the service's"
+        )
+    return folder.add_model(model)
 
 
 def _report(version: "Version") -> None:

@@ -25,6 +25,10 @@ class Page:
     notices: list[str]
     version: int
     feed_position: str
+    # The service sets these. It is the same page whatever its ID.
+    recommendation_id: str | None = field(default=None, compare=False)
+    experiment: str | None = None
+    arm: str | None = None
 
 
 @dataclass(slots=True)

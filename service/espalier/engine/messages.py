@@ -13,6 +13,7 @@ from espalier.catalog.event_types import LONGEST_TYPE
 
 Positive: TypeAlias = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=1024)]
+Label: TypeAlias = Annotated[str, Meta(min_length=1, max_length=64)]
 Scalar: TypeAlias = str | int | float | bool | None
 EventType: TypeAlias = Annotated[str, Meta(min_length=1, max_length=LONGEST_TYPE)]
 Time: TypeAlias = datetime | float  # RFC 3339, or Unix seconds.
@@ -74,6 +75,7 @@ class RecommendRequest(Strict):
     exclude_types: list[EventType] = []
     goal: EventType | None = None
     at: Time | None = None
+    placement: Label | None = None
 
 
 class ExplainRequest(RecommendRequest, kw_only=True):

@@ -40,6 +40,7 @@ class Request:
     key_filter: Filter | None = None  # An item outside it looks like an unknown ID.
     stored_history: Timeline = field(default_factory=Timeline)  # It comes before the message's own.
     retriever_name: str | None = None
+    arm: tuple[str, str] | None = None  # The experiment and the arm whose retriever that is.
 
     # Rows and masks hold for one state of one snapshot, so `bind` sets them as the request's batch starts.
     retriever: Retriever = field(init=False, repr=False)
@@ -109,6 +110,8 @@ class Request:
             self.candidates = _known(products(rows)) if catalog.variants else named
         self.exclude = _known(products(found(asked.exclude))) if asked.exclude else []
         self.unknown_ids = list(unknown)
+        if self.arm and self.retriever_name not in snapshot.retrievers:  # Its experiment has just stopped.
+            self.arm = self.retriever_name = None
         self.retriever = snapshot.retriever(self.retriever_name)
         goal = asked.goal and usual_name(asked.goal)
         self.goal = goal if goal in self.retriever.model.goals else None

@@ -11,6 +11,7 @@ from espalier.engine.timeline import Timeline
 from espalier.errors import Damaged, StoreUnavailable
 from espalier.events import erasures
 from espalier.events.incoming import NewEvent, by_user
+from espalier.events.log import Log
 from espalier.events.messages import Event
 from espalier.events.reader import HistoryReader
 from espalier.events.retention import Retention, extended, kept_timeline
@@ -30,7 +31,11 @@ class Histories:
         self._reader = HistoryReader(store)
         self._writers = ThreadPoolExecutor(4, "history-writes")
         self._risks: list[str] = []
+        self.log = Log()
         self._failure: str | None = None  # Of the last write.
+
+    def start(self, observe: Callable[[str, str, float], None]) -> None:
+        pass
 
     def check(self) -> None:
         """Refuse a store that is known to lose acknowledged writes. It blocks, so any thread may call it."""

@@ -2,6 +2,7 @@
 
 from espalier.errors import InvalidInput
 from espalier.events.histories import Histories
+from espalier.events.log import Log
 from espalier.events.redis_store import RedisHistories
 from espalier.events.retention import Retention
 from espalier.events.sqlite_store import SqliteHistories
@@ -21,6 +22,7 @@ def open_histories(
     ttl_seconds: float,
     allow_volatile_redis: bool = False,
     max_purchases: int = 1000,
+    log_days: float = 400.0,
 ) -> Histories:
     """Redis need not be up yet."""
     retention = Retention(max_items, max_purchases, min(ttl_seconds, _FOREVER))
@@ -31,3 +33,7 @@ def open_histories(
     if folder.local is None:
         raise InvalidInput(f"{folder.location} is not a local folder, so it needs --redis")
     return Histories(SqliteHistories(folder.local / HISTORY_FILE), retention)
+
+
+def open_log(data_dir: str, redis: str | None, namespace: str, allow_volatile_redis: bool) -> Log:
+    return Log()

@@ -35,6 +35,12 @@ class Caller:
         if scope not in self.scopes:
             raise Forbidden(f"{self.name} lacks the scope {scope!r}")
 
+    def require_whole_catalog(self) -> None:
+        if self.restricted:
+            raise Forbidden(
+                f"{self.name} has a filter or an attribute list, and this needs the whole catalog"
+            )
+
 
 ANYONE = Caller("anyone", frozenset(get_args(Scope)))
 

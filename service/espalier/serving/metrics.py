@@ -62,6 +62,9 @@ class Metrics:
         self.histories_missed = self._counter(
             "history_unavailable", "Pages made without their stored history"
         )
+        self.logged_pages = self._counter("logged_pages", "Pages written to the event log")
+        self.dropped_pages = self._counter("dropped_pages", "Pages that found the log's buffer full")
+        archives = self._counter("archives", "Passes that moved the event log to its files", "outcome")
         searches = self._counter("searches", "Searches for a page or for one of its slots", "plan")
         self._work = {name: self._counter(name, meaning) for name, meaning in _MODEL_COUNTS.items()}
         self._work |= {plan: searches.labels(plan) for plan in Plan}
@@ -73,6 +76,7 @@ class Metrics:
             **{("swap", outcome): swaps.labels(outcome) for outcome in ("ok", "refused")},
             **{("build", outcome): builds.labels(outcome) for outcome in ("ok", "failed", "fenced")},
             **{("feed", kind): faults.labels(kind) for kind in ("gap", "unreachable")},
+            **{("archive", outcome): archives.labels(outcome) for outcome in ("ok", "failed")},
             ("entry", "rejected"): self._counter("rejected_feed_entries", "Raw entries with a bad field"),
             ("retention", "failed"): self._counter("retention_failures", "Builds that left old versions"),
             ("change", "superseded"): self._counter("superseded_changes", "Changes that lost to newer ones"),

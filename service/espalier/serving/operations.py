@@ -1,4 +1,4 @@
-"""Every call but recommend and explain: items, the schema, stored histories, versions and status."""
+"""The calls about the catalog and the worker: items, the schema, versions and status."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from espalier.catalog.schema import PARENT, shown
 from espalier.catalog.values import now_micros
 from espalier.engine.resolve import read_filter
 from espalier.engine.snapshot import Snapshot
-from espalier.errors import Forbidden, NotFound
+from espalier.errors import NotFound
 from espalier.serving import messages
 from espalier.serving.calls import Call, View
 from espalier.serving.service import Service
@@ -100,14 +100,14 @@ async def get_schema(service: Service, call: Call, _: messages.Nothing) -> messa
 
 
 async def change_schema(service: Service, call: Call, change: messages.SchemaChange) -> messages.Written:
-    _require_whole_catalog(call)
+    call.caller.require_whole_catalog()
     return await _logged(
         service, call, lambda: service.inventory.change_schema(change.attributes, change.retype, change.stock)
     )
 
 
 async def close_gap(service: Service, call: Call, replaced: messages.Replaced) -> messages.Written:
-    _require_whole_catalog(call)
+    call.caller.require_whole_catalog()
     return await _logged(service, call, lambda: service.inventory.close_gap(replaced.since))
 
 
@@ -121,37 +121,15 @@ async def _logged(service: Service, call: Call, append: Callable[[], str]) -> me
 
 
 async def export_items(service: Service, call: Call, asked: messages.ExportRequest) -> messages.Export:
-    _require_whole_catalog(call)
+    call.caller.require_whole_catalog()
     return messages.Export(await service.in_thread("versions", service.inventory.export, asked.version))
 
 
-def _require_whole_catalog(call: Call) -> None:
-    if call.caller.restricted:
-        raise Forbidden(
-            f"{call.caller.name} has a filter or an attribute list, and this needs the whole catalog"
-        )
-
-
-async def add_events(service: Service, call: Call, added: messages.Events) -> messages.Accepted:
-    service.limits.check("max_changes", "the length of events", len(added.events))
-    async with service.deadline(call):
-        with service.waiting_for("histories"):
-            await service.histories.append(added.events)
-    return messages.Accepted(len(added.events))
-
-
-async def erase_user(service: Service, call: Call, user: messages.ById) -> messages.Nothing:
-    async with service.deadline(call):
-        with service.waiting_for("histories"):
-            await service.histories.erase(user.id)
-    return messages.Nothing()
-
-
 async def list_versions(service: Service, call: Call, _: messages.Nothing) -> messages.Versions:
-    _require_whole_catalog(call)
+    call.caller.require_whole_catalog()
     async with service.deadline(call):
         versions = await service.in_thread("browsing", service.inventory.versions)
-    return messages.Versions(versions, service.inventory.location)
+    return messages.Versions(versions, service.inventory.folder.location)
 
 
 async def publish_model(service: Service, call: Call, asked: messages.Publish) -> messages.Built:
@@ -170,7 +148,7 @@ async def _built(
     service: Service, call: Call, build: Callable[..., Version], *arguments: Any
 ) -> messages.Built:
     """A build can take minutes, so the default deadline does not apply."""
-    _require_whole_catalog(call)
+    call.caller.require_whole_catalog()
     return messages.Built(await service.in_thread("versions", build, *arguments))
 
 

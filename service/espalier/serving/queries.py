@@ -29,6 +29,7 @@ async def recommend(service: Service, call: Call, asked: RecommendRequest, among
         page: Page = await service.batcher.submit(service.run_batch, request, cost_of(request), call)
     page.notices += notices
     service.metrics.record_page(page)
+    service.pages.add(request, page, service.inventory.version.model)
     return page
 
 
@@ -78,6 +79,11 @@ async def _prepare(
             notices.append("history_unavailable")
             service.metrics.histories_missed.inc()
     snapshot = service.inventory.snapshot
+    if asked.user_id is not None and asked.placement is not None:
+        experiments = service.inventory.version.experiments
+        running = service.assignments.at(asked.placement, experiments, snapshot.catalog.schema)
+        if running and service.pages.can_expose(running.name, asked.user_id):
+            running.enrol(request, asked.user_id)
     tests = (len(snapshot.catalog) + _ROWS_A_COMPARISON) * max(request.comparisons, 1)
     if tests * among > _QUICK_SCAN and not request.is_shortlisted:
         for filter in request.filters(snapshot.catalog):

@@ -10,18 +10,28 @@ from espalier.engine.recommend import recommend
 from espalier.engine.request import Request
 from espalier.errors import Overloaded, StoreUnavailable
 from espalier.events.histories import Histories
+from espalier.experiments.assignment import Assignments
+from espalier.experiments.gauges import ReportGauges
 from espalier.serving.batcher import Batcher
 from espalier.serving.calls import Call, Deadline, View, view_of
 from espalier.serving.limits import Limits
 from espalier.serving.metrics import Gauges, Metrics
+from espalier.serving.page_log import PageLog
 from espalier.versions.inventory import Inventory
 from espalier.versions.settings import StoreSettings
 
 T = TypeVar("T")
-Pool = Literal["parsing", "filters", "browsing", "writes", "versions"]
+Pool = Literal["parsing", "filters", "browsing", "writes", "versions", "reports"]
 
 # Each kind of slow work has its own threads and its own queue, so that a build delays no stock change.
-_THREADS: dict[Pool, int] = {"parsing": 1, "filters": 2, "browsing": 1, "writes": 4, "versions": 2}
+_THREADS: dict[Pool, int] = {
+    "parsing": 1,
+    "filters": 2,
+    "browsing": 1,
+    "writes": 4,
+    "versions": 2,
+    "reports": 1,
+}
 
 
 class Service:
@@ -34,6 +44,8 @@ class Service:
         self.batcher = Batcher(limits, self.metrics)
         self.inventory = Inventory(settings, self.batcher.on_engine, self.metrics.record_event)
         self.metrics.registry.register(Gauges(self.inventory, settings.device, self.batcher.__len__))
+        self.metrics.registry.register(ReportGauges(histories.log))
+        self.assignments, self.pages = Assignments(), PageLog(histories.log, self.metrics)
         self.draining = False
         self._pools = {name: ThreadPoolExecutor(count, name) for name, count in _THREADS.items()}
         self._waiting: dict[str, int] = {}
@@ -43,9 +55,12 @@ class Service:
         with suppress(StoreUnavailable):  # Pages need no histories, and each write checks their store again.
             await asyncio.to_thread(self.histories.check)
         await asyncio.to_thread(self.inventory.start)
+        self.histories.start(self.metrics.record_event)
+        self.pages.start()
 
     async def close(self) -> None:
         await asyncio.to_thread(self.inventory.close)
+        await self.pages.close()
         await self.histories.close()
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)

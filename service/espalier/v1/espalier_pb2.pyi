@@ -11,7 +11,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RecommendRequest(_message.Message):
-    __slots__ = ("history", "user_id", "k", "filter", "params", "candidates", "exclude", "exclude_history", "beam", "exact", "fields", "min_feed_position", "timeout_ms", "boosts", "slots", "caps", "events", "exclude_types", "goal", "at")
+    __slots__ = ("history", "user_id", "k", "filter", "params", "candidates", "exclude", "exclude_history", "beam", "exact", "fields", "min_feed_position", "timeout_ms", "boosts", "slots", "caps", "events", "exclude_types", "goal", "at", "placement")
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     USER_ID_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +32,7 @@ class RecommendRequest(_message.Message):
     EXCLUDE_TYPES_FIELD_NUMBER: _ClassVar[int]
     GOAL_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     history: _containers.RepeatedScalarFieldContainer[str]
     user_id: str
     k: int
@@ -52,7 +53,8 @@ class RecommendRequest(_message.Message):
     exclude_types: _containers.RepeatedScalarFieldContainer[str]
     goal: str
     at: _timestamp_pb2.Timestamp
-    def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[PastEvent, _Mapping]]] = ..., exclude_types: _Optional[_Iterable[str]] = ..., goal: _Optional[str] = ..., at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    placement: str
+    def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[PastEvent, _Mapping]]] = ..., exclude_types: _Optional[_Iterable[str]] = ..., goal: _Optional[str] = ..., at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., placement: _Optional[str] = ...) -> None: ...
 
 class PastEvent(_message.Message):
     __slots__ = ("item_id", "type", "time")
@@ -95,7 +97,7 @@ class Cap(_message.Message):
     def __init__(self, attribute: _Optional[str] = ..., max: _Optional[int] = ...) -> None: ...
 
 class RecommendResponse(_message.Message):
-    __slots__ = ("items", "certified", "score_tolerance", "exhausted", "unknown_ids", "notices", "version", "feed_position", "error")
+    __slots__ = ("items", "certified", "score_tolerance", "exhausted", "unknown_ids", "notices", "version", "feed_position", "error", "recommendation_id", "experiment", "arm")
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     CERTIFIED_FIELD_NUMBER: _ClassVar[int]
     SCORE_TOLERANCE_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +107,9 @@ class RecommendResponse(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEED_POSITION_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    RECOMMENDATION_ID_FIELD_NUMBER: _ClassVar[int]
+    EXPERIMENT_FIELD_NUMBER: _ClassVar[int]
+    ARM_FIELD_NUMBER: _ClassVar[int]
     items: _containers.RepeatedCompositeFieldContainer[Item]
     certified: bool
     score_tolerance: float
@@ -114,7 +119,10 @@ class RecommendResponse(_message.Message):
     version: int
     feed_position: str
     error: Problem
-    def __init__(self, items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., certified: _Optional[bool] = ..., score_tolerance: _Optional[float] = ..., exhausted: _Optional[bool] = ..., unknown_ids: _Optional[_Iterable[str]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., feed_position: _Optional[str] = ..., error: _Optional[_Union[Problem, _Mapping]] = ...) -> None: ...
+    recommendation_id: str
+    experiment: str
+    arm: str
+    def __init__(self, items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., certified: _Optional[bool] = ..., score_tolerance: _Optional[float] = ..., exhausted: _Optional[bool] = ..., unknown_ids: _Optional[_Iterable[str]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., feed_position: _Optional[str] = ..., error: _Optional[_Union[Problem, _Mapping]] = ..., recommendation_id: _Optional[str] = ..., experiment: _Optional[str] = ..., arm: _Optional[str] = ...) -> None: ...
 
 class Item(_message.Message):
     __slots__ = ("id", "score", "boost", "source", "fields", "variant_id")
@@ -161,7 +169,7 @@ class RecommendBatchResponse(_message.Message):
     def __init__(self, responses: _Optional[_Iterable[_Union[RecommendResponse, _Mapping]]] = ...) -> None: ...
 
 class ExplainRequest(_message.Message):
-    __slots__ = ("history", "user_id", "k", "filter", "params", "candidates", "exclude", "exclude_history", "beam", "exact", "fields", "min_feed_position", "timeout_ms", "boosts", "slots", "caps", "events", "exclude_types", "goal", "at", "item_id")
+    __slots__ = ("history", "user_id", "k", "filter", "params", "candidates", "exclude", "exclude_history", "beam", "exact", "fields", "min_feed_position", "timeout_ms", "boosts", "slots", "caps", "events", "exclude_types", "goal", "at", "placement", "item_id")
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     USER_ID_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
@@ -182,6 +190,7 @@ class ExplainRequest(_message.Message):
     EXCLUDE_TYPES_FIELD_NUMBER: _ClassVar[int]
     GOAL_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     ITEM_ID_FIELD_NUMBER: _ClassVar[int]
     history: _containers.RepeatedScalarFieldContainer[str]
     user_id: str
@@ -203,8 +212,9 @@ class ExplainRequest(_message.Message):
     exclude_types: _containers.RepeatedScalarFieldContainer[str]
     goal: str
     at: _timestamp_pb2.Timestamp
+    placement: str
     item_id: str
-    def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[PastEvent, _Mapping]]] = ..., exclude_types: _Optional[_Iterable[str]] = ..., goal: _Optional[str] = ..., at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., item_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[PastEvent, _Mapping]]] = ..., exclude_types: _Optional[_Iterable[str]] = ..., goal: _Optional[str] = ..., at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., placement: _Optional[str] = ..., item_id: _Optional[str] = ...) -> None: ...
 
 class ExplainResponse(_message.Message):
     __slots__ = ("item_id", "eligible", "reasons", "score", "sid", "level_scores", "boost", "version", "feed_position", "variant_id", "plan")
@@ -361,7 +371,7 @@ class AddEventsRequest(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("user_id", "item_id", "time", "event_id", "type", "value", "quantity")
+    __slots__ = ("user_id", "item_id", "time", "event_id", "type", "value", "quantity", "recommendation_id")
     USER_ID_FIELD_NUMBER: _ClassVar[int]
     ITEM_ID_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
@@ -369,6 +379,7 @@ class Event(_message.Message):
     TYPE_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     QUANTITY_FIELD_NUMBER: _ClassVar[int]
+    RECOMMENDATION_ID_FIELD_NUMBER: _ClassVar[int]
     user_id: str
     item_id: str
     time: _timestamp_pb2.Timestamp
@@ -376,7 +387,8 @@ class Event(_message.Message):
     type: str
     value: float
     quantity: float
-    def __init__(self, user_id: _Optional[str] = ..., item_id: _Optional[str] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., event_id: _Optional[str] = ..., type: _Optional[str] = ..., value: _Optional[float] = ..., quantity: _Optional[float] = ...) -> None: ...
+    recommendation_id: str
+    def __init__(self, user_id: _Optional[str] = ..., item_id: _Optional[str] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., event_id: _Optional[str] = ..., type: _Optional[str] = ..., value: _Optional[float] = ..., quantity: _Optional[float] = ..., recommendation_id: _Optional[str] = ...) -> None: ...
 
 class AddEventsResponse(_message.Message):
     __slots__ = ("accepted",)
@@ -393,6 +405,281 @@ class EraseUserRequest(_message.Message):
 class EraseUserResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class ListUsersRequest(_message.Message):
+    __slots__ = ("cursor", "limit")
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    cursor: str
+    limit: int
+    def __init__(self, cursor: _Optional[str] = ..., limit: _Optional[int] = ...) -> None: ...
+
+class ListUsersResponse(_message.Message):
+    __slots__ = ("users", "next_cursor")
+    USERS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_CURSOR_FIELD_NUMBER: _ClassVar[int]
+    users: _containers.RepeatedScalarFieldContainer[str]
+    next_cursor: str
+    def __init__(self, users: _Optional[_Iterable[str]] = ..., next_cursor: _Optional[str] = ...) -> None: ...
+
+class GetUserRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class GetUserResponse(_message.Message):
+    __slots__ = ("events",)
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[KeptEvent]
+    def __init__(self, events: _Optional[_Iterable[_Union[KeptEvent, _Mapping]]] = ...) -> None: ...
+
+class KeptEvent(_message.Message):
+    __slots__ = ("item_id", "time", "type", "value", "quantity")
+    ITEM_ID_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    QUANTITY_FIELD_NUMBER: _ClassVar[int]
+    item_id: str
+    time: str
+    type: str
+    value: float
+    quantity: float
+    def __init__(self, item_id: _Optional[str] = ..., time: _Optional[str] = ..., type: _Optional[str] = ..., value: _Optional[float] = ..., quantity: _Optional[float] = ...) -> None: ...
+
+class MergeUserRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FROM_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ..., **kwargs) -> None: ...
+
+class MergeUserResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ExportEventsRequest(_message.Message):
+    __slots__ = ("since", "user")
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    since: _timestamp_pb2.Timestamp
+    user: str
+    def __init__(self, since: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., user: _Optional[str] = ...) -> None: ...
+
+class ExportEventsResponse(_message.Message):
+    __slots__ = ("parquet",)
+    PARQUET_FIELD_NUMBER: _ClassVar[int]
+    parquet: bytes
+    def __init__(self, parquet: _Optional[bytes] = ...) -> None: ...
+
+class GetReportRequest(_message.Message):
+    __slots__ = ("days",)
+    DAYS_FIELD_NUMBER: _ClassVar[int]
+    days: int
+    def __init__(self, days: _Optional[int] = ...) -> None: ...
+
+class GetReportResponse(_message.Message):
+    __slots__ = ("rows", "window_days")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_DAYS_FIELD_NUMBER: _ClassVar[int]
+    rows: _containers.RepeatedCompositeFieldContainer[ReportRow]
+    window_days: int
+    def __init__(self, rows: _Optional[_Iterable[_Union[ReportRow, _Mapping]]] = ..., window_days: _Optional[int] = ...) -> None: ...
+
+class ReportRow(_message.Message):
+    __slots__ = ("day", "shelf", "placement", "pages", "clicks", "purchases", "value")
+    DAY_FIELD_NUMBER: _ClassVar[int]
+    SHELF_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    CLICKS_FIELD_NUMBER: _ClassVar[int]
+    PURCHASES_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    day: str
+    shelf: str
+    placement: str
+    pages: int
+    clicks: int
+    purchases: int
+    value: float
+    def __init__(self, day: _Optional[str] = ..., shelf: _Optional[str] = ..., placement: _Optional[str] = ..., pages: _Optional[int] = ..., clicks: _Optional[int] = ..., purchases: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+
+class StartExperimentRequest(_message.Message):
+    __slots__ = ("name", "placement", "arms")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    ARMS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    placement: str
+    arms: _containers.RepeatedCompositeFieldContainer[Arm]
+    def __init__(self, name: _Optional[str] = ..., placement: _Optional[str] = ..., arms: _Optional[_Iterable[_Union[Arm, _Mapping]]] = ...) -> None: ...
+
+class Arm(_message.Message):
+    __slots__ = ("name", "weight", "model", "boosts", "slots", "caps", "goal")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    BOOSTS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    CAPS_FIELD_NUMBER: _ClassVar[int]
+    GOAL_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    weight: float
+    model: str
+    boosts: _containers.RepeatedCompositeFieldContainer[Boost]
+    slots: _containers.RepeatedCompositeFieldContainer[Slot]
+    caps: _containers.RepeatedCompositeFieldContainer[Cap]
+    goal: str
+    def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., model: _Optional[str] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., goal: _Optional[str] = ...) -> None: ...
+
+class StartExperimentResponse(_message.Message):
+    __slots__ = ("name", "placement", "arms", "started", "stopped", "promoted")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    ARMS_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    PROMOTED_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    placement: str
+    arms: _containers.RepeatedCompositeFieldContainer[Arm]
+    started: str
+    stopped: str
+    promoted: str
+    def __init__(self, name: _Optional[str] = ..., placement: _Optional[str] = ..., arms: _Optional[_Iterable[_Union[Arm, _Mapping]]] = ..., started: _Optional[str] = ..., stopped: _Optional[str] = ..., promoted: _Optional[str] = ...) -> None: ...
+
+class ListExperimentsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListExperimentsResponse(_message.Message):
+    __slots__ = ("experiments",)
+    EXPERIMENTS_FIELD_NUMBER: _ClassVar[int]
+    experiments: _containers.RepeatedCompositeFieldContainer[Experiment]
+    def __init__(self, experiments: _Optional[_Iterable[_Union[Experiment, _Mapping]]] = ...) -> None: ...
+
+class Experiment(_message.Message):
+    __slots__ = ("name", "placement", "arms", "started", "stopped", "promoted")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    ARMS_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    PROMOTED_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    placement: str
+    arms: _containers.RepeatedCompositeFieldContainer[Arm]
+    started: str
+    stopped: str
+    promoted: str
+    def __init__(self, name: _Optional[str] = ..., placement: _Optional[str] = ..., arms: _Optional[_Iterable[_Union[Arm, _Mapping]]] = ..., started: _Optional[str] = ..., stopped: _Optional[str] = ..., promoted: _Optional[str] = ...) -> None: ...
+
+class GetExperimentRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class GetExperimentResponse(_message.Message):
+    __slots__ = ("name", "placement", "started", "stopped", "promoted", "arms", "balanced", "winner", "verdict", "looks")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    PROMOTED_FIELD_NUMBER: _ClassVar[int]
+    ARMS_FIELD_NUMBER: _ClassVar[int]
+    BALANCED_FIELD_NUMBER: _ClassVar[int]
+    WINNER_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    LOOKS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    placement: str
+    started: str
+    stopped: str
+    promoted: str
+    arms: _containers.RepeatedCompositeFieldContainer[ArmResult]
+    balanced: bool
+    winner: str
+    verdict: str
+    looks: _containers.RepeatedCompositeFieldContainer[Look]
+    def __init__(self, name: _Optional[str] = ..., placement: _Optional[str] = ..., started: _Optional[str] = ..., stopped: _Optional[str] = ..., promoted: _Optional[str] = ..., arms: _Optional[_Iterable[_Union[ArmResult, _Mapping]]] = ..., balanced: _Optional[bool] = ..., winner: _Optional[str] = ..., verdict: _Optional[str] = ..., looks: _Optional[_Iterable[_Union[Look, _Mapping]]] = ...) -> None: ...
+
+class ArmResult(_message.Message):
+    __slots__ = ("name", "weight", "model", "users", "pages", "clicks", "purchases", "value", "lift")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    USERS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    CLICKS_FIELD_NUMBER: _ClassVar[int]
+    PURCHASES_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    LIFT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    weight: float
+    model: str
+    users: int
+    pages: int
+    clicks: int
+    purchases: int
+    value: float
+    lift: Lift
+    def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., model: _Optional[str] = ..., users: _Optional[int] = ..., pages: _Optional[int] = ..., clicks: _Optional[int] = ..., purchases: _Optional[int] = ..., value: _Optional[float] = ..., lift: _Optional[_Union[Lift, _Mapping]] = ...) -> None: ...
+
+class Lift(_message.Message):
+    __slots__ = ("clicks", "purchases", "value")
+    CLICKS_FIELD_NUMBER: _ClassVar[int]
+    PURCHASES_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    clicks: Interval
+    purchases: Interval
+    value: Interval
+    def __init__(self, clicks: _Optional[_Union[Interval, _Mapping]] = ..., purchases: _Optional[_Union[Interval, _Mapping]] = ..., value: _Optional[_Union[Interval, _Mapping]] = ...) -> None: ...
+
+class Interval(_message.Message):
+    __slots__ = ("estimate", "low", "high")
+    ESTIMATE_FIELD_NUMBER: _ClassVar[int]
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    HIGH_FIELD_NUMBER: _ClassVar[int]
+    estimate: float
+    low: float
+    high: float
+    def __init__(self, estimate: _Optional[float] = ..., low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
+
+class Look(_message.Message):
+    __slots__ = ("time", "arm", "lift")
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    ARM_FIELD_NUMBER: _ClassVar[int]
+    LIFT_FIELD_NUMBER: _ClassVar[int]
+    time: str
+    arm: str
+    lift: Lift
+    def __init__(self, time: _Optional[str] = ..., arm: _Optional[str] = ..., lift: _Optional[_Union[Lift, _Mapping]] = ...) -> None: ...
+
+class StopExperimentRequest(_message.Message):
+    __slots__ = ("name", "promote")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PROMOTE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    promote: str
+    def __init__(self, name: _Optional[str] = ..., promote: _Optional[str] = ...) -> None: ...
+
+class StopExperimentResponse(_message.Message):
+    __slots__ = ("name", "placement", "arms", "started", "stopped", "promoted")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    ARMS_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    PROMOTED_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    placement: str
+    arms: _containers.RepeatedCompositeFieldContainer[Arm]
+    started: str
+    stopped: str
+    promoted: str
+    def __init__(self, name: _Optional[str] = ..., placement: _Optional[str] = ..., arms: _Optional[_Iterable[_Union[Arm, _Mapping]]] = ..., started: _Optional[str] = ..., stopped: _Optional[str] = ..., promoted: _Optional[str] = ...) -> None: ...
 
 class ListVersionsRequest(_message.Message):
     __slots__ = ()

@@ -96,6 +96,51 @@ class EspalierServiceStub:
                 request_serializer=espalier_dot_v1_dot_espalier__pb2.EraseUserRequest.SerializeToString,
                 response_deserializer=espalier_dot_v1_dot_espalier__pb2.EraseUserResponse.FromString,
                 _registered_method=True)
+        self.ListUsers = channel.unary_unary(
+                '/espalier.v1.EspalierService/ListUsers',
+                request_serializer=espalier_dot_v1_dot_espalier__pb2.ListUsersRequest.SerializeToString,
+                response_deserializer=espalier_dot_v1_dot_espalier__pb2.ListUsersResponse.FromString,
+                _registered_method=True)
+        self.GetUser = channel.unary_unary(
+                '/espalier.v1.EspalierService/GetUser',
+                request_serializer=espalier_dot_v1_dot_espalier__pb2.GetUserRequest.SerializeToString,
+                response_deserializer=espalier_dot_v1_dot_espalier__pb2.GetUserResponse.FromString,
+                _registered_method=True)
+        self.MergeUser = channel.unary_unary(
+                '/espalier.v1.EspalierService/MergeUser',
+                request_serializer=espalier_dot_v1_dot_espalier__pb2.MergeUserRequest.SerializeToString,
+                response_deserializer=espalier_dot_v1_dot_espalier__pb2.MergeUserResponse.FromString,
+                _registered_method=True)
+        self.ExportEvents = channel.unary_unary(
+                '/espalier.v1.EspalierService/ExportEvents',
+                request_serializer=espalier_dot_v1_dot_espalier__pb2.ExportEventsRequest.SerializeToString,
+                response_deserializer=espalier_dot_v1_dot_espalier__pb2.ExportEventsResponse.FromString,
+                _registered_method=True)
+        self.GetReport = channel.unary_unary(
+                '/espalier.v1.EspalierService/GetReport',
+                request_serializer=espalier_dot_v1_dot_espalier__pb2.GetReportRequest.SerializeToString,
+                response_deserializer=espalier_dot_v1_dot_espalier__pb2.GetReportResponse.FromString,
+                _registered_method=True)
+        self.StartExperiment = channel.unary_unary(
+                '/espalier.v1.EspalierService/StartExperiment',
+                request_serializer=espalier_dot_v1_dot_espalier__pb2.StartExperimentRequest.SerializeToString,
+                response_deserializer=espalier_dot_v1_dot_espalier__pb2.StartExperimentResponse.FromString,
+                _registered_method=True)
+        self.ListExperiments = channel.unary_unary(
+                '/espalier.v1.EspalierService/ListExperiments',
+                request_serializer=espalier_dot_v1_dot_espalier__pb2.ListExperimentsRequest.SerializeToString,
+                response_deserializer=espalier_dot_v1_dot_espalier__pb2.ListExperimentsResponse.FromString,
+                _registered_method=True)
+        self.GetExperiment = channel.unary_unary(
+                '/espalier.v1.EspalierService/GetExperiment',
+                request_serializer=espalier_dot_v1_dot_espalier__pb2.GetExperimentRequest.SerializeToString,
+                response_deserializer=espalier_dot_v1_dot_espalier__pb2.GetExperimentResponse.FromString,
+                _registered_method=True)
+        self.StopExperiment = channel.unary_unary(
+                '/espalier.v1.EspalierService/StopExperiment',
+                request_serializer=espalier_dot_v1_dot_espalier__pb2.StopExperimentRequest.SerializeToString,
+                response_deserializer=espalier_dot_v1_dot_espalier__pb2.StopExperimentResponse.FromString,
+                _registered_method=True)
         self.ListVersions = channel.unary_unary(
                 '/espalier.v1.EspalierService/ListVersions',
                 request_serializer=espalier_dot_v1_dot_espalier__pb2.ListVersionsRequest.SerializeToString,
@@ -197,13 +242,71 @@ class EspalierServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def AddEvents(self, request, context):
-        """Append to stored histories.
+        """Append to stored histories, and to the event log.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def EraseUser(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListUsers(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUser(self, request, context):
+        """A stored history.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MergeUser(self, request, context):
+        """Move a visitor's events to a user.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExportEvents(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetReport(self, request, context):
+        """Pages, and the clicks, purchases and value credited to them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartExperiment(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListExperiments(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetExperiment(self, request, context):
+        """An experiment's results.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StopExperiment(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -304,6 +407,51 @@ def add_EspalierServiceServicer_to_server(servicer, server):
                     servicer.EraseUser,
                     request_deserializer=espalier_dot_v1_dot_espalier__pb2.EraseUserRequest.FromString,
                     response_serializer=espalier_dot_v1_dot_espalier__pb2.EraseUserResponse.SerializeToString,
+            ),
+            'ListUsers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUsers,
+                    request_deserializer=espalier_dot_v1_dot_espalier__pb2.ListUsersRequest.FromString,
+                    response_serializer=espalier_dot_v1_dot_espalier__pb2.ListUsersResponse.SerializeToString,
+            ),
+            'GetUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUser,
+                    request_deserializer=espalier_dot_v1_dot_espalier__pb2.GetUserRequest.FromString,
+                    response_serializer=espalier_dot_v1_dot_espalier__pb2.GetUserResponse.SerializeToString,
+            ),
+            'MergeUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.MergeUser,
+                    request_deserializer=espalier_dot_v1_dot_espalier__pb2.MergeUserRequest.FromString,
+                    response_serializer=espalier_dot_v1_dot_espalier__pb2.MergeUserResponse.SerializeToString,
+            ),
+            'ExportEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExportEvents,
+                    request_deserializer=espalier_dot_v1_dot_espalier__pb2.ExportEventsRequest.FromString,
+                    response_serializer=espalier_dot_v1_dot_espalier__pb2.ExportEventsResponse.SerializeToString,
+            ),
+            'GetReport': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetReport,
+                    request_deserializer=espalier_dot_v1_dot_espalier__pb2.GetReportRequest.FromString,
+                    response_serializer=espalier_dot_v1_dot_espalier__pb2.GetReportResponse.SerializeToString,
+            ),
+            'StartExperiment': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartExperiment,
+                    request_deserializer=espalier_dot_v1_dot_espalier__pb2.StartExperimentRequest.FromString,
+                    response_serializer=espalier_dot_v1_dot_espalier__pb2.StartExperimentResponse.SerializeToString,
+            ),
+            'ListExperiments': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListExperiments,
+                    request_deserializer=espalier_dot_v1_dot_espalier__pb2.ListExperimentsRequest.FromString,
+                    response_serializer=espalier_dot_v1_dot_espalier__pb2.ListExperimentsResponse.SerializeToString,
+            ),
+            'GetExperiment': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetExperiment,
+                    request_deserializer=espalier_dot_v1_dot_espalier__pb2.GetExperimentRequest.FromString,
+                    response_serializer=espalier_dot_v1_dot_espalier__pb2.GetExperimentResponse.SerializeToString,
+            ),
+            'StopExperiment': grpc.unary_unary_rpc_method_handler(
+                    servicer.StopExperiment,
+                    request_deserializer=espalier_dot_v1_dot_espalier__pb2.StopExperimentRequest.FromString,
+                    response_serializer=espalier_dot_v1_dot_espalier__pb2.StopExperimentResponse.SerializeToString,
             ),
             'ListVersions': grpc.unary_unary_rpc_method_handler(
                     servicer.ListVersions,
@@ -657,6 +805,249 @@ class EspalierService:
             '/espalier.v1.EspalierService/EraseUser',
             espalier_dot_v1_dot_espalier__pb2.EraseUserRequest.SerializeToString,
             espalier_dot_v1_dot_espalier__pb2.EraseUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListUsers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/espalier.v1.EspalierService/ListUsers',
+            espalier_dot_v1_dot_espalier__pb2.ListUsersRequest.SerializeToString,
+            espalier_dot_v1_dot_espalier__pb2.ListUsersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/espalier.v1.EspalierService/GetUser',
+            espalier_dot_v1_dot_espalier__pb2.GetUserRequest.SerializeToString,
+            espalier_dot_v1_dot_espalier__pb2.GetUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MergeUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/espalier.v1.EspalierService/MergeUser',
+            espalier_dot_v1_dot_espalier__pb2.MergeUserRequest.SerializeToString,
+            espalier_dot_v1_dot_espalier__pb2.MergeUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/espalier.v1.EspalierService/ExportEvents',
+            espalier_dot_v1_dot_espalier__pb2.ExportEventsRequest.SerializeToString,
+            espalier_dot_v1_dot_espalier__pb2.ExportEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetReport(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/espalier.v1.EspalierService/GetReport',
+            espalier_dot_v1_dot_espalier__pb2.GetReportRequest.SerializeToString,
+            espalier_dot_v1_dot_espalier__pb2.GetReportResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartExperiment(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/espalier.v1.EspalierService/StartExperiment',
+            espalier_dot_v1_dot_espalier__pb2.StartExperimentRequest.SerializeToString,
+            espalier_dot_v1_dot_espalier__pb2.StartExperimentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListExperiments(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/espalier.v1.EspalierService/ListExperiments',
+            espalier_dot_v1_dot_espalier__pb2.ListExperimentsRequest.SerializeToString,
+            espalier_dot_v1_dot_espalier__pb2.ListExperimentsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetExperiment(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/espalier.v1.EspalierService/GetExperiment',
+            espalier_dot_v1_dot_espalier__pb2.GetExperimentRequest.SerializeToString,
+            espalier_dot_v1_dot_espalier__pb2.GetExperimentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StopExperiment(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/espalier.v1.EspalierService/StopExperiment',
+            espalier_dot_v1_dot_espalier__pb2.StopExperimentRequest.SerializeToString,
+            espalier_dot_v1_dot_espalier__pb2.StopExperimentResponse.FromString,
             options,
             channel_credentials,
             insecure,

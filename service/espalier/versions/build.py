@@ -4,20 +4,25 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import structlog
 
+from espalier.arrays import Bools
 from espalier.catalog.stored import save_catalog
+from espalier.engine.index import Index
 from espalier.engine.retriever import Retriever, Runtime
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, StoreUnavailable
 from espalier.feed import entries
 from espalier.feed.base import Position
 from espalier.feed.lease import Fenced, leased
-from espalier.versions.folder import Identity, Version
+from espalier.versions.folder import Identity, Version, pinned
+from espalier.versions.messages import Experiment
 from espalier.versions.reindex import reindex
 from espalier.versions.replica import Replica
 from espalier.versions.retention import prune
@@ -38,8 +43,15 @@ class Plan:
     parent: str  # The version that must still be active when this one is published.
     models: tuple[str, ...]  # The one to serve by default, and then those that rollbacks return to.
     reason: str
-    beside: tuple[str, ...] = ()  # Other models to serve.
+    experiments: tuple[Experiment, ...] = ()
     check: Callable[[Snapshot], None] = lambda _: None  # May refuse the result.
+
+
+class Served(NamedTuple):
+    """What a version serves over its catalog."""
+
+    models: tuple[str, ...]  # As in a `Plan`.
+    experiments: tuple[Experiment, ...]
 
 
 @contextmanager
@@ -65,7 +77,7 @@ def building(store: Store, observe: Observer) -> Iterator[str]:
 def build(store: Store, holder: str, plan: Plan) -> Replica:
     """Index, store and publish a version, and then drop the entries that it makes needless."""
     base, default = plan.base, plan.models[0]
-    models = {name: store.model(name) for name in (default, *plan.beside)}
+    models = {name: store.model(name) for name in (default, *sorted(pinned(plan.experiments)))}
     built = Snapshot(*reindex(base.snapshot, models), Runtime(store.settings.device))
     plan.check(built)
     for name in models.keys() - base.snapshot.retrievers.keys():
@@ -80,6 +92,7 @@ def build(store: Store, holder: str, plan: Plan) -> Replica:
         items=int(np.count_nonzero(built.catalog.live_products)),
         indexed=built.default.order.size,
         beside={name: model.sid_map for name, model in models.items() if name != default},
+        experiments=plan.experiments,
     )
     replica = _publish(store, holder, plan, version, built)
     logger.info("published", version=version.number, reason=version.reason, items=version.items)
@@ -92,15 +105,21 @@ def switch_model(
     store: Store, observe: Observer, choose: Callable[[Version], tuple[str, ...]], reason: str, force: bool
 ) -> Version:
     """Publish today's catalog with the models that `choose` picks, given the active version."""
+    return switch(store, observe, lambda active: Served(choose(active), active.experiments), reason, force)
+
+
+def switch(
+    store: Store, observe: Observer, choose: Callable[[Version], Served], reason: str, force: bool
+) -> Version:
+    """As `switch_model`, with the experiments too."""
     with building(store, observe) as holder:
         active = store.reconcile()
         base = Replica.load_sound(store, active)
-        models = choose(base.version)
+        models, experiments = choose(base.version)
+        new = {models[0], *pinned(experiments)} - base.version.served.keys()
         base.catch_up()
-        plan = Plan(base, active, models, reason, tuple(base.version.beside))
-        if not force and models[0] != base.version.model:
-            plan = replace(plan, check=_require_most_placed)
-        return build(store, holder, plan).version
+        check = partial(_require_most_placed, set() if force else new)
+        return build(store, holder, Plan(base, active, models, reason, experiments, check)).version
 
 
 def _publish(store: Store, holder: str, plan: Plan, version: Version, built: Snapshot) -> Replica:
@@ -168,15 +187,18 @@ def _require_servable(retriever: Retriever) -> None:
         raise Conflict(f"the model failed a trial request: {' '.join(str(error).split())}") from error
 
 
-def _require_most_placed(built: Snapshot) -> None:
-    available = built.catalog.available & built.catalog.live_products
-    total, unplaced = np.count_nonzero(available), np.count_nonzero(available[built.default.index.unplaced])
+def _require_most_placed(models: set[str], built: Snapshot) -> None:
+    for name in sorted(models):
+        _require_fit(built.retrievers[name].index, built.catalog.available & built.catalog.live_products)
+
+
+def _require_fit(index: Index, available: Bools) -> None:
+    total, unplaced = np.count_nonzero(available), np.count_nonzero(available[index.unplaced])
     if unplaced > MOST_UNPLACED * total:
         raise Conflict(
             f"the model cannot place {unplaced:,} of {total:,} available items, which is over "
             f"{MOST_UNPLACED:.0%}; force it to serve without them"
         )
-    index = built.default.index
     strangers = np.count_nonzero(available[np.flatnonzero(index.model.strangers(index.placement))])
     if strangers > MOST_STRANGERS * total:
         raise Conflict(

@@ -17,6 +17,7 @@ from espalier.feed.entries import Update
 from espalier.feed.lease import Busy, Fenced
 from espalier.versions.build import Plan, build, building
 from espalier.versions.folder import Version
+from espalier.versions.messages import Experiment
 from espalier.versions.replica import Replica
 from espalier.versions.settings import Observer
 from espalier.versions.store import Store
@@ -47,7 +48,7 @@ class Builder:
         self._backlog = _Backlog()
         self._parent = ""  # The active version, which the replica is unless that is damaged or knows less.
         self._models: tuple[str, ...] = ()
-        self._beside: tuple[str, ...] = ()
+        self._experiments: tuple[Experiment, ...] = ()
 
     def run(self, stop: threading.Event) -> None:
         """Build until `stop` is set. A failure loses nothing, since the feed is trimmed only on success."""
@@ -78,7 +79,7 @@ class Builder:
             with building(self._store, self._observe) as holder:
                 if self._catch_up(replica, self._backlog).active != self._parent:
                     raise Fenced("another builder has published a version")
-                plan = Plan(replica, self._parent, self._models, reason, self._beside)
+                plan = Plan(replica, self._parent, self._models, reason, self._experiments)
                 self._replica = replica = build(self._store, holder, plan)
                 self._parent, self._backlog = replica.version.name, _Backlog()
         if full and (reason or state.first <= replica.version.cursor.position):
@@ -106,7 +107,11 @@ class Builder:
             own = None
         if own is None or loaded.cursor.covers(own.cursor):
             own, self._backlog = loaded, backlog
-        self._parent, self._models, self._beside = active, loaded.version.models, tuple(loaded.version.beside)
+        self._parent, self._models, self._experiments = (
+            active,
+            loaded.version.models,
+            loaded.version.experiments,
+        )
         self._replica = own
         return own
 

@@ -9,7 +9,7 @@ import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -27,9 +27,10 @@ from espalier.feed.cursor import Cursor
 from espalier.folders import MANIFEST, new_folder, read_manifest, replace_file, write_manifest
 from espalier.models import folder as models
 from espalier.versions.fetched import fetched
+from espalier.versions.messages import Experiment
 
 KIND = "version"
-FORMAT = 2  # Of store.json, and of a version's manifest.
+FORMAT = 3  # Of store.json, and of a version's manifest.
 MODEL_NAME_LENGTH = 16  # A stored model is named by this much of its digest.
 
 _NAME = re.compile(r"\.?([0-9]{10}-[0-9a-f]{8})")  # A local draft starts with a dot.
@@ -52,11 +53,14 @@ class Version:
     items: int
     indexed: int
     beside: dict[str, str] = field(default_factory=dict)  # Other models that it serves, with their SID maps.
+    experiments: tuple[Experiment, ...] = ()  # All so far. It serves the models of those that are running.
 
     def __post_init__(self) -> None:
         """Model names become paths that retention removes, and the position is sent to the feed."""
         if not self.models or not all(map(_MODEL_NAME.fullmatch, (*self.models, *self.beside))):
             raise ValueError("it does not name its models")
+        if not pinned(self.experiments) <= self.served.keys():
+            raise ValueError("it does not serve its experiments' models")
         if self.created.tzinfo is None or not all(0 <= part < 2**64 for part in self.cursor.position):
             raise ValueError("it has no valid time or feed position")
 
@@ -84,6 +88,11 @@ class Identity:
     id: str
     namespace: str
     format: int = FORMAT
+
+
+def pinned(experiments: Iterable[Experiment]) -> set[str]:
+    """The models of the experiments that are running."""
+    return {arm.model or "" for each in experiments if not each.stopped for arm in each.arms}
 
 
 def number_of(name: str) -> int:

@@ -240,7 +240,7 @@ class Follower:
             with self._changing:  # Changes are held back for the copy, while requests go on.
                 copy = self.replica.copy()
             copy.catch_up()
-            build(self._store, holder, Plan(copy, parent.name, parent.models, "repair", tuple(parent.beside)))
+            build(self._store, holder, Plan(copy, parent.name, parent.models, "repair", parent.experiments))
         self._feed_state = None  # That state is stale: it has the parent as the active version.
 
     def _is_refused(self, name: str) -> bool:

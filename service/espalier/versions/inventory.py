@@ -23,10 +23,10 @@ from espalier.feed.base import Position
 from espalier.feed.lease import Busy, Fenced
 from espalier.versions import messages
 from espalier.versions.background import lower_priority, trim_allocators
-from espalier.versions.build import switch_model
+from espalier.versions.build import Served, switch
 from espalier.versions.builder import Builder
 from espalier.versions.edits import in_front, take_edits
-from espalier.versions.folder import Version
+from espalier.versions.folder import Version, VersionFolder
 from espalier.versions.follower import RETRY_SECONDS, Follower, OnEngine
 from espalier.versions.seed import seed
 from espalier.versions.settings import Observer, StoreSettings
@@ -89,8 +89,12 @@ class Inventory:
         return self._follower.replica.snapshot
 
     @property
-    def location(self) -> str:
-        return self._store.folder.location
+    def version(self) -> Version:
+        return self._follower.replica.version
+
+    @property
+    def folder(self) -> VersionFolder:
+        return self._store.folder
 
     def why_unready(self) -> str | None:
         limit, lag = self._settings.max_staleness, self._follower.progress.lag
@@ -195,6 +199,29 @@ class Inventory:
     def rollback(self, force: bool = False) -> messages.Version:
         return self._switch(_earlier_models, "rollback", force)
 
+    def experiments(self) -> tuple[messages.Experiment, ...]:
+        """Those of the newest version, which this worker may not serve yet."""
+        newest = max([self.version, *self._store.folder.history()], key=lambda version: version.name)
+        return newest.experiments
+
+    def switch(self, choose: Callable[[Version], Served], reason: str, force: bool = False) -> Version:
+        """Build a version as soon as no other is being built, and wait until this worker serves it."""
+        if self._not_started:
+            raise NotReady(self._not_started)
+        while True:
+            try:
+                version = switch(self._store, self._observe, choose, reason, force)
+                break
+            except (Busy, Fenced):
+                self._pause()
+        while self._follower.replica.version.name < version.name:
+            if (refusal := self._follower.refusal) and refusal.name >= version.name:
+                raise Conflict(refusal.message)
+            if error := self._follower.progress.error:
+                raise StoreUnavailable(f"version {version.number} is published, but not served yet: {error}")
+            self._pause()
+        return version
+
     def _build(self) -> None:
         lower_priority()
         Builder(self._store, self._observe).run(self._stop)
@@ -248,21 +275,7 @@ class Inventory:
     def _switch(
         self, choose: Callable[[Version], tuple[str, ...]], reason: str, force: bool
     ) -> messages.Version:
-        """Build a version as soon as no other is being built, and wait until this worker serves it."""
-        if self._not_started:
-            raise NotReady(self._not_started)
-        while True:
-            try:
-                version = switch_model(self._store, self._observe, choose, reason, force)
-                break
-            except (Busy, Fenced):
-                self._pause()
-        while self._follower.replica.version.name < version.name:
-            if (refusal := self._follower.refusal) and refusal.name >= version.name:
-                raise Conflict(refusal.message)
-            if error := self._follower.progress.error:
-                raise StoreUnavailable(f"version {version.number} is published, but not served yet: {error}")
-            self._pause()
+        version = self.switch(lambda active: Served(choose(active), active.experiments), reason, force)
         return listed(version, version.name)
 
     def _pause(self) -> None:

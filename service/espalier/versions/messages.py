@@ -1,8 +1,43 @@
-"""A version and a worker's status, as callers get them. It imports no torch, for the client's sake."""
+"""Versions, experiments and a worker's status, as callers get them. It imports no torch."""
 
-from msgspec import Struct
+from datetime import datetime
+from typing import Annotated, TypeAlias
 
+from msgspec import Meta, Struct
+
+from espalier.engine.messages import Boost, Cap, EventType, Label, Name, Slot, Strict
 from espalier.feed.messages import Rejection
+
+# It also names a file.
+ExperimentName: TypeAlias = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$(?!\n)", max_length=64)]
+
+
+class Arm(Strict, omit_defaults=False):
+    """`model` names one in the store, by default the live one. The rules add to a request's own."""
+
+    name: Label
+    weight: Annotated[float, Meta(ge=1e-6, le=1e9)] = 50
+    model: Name | None = None
+    boosts: list[Boost] = []
+    slots: list[Slot] = []
+    caps: list[Cap] = []
+    goal: EventType | None = None
+
+
+class NewExperiment(Strict):
+    """It covers the requests that have its `placement` and a `user_id`. The first arm is the control."""
+
+    name: ExperimentName
+    placement: Label
+    arms: Annotated[list[Arm], Meta(min_length=2, max_length=10)]
+
+
+class Experiment(NewExperiment):
+    """Each of its arms names its model."""
+
+    started: datetime
+    stopped: datetime | None = None
+    promoted: str | None = None
 
 
 class Version(Struct):

@@ -1,0 +1,127 @@
+"""The calls that start, stop and read experiments, and reports."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import duckdb
+import msgspec
+import numpy as np
+
+from espalier.catalog.table import Catalog
+from espalier.catalog.values import DAY, now_micros
+from espalier.engine.moments import micros_of
+from espalier.engine.resolve import resolve
+from espalier.errors import Damaged, InvalidInput, StoreUnavailable
+from espalier.experiments import attribution, lifecycle, messages
+from espalier.experiments.assignment import rules_of
+from espalier.experiments.results import results_of
+from espalier.serving.batcher import COSTLY
+from espalier.serving.calls import Call
+from espalier.serving.messages import Nothing
+from espalier.serving.service import Service
+from espalier.versions.messages import Experiment, NewExperiment
+
+T = TypeVar("T")
+
+FORMAT = 1
+
+
+class _Final(msgspec.Struct):
+    """A stopped experiment's results as they are stored, so that they outlast the log."""
+
+    format: int
+    results: messages.Results
+
+
+async def start_experiment(service: Service, call: Call, new: NewExperiment) -> Experiment:
+    call.caller.require_whole_catalog()
+    inventory = service.inventory
+    for number, arm in enumerate(new.arms):
+        try:  # An arm that cannot be served would fail its users' requests, so each gets a trial.
+            service.limits.check_request(rules := rules_of(arm))
+            schema, limits = inventory.snapshot.catalog.schema, service.limits.filters
+            request = await service.in_thread("parsing", resolve, rules, schema, None, limits)
+            await service.batcher.submit(service.run_batch, request, COSTLY, Call(call.caller))
+        except InvalidInput as error:
+            raise error.at(f"arms[{number}]") from None
+        if arm.model:
+            await service.in_thread("browsing", inventory.folder.require_model, arm.model)
+    start = partial(lifecycle.started, new)
+    version = await service.in_thread("versions", inventory.switch, start, f"start {new.name}")
+    return version.experiments[-1]
+
+
+async def list_experiments(service: Service, call: Call, _: Nothing) -> messages.Experiments:
+    call.caller.require_whole_catalog()
+    async with service.deadline(call):
+        return messages.Experiments(
+            [*await service.in_thread("browsing", service.inventory.experiments)][::-1]
+        )
+
+
+async def get_experiment(service: Service, call: Call, asked: messages.ByName) -> messages.Results:
+    call.caller.require_whole_catalog()
+    experiments = await service.in_thread("browsing", service.inventory.experiments)
+    return await _results(service, lifecycle.find(experiments, asked.name))
+
+
+async def stop_experiment(service: Service, call: Call, asked: messages.Stop) -> Experiment:
+    call.caller.require_whole_catalog()
+    stop = partial(lifecycle.stopped, asked.name, asked.promote)
+    version = await service.in_thread("versions", service.inventory.switch, stop, f"stop {asked.name}")
+    experiment = lifecycle.find(version.experiments, asked.name)
+    with suppress(StoreUnavailable, Damaged):  # It has stopped all the same, and a later look stores them.
+        await _results(service, experiment)
+    return experiment
+
+
+async def get_report(service: Service, call: Call, asked: messages.ReportQuery) -> messages.Report:
+    call.caller.require_whole_catalog()
+    now, products = now_micros(), partial(_products, service.inventory.snapshot.catalog)
+    since = now - (asked.days + attribution.WINDOW_DAYS + 1) * DAY
+    return await _from_log(service, since, lambda db: attribution.report(db, asked.days, now, products))
+
+
+async def _results(service: Service, experiment: Experiment) -> messages.Results:
+    folder, key = service.inventory.folder, f"experiments/{experiment.name}.json"
+    if experiment.stopped and (stored := await service.in_thread("browsing", folder.read_file, key)):
+        return _read_final(stored, f"{folder.location}/{key}")
+    products, since = partial(_products, service.inventory.snapshot.catalog), micros_of(experiment.started)
+    results = await _from_log(service, since, lambda db: results_of(db, experiment, now_micros(), products))
+    if experiment.stopped:
+        await service.in_thread(
+            "browsing", folder.write_file, key, msgspec.json.encode(_Final(FORMAT, results))
+        )
+    return results
+
+
+def _read_final(stored: bytes, location: str) -> messages.Results:
+    try:
+        final = msgspec.json.decode(stored, type=_Final)
+    except ValueError as error:
+        raise Damaged(f"{location} is damaged; remove it to count again from the log: {error}") from None
+    if final.format != FORMAT:
+        raise Damaged(f"{location} has format {final.format}; this release reads {FORMAT}")
+    return final.results
+
+
+async def _from_log(service: Service, since: int, query: Callable[[duckdb.DuckDBPyConnection], T]) -> T:
+    """A query can take longer than the default deadline, which so does not apply."""
+
+    def read() -> T:
+        with service.histories.log.reading(max(since, 0)) as db:
+            return query(db)
+
+    with suppress(StoreUnavailable):  # On a full disk, what is in the log can still be read.
+        await service.pages.write()
+    return await service.in_thread("reports", read)
+
+
+def _products(catalog: Catalog, ids: list[str]) -> list[str]:
+    rows, products = catalog.rows(ids), list(ids)
+    known = np.flatnonzero(rows >= 0)
+    for place, product in zip(known.tolist(), catalog.ids(catalog.products(rows[known])), strict=True):
+        products[place] = product
+    return products
