@@ -29,7 +29,9 @@ Costly = Callable[[int], tuple[str, dict]]  # From a number that makes it new, t
 
 
 def boosts(number: int) -> tuple[str, dict]:
-    filters = (" OR ".join(f"price={number}.{rule}{n:03}" for n in range(440)) for rule in range(16))
+    filters = (
+        " OR ".join(f"price={(16 * number + rule) * 440 + n}" for n in range(440)) for rule in range(16)
+    )
     return "/v1/recommend", {"boosts": [{"filter": filter, "factor": 2} for filter in filters]}
 
 

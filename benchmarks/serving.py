@@ -27,7 +27,7 @@ import numpy as np
 import psutil
 import pyarrow.parquet as pq
 
-from benchmarks import harness, workloads
+from benchmarks import harness, logged, workloads
 from benchmarks.grpc_load import GrpcDriver
 from benchmarks.load import OK, OVERLOADED, Driver, HttpDriver, Run, http_request
 from benchmarks.workers import CORES, Host, measure_host, serving
@@ -176,11 +176,12 @@ def under_load(server: Server, crowd: Driver, rounds: int, seconds: float) -> Fi
     }
 
 
-def seeding(shop: workloads.Workload, folder: Path) -> Server:
+def seeding(shop: workloads.Workload, folder: Path, *flags: str) -> Server:
     """One worker, which will seed its store with the shop."""
+    folder.mkdir(exist_ok=True)
     shop.model.save(folder / "model")
     pq.write_table(shop.items, folder / "items.parquet")
-    return serving(folder, 1, "--model", folder / "model", "--items", folder / "items.parquet")
+    return serving(folder, 1, "--model", folder / "model", "--items", folder / "items.parquet", *flags)
 
 
 def host_of(server: Server, workers: int, shop: workloads.Workload, seconds: float) -> Host:
@@ -260,13 +261,13 @@ def at_scale(sizes: dict[str, int]) -> tuple[Figures, Figures]:
 
 def main() -> None:
     flags = workloads.parser(__doc__)
-    flags.add_argument("--only", choices=["sockets", "workers", "scale"], help="run one part")
+    flags.add_argument("--only", choices=["sockets", "workers", "logged", "scale"], help="run one part")
     options = flags.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
     harness.use_one_core()
     sections, ratios = {}, {}
-    if options.only != "scale":
+    if options.only in (None, "sockets", "workers"):
         shop, host_seconds = workloads.beauty(options.model, options.data), 0.6 if options.quick else 6
         with tempfile.TemporaryDirectory() as scratch:
             with seeding(shop, folder := Path(scratch)) as server:
@@ -294,6 +295,13 @@ def main() -> None:
             "rss_last_over_first": got["at_3x_last_rss_mib"] / got["at_3x_first_rss_mib"],
             "rules_over_plain": got["rules_alone_p50_ms"] / got["http_alone_p50_ms"],
         }
+    if options.only == "logged" or not (options.only or options.quick):
+        shop, turns = workloads.beauty(options.model, options.data), (4, 1.0) if options.quick else (20, 1.5)
+        with tempfile.TemporaryDirectory() as scratch:
+            got = sections["logged"] = logged.measure(
+                partial(seeding, shop), Path(scratch), shop, FILTER, *turns
+            )
+        ratios["logged_over_plain"] = got["logged_per_second"] / got["plain_per_second"]
     if options.only in (None, "scale"):
         sections["engine"], scaling = at_scale({"1m": 10**6} | ({} if options.quick else {"10m": 10**7}))
         ratios |= scaling

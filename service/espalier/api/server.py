@@ -55,9 +55,10 @@ class Setup:
     open_log: Callable[[], Log]
     workers: int = 1
     train_every: float | None = None  # Seconds.
+    log_pages: bool = True
 
     def service(self) -> Service:
-        return Service(self.settings, self.open_histories(), self.limits)
+        return Service(self.settings, self.open_histories(), self.limits, self.log_pages)
 
 
 class _Uvicorn(uvicorn.Server):

@@ -1,5 +1,6 @@
 """`espalier experiments`."""
 
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -36,7 +37,7 @@ def start(
     """Start an experiment. An arm's model may be a folder, which is copied into the store."""
     from espalier.serving.messages import from_json, from_values
 
-    fields = from_json(file.read_text("utf-8-sig", "replace").encode(), dict[str, object]) if file else {}
+    fields = from_json(file.read_bytes().removeprefix(BOM_UTF8), dict[str, object]) if file else {}
     arms = model and [{"name": "control"}, {"name": "new", "model": model}]
     fields |= {
         each: value for each, value in {"name": name, "placement": placement, "arms": arms}.items() if value

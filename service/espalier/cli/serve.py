@@ -115,6 +115,7 @@ def assemble(
     ] = 1000,
     history_days: Annotated[float, flag("history-days", "How long they are kept.", USERS, min=1e-6)] = 90,
     log_days: Annotated[float, flag("log-days", "How long events and pages are logged.", USERS, min=1)] = 400,
+    no_page_log: Annotated[bool, flag("no-page-log", "Log only the pages of experiments.", USERS)] = False,
     train_every: Annotated[
         str | None, flag("train-every", "Train from the event log this often, such as 1h.", ENGINE)
     ] = None,
@@ -171,7 +172,15 @@ def assemble(
     log = functools.partial(open_log, data_dir, history_redis or redis, namespace, allow_volatile_redis)
     every = None if train_every is None else seconds_of(train_every)
     return Setup(
-        settings, histories, limits, known, ports, log, choose_workers(workers, settings.device), every
+        settings,
+        histories,
+        limits,
+        known,
+        ports,
+        log,
+        choose_workers(workers, settings.device),
+        every,
+        not no_page_log,
     )
 
 

@@ -30,8 +30,9 @@ class PageLog:
     A page that finds it full is dropped. If that page is in an experiment, its user's exposure is kept.
     """
 
-    def __init__(self, log: Log, metrics: Metrics) -> None:
-        self._log, self._metrics = log, metrics
+    def __init__(self, log: Log, metrics: Metrics, all_pages: bool = True) -> None:
+        """Without `all_pages`, it logs only those of experiments."""
+        self._log, self._metrics, self._all_pages = log, metrics, all_pages
         self._pages: list[ShownPage] = []
         self._exposures: dict[tuple[str, str], ShownPage] = {}  # By experiment and user.
         self._items = 0  # On the pages that are not written yet, with one more for each page.
@@ -44,6 +45,8 @@ class PageLog:
         page.recommendation_id = id = f"{random.getrandbits(96):024x}"  # A counter would tell our traffic.
         if request.arm:
             page.experiment, page.arm = request.arm
+        elif not self._all_pages:
+            return
         asked, fits = request.asked, self._items < MOST_ITEMS
         items = page.items if fits else ()
         shown = ShownPage(

@@ -37,7 +37,9 @@ _THREADS: dict[Pool, int] = {
 class Service:
     """One event loop makes all calls to it. Until `start` returns, calls raise NotReady."""
 
-    def __init__(self, settings: StoreSettings, histories: Histories, limits: Limits) -> None:
+    def __init__(
+        self, settings: StoreSettings, histories: Histories, limits: Limits, log_pages: bool = True
+    ) -> None:
         self.limits = limits
         self.histories = histories
         self.metrics = Metrics()
@@ -45,7 +47,7 @@ class Service:
         self.inventory = Inventory(settings, self.batcher.on_engine, self.metrics.record_event)
         self.metrics.registry.register(Gauges(self.inventory, settings.device, self.batcher.__len__))
         self.metrics.registry.register(ReportGauges(histories.log))
-        self.assignments, self.pages = Assignments(), PageLog(histories.log, self.metrics)
+        self.assignments, self.pages = Assignments(), PageLog(histories.log, self.metrics, log_pages)
         self.draining = False
         self._pools = {name: ThreadPoolExecutor(count, name) for name, count in _THREADS.items()}
         self._waiting: dict[str, int] = {}
