@@ -39,16 +39,25 @@ class Admissions:
         self._new: Ints = self._rows  # Those of the rows that the index had not placed.
         self._described: Placement | None = None
 
+    def is_due(self) -> bool:
+        """Whether the changes since the last call may have touched a newcomer. It is quick."""
+        catalog, journal = self._catalog, self._catalog.journal
+        if catalog.schema is not self._schema or (changed := journal.rows(self._revision)) is None:
+            return True
+        changed = changed[~self._index.order.holds(changed)]
+        if len(changed) and (catalog.is_product(changed) | np.isin(changed, self._rows)).any():
+            return True
+        self._revision = journal.revision
+        return False
+
     def follow(self) -> Admitted | None:
         """The products to search from now on, or None if they are as before."""
+        if not self.is_due():
+            return None
         catalog, index, journal = self._catalog, self._index, self._catalog.journal
         since, self._revision = self._revision, journal.revision
         changed = journal.rows(since) if catalog.schema is self._schema else None  # None means any.
         self._schema = catalog.schema
-        if changed is not None:
-            changed = changed[~index.order.holds(changed)]
-            if not len(changed) or not (catalog.is_product(changed) | np.isin(changed, self._rows)).any():
-                return None
 
         first = len(index.placement.sids)
         later = slice(first, len(catalog))

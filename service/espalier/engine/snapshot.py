@@ -90,6 +90,9 @@ class Snapshot:
             return "indexed"
         return "pending" if row >= len(index.placement.sids) or index.placed(row) else "unplaced"
 
+    def awaits_newcomers(self) -> bool:
+        return any(admissions.is_due() for admissions in self._admissions.values())
+
     def admit_newcomers(self) -> None:
         """Let pages have the products that came since the indexes. The catalog must not change meanwhile."""
         for name, admissions in self._admissions.items():

@@ -106,12 +106,15 @@ class Replica:
     def apply(self, update: Update, on_engine: OnEngine = operator.call) -> None:
         """`on_engine` changes the catalog. Newcomers are placed on this thread, while batches go on."""
         on_engine(lambda: self._change(update))
-        try:
-            if self.serves:
+        if self._awaits_newcomers():
+            try:
                 self.snapshot.admit_newcomers()
-        finally:  # A fault in placing an item must not hold back a change of stock.
-            if update.chunk.confirmed:
-                self.claim(self.cursor.position)
+            finally:  # A fault in placing an item must not hold back a change of stock.
+                if update.chunk.confirmed:
+                    self.claim(self.cursor.position)
+
+    def _awaits_newcomers(self) -> bool:
+        return self.serves and self.snapshot.awaits_newcomers()
 
     def _change(self, update: Update) -> None:
         catalog = self.snapshot.catalog
@@ -124,6 +127,8 @@ class Replica:
         self.cursor = update.cursor
         self.marks.extend(update.marks)
         self.source = update.chunk.source
+        if update.chunk.confirmed and not self._awaits_newcomers():
+            self.claim(self.cursor.position)
 
     def claim(self, position: Position) -> None:
         """Let pages say that they hold every change up to `position`, which must be applied and confirmed.
