@@ -1,9 +1,161 @@
-from typing import Any
+"""Which page an event counts for, and the report that follows from that. docs/results.md states the rules.
 
-from espalier.experiments.messages import Report
+The queries read the two views of `Log.reading`, and leave temporary tables on that connection. Times are
+microseconds since 1970. Callers' text reaches a query only as data.
+"""
 
-WINDOW_DAYS = 7
+from collections.abc import Callable
+from typing import TypeAlias
+
+import pyarrow as pa
+from duckdb import DuckDBPyConnection
+
+from espalier.catalog.changes import MOST_AHEAD
+from espalier.catalog.event_types import NEGATIVE_TYPES, PURCHASE
+from espalier.catalog.values import DAY
+from espalier.experiments.messages import Report, ReportRow
+
+Products: TypeAlias = Callable[[list[str]], list[str]]
+"""Each ID's product's ID, or the ID itself if it is no variant."""
+
+WINDOW_DAYS = 7  # From a page to a click on it, and again from a click to a purchase.
+WINDOW = WINDOW_DAYS * DAY
+CLOCK_ERROR = MOST_AHEAD  # A sender's clock may be as far behind ours as it may be ahead.
+OTHER_PLACEMENTS = "(other)"
+_MOST_PLACEMENTS = 200  # Callers name them, so nothing else bounds a report's size.
+_MOST_VALUE = 1e15  # Above any price, and low enough that sums of squares stay finite.
+_IDS_AT_ONCE = 20_000
+
+_NEGATIVE = ", ".join(f"'{type}'" for type in sorted(NEGATIVE_TYPES))
+
+# The positive events from $since to $until. None happened after it was received, whatever its sender says.
+# A line with money and no type is a till's, and one that gives money back or takes nothing is no purchase.
+ACTIONS = f"""
+    SELECT user_id, item_id, recommendation_id,
+        epoch_us(least(time, received)) AS time,
+        epoch_us(received) AS received,
+        coalesce(type = '{PURCHASE}', value IS NOT NULL OR quantity IS NOT NULL)
+            AND coalesce(value, 0) >= 0 AND coalesce(quantity, 1) > 0 AS bought,
+        least(coalesce(value, 0), {_MOST_VALUE}) AS value
+    FROM events
+    WHERE coalesce(type NOT IN ({_NEGATIVE}), true)
+        AND events.time >= make_timestamp($since)
+        AND least(events.time, events.received) <= make_timestamp($until)
+"""
+
+_CREDITED = f"""
+    CREATE OR REPLACE TEMP TABLE credited AS
+    SELECT named.rowid AS action, named.user_id, named.product, named.time, named.bought, named.value,
+        pages.recommendation_id, epoch_us(pages.time) AS shown, pages.shelf, pages.placement
+    FROM pages JOIN (SELECT rowid, * FROM actions WHERE recommendation_id IS NOT NULL) AS named
+        USING (recommendation_id, user_id)
+    WHERE pages.time BETWEEN make_timestamp($since) AND make_timestamp($until)
+        AND ($experiment IS NULL OR pages.experiment = $experiment)
+        AND named.time - epoch_us(pages.time) BETWEEN -{CLOCK_ERROR} AND {WINDOW}
+        AND (
+            list_contains(pages.items, named.product)
+            OR list_contains(pages.items, named.item_id)
+            OR list_contains(pages.variants, named.item_id)
+        )
+"""
+
+_TALLY = f"""
+    WITH served AS MATERIALIZED (
+        SELECT epoch_us(time) // {DAY} AS day, shelf, placement, count(*) AS pages
+        FROM pages WHERE time BETWEEN make_timestamp($since) AND make_timestamp($until) GROUP BY ALL
+    ), busiest AS (
+        SELECT placement FROM served WHERE placement IS NOT NULL
+        GROUP BY placement ORDER BY sum(pages) DESC, placement LIMIT $most_placements
+    ), clicks AS (
+        SELECT DISTINCT recommendation_id, product, shown, shelf, placement FROM credited
+    ), touches AS (  -- Of two pages that were clicked at one time, the newer one counts.
+        SELECT user_id, product, time, max(row(shown, shelf, placement)::STRUCT(
+            shown BIGINT, shelf VARCHAR, placement VARCHAR)) AS page
+        FROM credited GROUP BY ALL
+    ), unclaimed AS (
+        SELECT user_id, product, time, value FROM actions
+        WHERE bought AND rowid NOT IN (SELECT action FROM credited WHERE bought)
+    ), sales AS (
+        SELECT shown, shelf, placement, value FROM credited WHERE bought
+        UNION ALL
+        SELECT page.shown, page.shelf, page.placement, value
+        FROM unclaimed ASOF JOIN touches USING (user_id, product, time)
+        WHERE unclaimed.time - touches.time <= {WINDOW}
+    ), counts AS (
+        SELECT day, shelf, placement, pages, 0 AS clicks, 0 AS purchases, 0.0::DOUBLE AS value FROM served
+        UNION ALL
+        SELECT shown // {DAY}, shelf, placement, 0, 1, 0, 0 FROM clicks WHERE shown >= $since
+        UNION ALL
+        SELECT shown // {DAY}, shelf, placement, 0, 0, 1, value FROM sales WHERE shown >= $since
+    )
+    SELECT strftime(make_timestamp(day * {DAY}), '%Y-%m-%d'), shelf,
+        if(placement IS NULL OR placement IN (FROM busiest), placement, '{OTHER_PLACEMENTS}'),
+        sum(pages), sum(clicks), sum(purchases), fsum(value)
+    FROM counts GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
+"""
 
 
-def report(db: Any, days: int, now: int, products: Any = None) -> Report:
-    raise NotImplementedError
+def report(db: DuckDBPyConnection, days: int, now: int, products: Products | None = None) -> Report:
+    """The pages of the last `days` days in UTC, of which today is one."""
+    return Report(tally(db, _first_day(days, now), now, products, _MOST_PLACEMENTS), WINDOW_DAYS)
+
+
+def report_reads_from(days: int, now: int) -> int:
+    """What to give `Log.reading` for `report`."""
+    return tally_reads_from(_first_day(days, now))
+
+
+def tally_reads_from(since: int) -> int:
+    """An earlier page may have had the last click before a purchase, which a later page then does not get."""
+    return max(0, since - WINDOW - 2 * CLOCK_ERROR)
+
+
+def tally(
+    db: DuckDBPyConnection, since: int, until: int, products: Products | None, most_placements: int
+) -> list[ReportRow]:
+    """The pages shown from `since` to `until`, with what is credited to them. Minor placements share rows."""
+    _gather(db, "recommendation_id IS NOT NULL OR bought", since - CLOCK_ERROR, until, products)
+    db.execute(_CREDITED, {"since": tally_reads_from(since), "until": until, "experiment": None})
+    rows = db.execute(_TALLY, {"since": since, "until": until, "most_placements": most_placements})
+    return [ReportRow(*row) for row in rows.fetchall()]
+
+
+def credit(
+    db: DuckDBPyConnection, experiment: str, since: int, until: int, products: Products | None
+) -> None:
+    """Make the table `credited`, with a row for each event that counts for a page of this experiment."""
+    _gather(db, "recommendation_id IS NOT NULL", since - CLOCK_ERROR, until, products)
+    db.execute(_CREDITED, {"since": since, "until": until, "experiment": experiment})
+
+
+def _first_day(days: int, now: int) -> int:
+    return max(0, now // DAY - days + 1) * DAY
+
+
+def _gather(
+    db: DuckDBPyConnection, condition: str, since: int, until: int, products: Products | None
+) -> None:
+    """Make the table `actions` of those that meet `condition`, each with its product."""
+    chosen = f"(SELECT * FROM ({ACTIONS}) WHERE {condition})"
+    times = {"since": max(1, since), "until": until}  # A file's row with no time is dated 0.
+    db.execute("CREATE OR REPLACE TEMP TABLE parents (item_id VARCHAR, product VARCHAR)")
+    if products:
+        db.execute(
+            f"CREATE OR REPLACE TEMP TABLE named_items AS SELECT DISTINCT item_id FROM {chosen}", times
+        )
+        _find_parents(db, products)
+    db.execute(
+        f"""CREATE OR REPLACE TEMP TABLE actions AS
+        SELECT user_id, item_id, coalesce(product, item_id) AS product, recommendation_id, time, bought, value
+        FROM {chosen} LEFT JOIN parents USING (item_id)""",
+        times,
+    )
+
+
+def _find_parents(db: DuckDBPyConnection, products: Products) -> None:
+    batch = f"SELECT item_id FROM named_items WHERE rowid >= $first AND rowid < $first + {_IDS_AT_ONCE}"
+    first = 0
+    while ids := [id for (id,) in db.execute(batch, {"first": first}).fetchall()]:
+        found = pa.table({"item_id": ids, "product": products(ids)})
+        db.from_arrow(found).filter("item_id <> product").insert_into("parents")
+        first += _IDS_AT_ONCE
