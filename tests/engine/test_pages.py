@@ -13,6 +13,7 @@ from espalier.catalog.filters.parser import parse
 from espalier.catalog.table import Catalog
 from espalier.engine.explain import explain
 from espalier.engine.recommend import recommend
+from espalier.engine.trends import Trends
 from espalier.models.base import Context
 from espalier.search.scan import level_scores
 from tests.engine.catalogs import TableModel, snapshot_of
@@ -75,7 +76,13 @@ def scores_of(items, snapshot, asked):
 
 def reference_page(items, snapshot, asked):
     """(ID, source, score, boost) for each place, and the IDs that are eligible."""
-    scores = scores_of(items, snapshot, asked)
+    scores = scores_of(items, snapshot, asked | {"history": []} if asked["counts"] else asked)
+    if asked["counts"]:
+        counts = [asked["counts"].get(item["id"]) for item in items]
+        scores = [
+            math.log(count) if count else score + math.log(0.01)
+            for count, score in zip(counts, scores, strict=True)
+        ]
     ranked = [
         item
         | {
@@ -121,6 +128,9 @@ asks = st.fixed_dictionaries(
         "history": st.lists(st.sampled_from(["i0", "i1", "i2", "i3"]), max_size=5),
         "k": st.sampled_from([1, 4, 12, 30]),
         "filter": st.none() | filters,
+        "counts": st.sampled_from(
+            [None, None, *({f"i{n}": 0.02 + n % 7 for n in range(0, 200, step)} for step in (3, 40))]
+        ),
         "candidates": st.sampled_from(
             [None, None, *([f"i{n}" for n in range(0, 200, step)] for step in (2, 17))]
         ),
@@ -135,7 +145,8 @@ asks = st.fixed_dictionaries(
 
 
 def request_for(asked, schema):
-    return ask(
+    request = ask(
+        shelf=asked["counts"] and "trending",
         history=asked["history"],
         k=asked["k"],
         filter=asked["filter"] and parse(asked["filter"], None, schema),
@@ -145,6 +156,9 @@ def request_for(asked, schema):
         candidates=asked["candidates"],
         **asked["effort"],
     )
+    if asked["counts"]:
+        request.trends = Trends(list(asked["counts"]), np.array(list(asked["counts"].values())))
+    return request
 
 
 @pytest.mark.parametrize("make", [make_catalog, make_shop])
@@ -188,7 +202,7 @@ def test_explain_agrees_with_the_page(seed, asked):
         told = explain(snapshot, request_for(asked, snapshot.catalog.schema), item["id"])
         assert told.eligible == (item["id"] in eligible)
         assert told.sid == snapshot.default.model.sids[item["id"]]
-        assert told.score == pytest.approx(sum(told.level_scores))
+        assert asked["counts"] or told.score == pytest.approx(sum(told.level_scores))
         if told.eligible:
             expected = eligible[item["id"]]
             assert (told.score, told.boost) == pytest.approx((expected["score"], expected["boost"]), abs=1e-4)

@@ -101,8 +101,8 @@ def stop(
     typer.echo(f"Stopped {stopped.name}.")
     for arm in (arm for arm in stopped.arms if arm.name == promote):
         typer.echo(f"Model {arm.model} is live.")
-        if arm.boosts or arm.slots or arm.caps or arm.goal:
-            typer.echo("Its rules and goal are not kept: add them to your requests.")
+        if arm.boosts or arm.slots or arm.caps or arm.goal or arm.shelf:
+            typer.echo("Its rules, goal and shelf are not kept: add them to your requests.")
 
 
 def _lift(interval: "Interval") -> str:

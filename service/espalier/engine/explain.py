@@ -40,6 +40,11 @@ def explain(snapshot: Snapshot, request: Request, item_id: str, pause: Pause | N
             steps = _steps(snapshot, request, product)
         told.score = _finite(sum(step for _, step in steps))
         told.sid, told.level_scores = [code for code, _ in steps], [_finite(step) for _, step in steps]
+        if listing := request.listing:
+            if len(listed := listing.scores[listing.rows == product]):
+                told.score, told.level_scores = float(listed[0]), []
+            elif told.score is not None:
+                told.score += listing.rest
     return told
 
 
@@ -62,6 +67,8 @@ def _reasons(
         elif len(offers) or reason == "unavailable":
             reasons.append(reason)
     reasons += ["excluded"] * (product in request.exclude)
+    reasons += ["anchor"] * (product in request.anchors)
+    reasons += ["not_bought"] * (request.only is not None and product not in request.only)
     reasons += ["in_history"] * (product in request.seen)
     reasons += ["disliked"] * (product in request.disliked)
     return reasons, offers[left]

@@ -5,7 +5,7 @@ The engine only reads one, so the rest of it does not import msgspec, which a ba
 
 import sys
 from datetime import datetime
-from typing import Annotated, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
@@ -14,6 +14,7 @@ from espalier.catalog.event_types import LONGEST_TYPE
 Positive: TypeAlias = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=1024)]
 Label: TypeAlias = Annotated[str, Meta(min_length=1, max_length=64)]
+Shelf: TypeAlias = Literal["for_you", "similar", "together", "trending", "again"]
 Scalar: TypeAlias = str | int | float | bool | None
 EventType: TypeAlias = Annotated[str, Meta(min_length=1, max_length=LONGEST_TYPE)]
 Time: TypeAlias = datetime | float  # RFC 3339, or Unix seconds.
@@ -76,6 +77,9 @@ class RecommendRequest(Strict):
     goal: EventType | None = None
     at: Time | None = None
     placement: Label | None = None
+    shelf: Shelf | None = None
+    anchors: list[str] = []
+    query: str | None = None
 
 
 class ExplainRequest(RecommendRequest, kw_only=True):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+import pyarrow.compute as pc
 
 from espalier.arrays import Ints
 from espalier.catalog.event_types import DISLIKE, usual_name
@@ -13,11 +14,14 @@ from espalier.catalog.filters.tree import Filter, IsNull, all_of, own
 from espalier.catalog.schema import shown
 from espalier.catalog.table import Catalog
 from espalier.catalog.values import now_micros
+from espalier.engine.listing import Listing
 from espalier.engine.moments import micros_of
 from espalier.engine.retriever import Retriever
 from espalier.engine.segment import Search, Selection
+from espalier.engine.shelves import SHELVES, ForYou
 from espalier.engine.snapshot import Snapshot
 from espalier.engine.timeline import Timeline
+from espalier.engine.trends import NO_TRENDS, Trends
 from espalier.errors import InvalidInput
 from espalier.models.base import EARLIEST_DATE, NO_TIME, Context
 
@@ -39,11 +43,16 @@ class Request:
     boost_filters: Sequence[Filter] = ()
     key_filter: Filter | None = None  # An item outside it looks like an unknown ID.
     stored_history: Timeline = field(default_factory=Timeline)  # It comes before the message's own.
+    trends: Trends = NO_TRENDS
     retriever_name: str | None = None
     arm: tuple[str, str] | None = None  # The experiment and the arm whose retriever that is.
 
     # Rows and masks hold for one state of one snapshot, so `bind` sets them as the request's batch starts.
     retriever: Retriever = field(init=False, repr=False)
+    shelf: ForYou = field(init=False, repr=False)
+    listing: Listing | None = field(init=False, repr=False)
+    anchors: Ints = field(init=False, repr=False)  # Distinct products, in order of ID.
+    only: Ints | None = field(init=False, repr=False)  # The products that the shelf is limited to.
     timeline: Timeline = field(init=False, repr=False)  # The stored history, then the message's own.
     history: Ints = field(init=False, repr=False)  # The product of each of those events, or -1.
     seen: list[int] = field(init=False, repr=False)  # The products that `exclude_history` leaves out.
@@ -77,7 +86,8 @@ class Request:
 
     @property
     def is_shortlisted(self) -> bool:
-        return self.asked.candidates is not None and len(self.asked.candidates) <= _SHORTLIST
+        named = self.asked.candidates
+        return self.asked.shelf == "again" or (named is not None and len(named) <= _SHORTLIST)
 
     def bind(self, snapshot: Snapshot, pause: Pause | None = None) -> None:
         asked, catalog, unknown = self.asked, snapshot.catalog, dict[str, None]()
@@ -93,7 +103,7 @@ class Request:
         def products(rows: Ints) -> Ints:
             return np.where(rows < 0, -1, catalog.products(rows)) if len(rows) and catalog.variants else rows
 
-        stored = self.stored_history
+        self.shelf, stored = SHELVES[asked.shelf], self.stored_history
         given = Timeline.of(asked.events) if asked.events else Timeline(asked.history)
         self.timeline = timeline = stored.followed_by(given)
         # A stored history may name items that the key's filter hides.
@@ -109,11 +119,26 @@ class Request:
             named = _known(rows)
             self.candidates = _known(products(rows)) if catalog.variants else named
         self.exclude = _known(products(found(asked.exclude))) if asked.exclude else []
+        self.anchors = _NO_ROWS
+        if asked.anchors:
+            rows = np.unique(_known(products(found(asked.anchors)))).astype(np.int64)
+            self.anchors = rows[pc.sort_indices(catalog.id_column.strings(rows)).to_numpy()]
+        elif self.shelf.needs_anchors:
+            raise InvalidInput(f"the shelf {asked.shelf} needs at least one").at("anchors")
+        self.only = only = self.shelf.only(self)
+        if only is not None:
+            if named is None:
+                named = self.candidates = only.tolist()
+            else:
+                rows = np.array(named, np.int64)
+                rows = rows[np.isin(catalog.products(rows), only)]
+                named, self.candidates = rows.tolist(), catalog.products(rows).tolist()
         self.unknown_ids = list(unknown)
         if self.arm and self.retriever_name not in snapshot.retrievers:  # Its experiment has just stopped.
             self.arm = self.retriever_name = None
         self.retriever = snapshot.retriever(self.retriever_name)
-        goal = asked.goal and usual_name(asked.goal)
+        self.listing = self.shelf.listing(self, catalog)
+        goal = usual_name(asked.goal) if asked.goal else self.shelf.goal
         self.goal = goal if goal in self.retriever.model.goals else None
         try:
             self.at = at if asked.at and (at := micros_of(asked.at)) >= EARLIEST_DATE else NO_TIME
@@ -137,9 +162,14 @@ class Request:
                 raise InvalidInput(cause).at(f"caps[{number}].attribute")
 
     def context(self, exact: bool) -> Context:
+        context = self.shelf.context(self)
+        context.exact, context.goal = exact, self.goal
+        return context
+
+    def history_context(self) -> Context:
         retriever, rows = self.retriever, self.history
         context = self.timeline.context(rows, retriever.are_placed(rows), retriever.model.window)
-        context.exact, context.goal, context.at = exact, self.goal, self.at
+        context.at = self.at
         if context.times is not None:
             # A sender's clock may run ahead of ours, and no model has learned from an event yet to come.
             newest = int(context.times[context.times.argmax()])
@@ -148,10 +178,20 @@ class Request:
 
     def search(self, owner: int) -> Search:
         """For its page, before any slot or cap."""
-        asked, exclude = self.asked, self.exclude + self.seen + self.disliked
+        asked, exclude = self.asked, self.exclude + self.seen + self.disliked + self.anchors.tolist()
         rules = zip(self.boost_masks, asked.boosts, strict=True) if asked.boosts else ()
         bonuses = [(mask, math.log(boost.factor)) for mask, boost in rules]
-        return Search(asked.k, owner, self.mask, exclude, self.candidates, bonuses, asked.beam, asked.exact)
+        return Search(
+            asked.k,
+            owner,
+            self.mask,
+            exclude,
+            self.candidates,
+            bonuses,
+            asked.beam,
+            asked.exact,
+            self.listing,
+        )
 
     def boosts(self, rows: Ints) -> list[float]:
         """For each of a page's items, the product of the factors that apply to it."""
@@ -163,7 +203,7 @@ class Request:
 
     def _excluded_events(self) -> Ints:
         """The part of `history` that `exclude_history` covers. An event with no type is of no named type."""
-        if not self.asked.exclude_history:
+        if not (self.asked.exclude_history and self.shelf.excludes_history):
             return _NO_ROWS
         types = self.asked.exclude_types
         return self.history[self.timeline.having(set(map(usual_name, types)))] if types else self.history

@@ -16,7 +16,9 @@ from espalier.catalog.filters.tree import Filter
 from espalier.catalog.masks import MaskCache
 from espalier.catalog.table import Catalog
 from espalier.engine.index import Index
+from espalier.engine.listing import best_listed
 from espalier.engine.newcomers import Admitted
+from espalier.engine.plan import Plan
 from espalier.engine.segment import Search, Segment, Selection
 from espalier.index.bitmap import Bitmap
 from espalier.index.build import build_trie
@@ -117,6 +119,45 @@ class Retriever:
 
     def search(self, decoder: Decoder, searches: Sequence[Search], counts: dict[str, int]) -> list[Result]:
         """Each search's best rows. `counts` gains one for each search, under the plan that it had."""
+        if not any(search.listing for search in searches):
+            return self._search_model(decoder, searches, counts)
+        results = [self._search_listing(search) for search in searches]
+        # The model fills what is left, where an item that is not listed may still make the page.
+        rest = {
+            place: replace(search, exclude=search.exclude + listed.items)
+            for place, (search, listed) in enumerate(zip(searches, results, strict=True))
+            if not search.listing
+            or self._floor(search, listed) <= search.listing.rest + sum(max(b, 0) for _, b in search.bonuses)
+        }
+        counts[Plan.SCAN] = counts.get(Plan.SCAN, 0) + len(searches) - len(rest)
+        found = self._search_model(decoder, list(rest.values()), counts) if rest else []
+        for (place, search), result in zip(rest.items(), found, strict=True):
+            if search.listing:
+                result.scores = [
+                    None if score is None else score + search.listing.rest for score in result.scores
+                ]
+                result = self._merge(search, result, results[place])
+            results[place] = result
+        return results
+
+    def _search_listing(self, search: Search) -> Result:
+        if not (listing := search.listing):
+            return Result([], [], 0)
+        held = self.order.holds(listing.rows)
+        listing = listing.where(held | self._later.order.holds(listing.rows) if self._later else held)
+        eligible = self.members(search.mask, listing.rows) & ~np.isin(listing.rows, search.exclude)
+        for other in search.without:
+            eligible &= ~self.members(other, listing.rows)
+        if search.candidates is not None:
+            eligible &= np.isin(listing.rows, search.candidates)
+        listing, bonuses = listing.where(eligible), np.zeros(np.count_nonzero(eligible))
+        for mask, bonus in search.bonuses:
+            bonuses += bonus * self.members(mask, listing.rows)
+        return best_listed(listing, bonuses, search.k, self._catalog)
+
+    def _search_model(
+        self, decoder: Decoder, searches: Sequence[Search], counts: dict[str, int]
+    ) -> list[Result]:
         results, plans = self.segment.search(decoder, searches)
         for plan in plans:
             counts[plan] = counts.get(plan, 0) + 1

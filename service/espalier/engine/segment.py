@@ -12,6 +12,7 @@ from torch import Tensor
 from espalier.arrays import Floats, Ints
 from espalier.catalog.mask import Mask
 from espalier.catalog.shortlist import Shortlist
+from espalier.engine.listing import Listing
 from espalier.engine.plan import Plan, choose_plan
 from espalier.index.order import Order
 from espalier.models.base import Model, Searcher
@@ -36,6 +37,7 @@ class Search:
     bonuses: Sequence[tuple[Selection, float]] = ()
     beam: int | None = None
     exact: bool = False
+    listing: Listing | None = None
     without: Sequence[Mask] = ()  # Their members are not allowed either.
     floor: float = -math.inf
 

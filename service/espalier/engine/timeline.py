@@ -53,6 +53,10 @@ class Timeline:
             return []
         return [place for place, type in enumerate(self.types) if type in types]
 
+    def in_time_order(self) -> Sequence[int]:
+        """The places of all events, oldest first."""
+        return range(len(self)) if self.times is None else _time_order(self.times).tolist()
+
     def context(self, rows: Ints, placed: Bools, window: int) -> Context:
         """What a model reads of these events. `rows` and `placed` have an entry for each."""
         if self.types is None and self.times is None:

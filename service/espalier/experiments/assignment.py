@@ -12,6 +12,7 @@ from espalier.catalog.schema import Schema
 from espalier.engine.messages import RecommendRequest
 from espalier.engine.request import Request
 from espalier.engine.resolve import resolve
+from espalier.engine.shelves import SHELVES
 from espalier.errors import InvalidInput
 from espalier.versions.messages import Arm, Experiment
 
@@ -26,8 +27,13 @@ class Assignment:
     def __init__(self, experiment: Experiment, schema: Schema) -> None:
         self.name, self._arms = experiment.name, experiment.arms
         self._rules = [resolve(rules_of(arm), schema) for arm in experiment.arms]
+        self._needs_anchors = any(SHELVES[arm.shelf].needs_anchors for arm in experiment.arms)
         *ends, total = accumulate(arm.weight for arm in experiment.arms)
         self._ends = [round(end / total * 2**64) for end in ends]
+
+    def covers(self, asked: RecommendRequest) -> bool:
+        """A request that one arm would have to refuse gets none, so that the arms stay comparable."""
+        return bool(asked.shelf or asked.anchors or not self._needs_anchors)
 
     def arm_of(self, user_id: str) -> int:
         """It follows from the two names alone, so every worker agrees, and experiments are independent."""
@@ -38,13 +44,14 @@ class Assignment:
         number, asked = self.arm_of(user_id), request.asked
         arm, rules = self._arms[number], self._rules[number]
         request.arm, request.retriever_name = (self.name, arm.name), arm.model
-        if arm.boosts or arm.slots or arm.caps or arm.goal:
+        if arm.boosts or arm.slots or arm.caps or arm.goal or arm.shelf:
             request.asked = msgspec.structs.replace(
                 asked,
                 boosts=asked.boosts + arm.boosts,
                 slots=asked.slots + arm.slots,
                 caps=asked.caps + arm.caps,
                 goal=asked.goal or arm.goal,
+                shelf=asked.shelf or arm.shelf,
             )
             request.boost_filters = [*request.boost_filters, *rules.boost_filters]
             request.slot_filters = [*request.slot_filters, *rules.slot_filters]

@@ -39,7 +39,7 @@ def cost_of(request: Request) -> float:
         return COSTLY
     searches = 1 + len(asked.slots) + len(asked.caps) + len(asked.boosts) / 4
     events = len(request.stored_history) + len(asked.history) + len(asked.events)
-    ids = events + len(asked.exclude) + len(asked.candidates or ())
+    ids = events + 20 * len(asked.anchors) + len(asked.exclude) + len(asked.candidates or ())
     width = max(asked.k, asked.beam or ORDINARY_BEAM) / ORDINARY_BEAM
     return max(1.0, searches * width, ids / 1000, request.comparisons / ORDINARY_COMPARISONS)
 

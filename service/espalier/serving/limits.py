@@ -22,6 +22,7 @@ class Limits:
     max_k: int = _limit(1_000, "Items on a page.")
     max_beam: int = _limit(4_096, "Width of a plain beam.")
     max_history: int = _limit(10_000, "IDs in a request's history, or its events.")
+    max_anchors: int = _limit(1_000, "IDs in anchors.")
     max_candidates: int = _limit(100_000, "IDs in candidates.")
     max_exclude: int = _limit(100_000, "IDs in exclude.")
     max_requests: int = _limit(256, "Requests in one batch call.")
@@ -46,6 +47,8 @@ class Limits:
         self.check("max_history", "the length of history", len(asked.history))
         if asked.events:
             self.check("max_history", "the length of events", len(asked.events))
+        if asked.anchors:
+            self.check("max_anchors", "the length of anchors", len(asked.anchors))
         if asked.exclude_types:
             self.check("max_exclude", "the length of exclude_types", len(asked.exclude_types))
         if asked.beam:

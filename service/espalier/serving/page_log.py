@@ -54,7 +54,7 @@ class PageLog:
             now_micros(),
             asked.user_id,
             asked.placement,
-            "for_you",
+            asked.shelf or "for_you",
             [item.id for item in items],
             [item.variant_id for item in items if item.variant_id],
             page.experiment,

@@ -82,7 +82,7 @@ async def _prepare(
     if asked.user_id is not None and asked.placement is not None:
         experiments = service.inventory.version.experiments
         running = service.assignments.at(asked.placement, experiments, snapshot.catalog.schema)
-        if running and service.pages.can_expose(running.name, asked.user_id):
+        if running and running.covers(asked) and service.pages.can_expose(running.name, asked.user_id):
             running.enrol(request, asked.user_id)
     tests = (len(snapshot.catalog) + _ROWS_A_COMPARISON) * max(request.comparisons, 1)
     if tests * among > _QUICK_SCAN and not request.is_shortlisted:

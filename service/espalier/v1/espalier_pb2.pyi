@@ -11,7 +11,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RecommendRequest(_message.Message):
-    __slots__ = ("history", "user_id", "k", "filter", "params", "candidates", "exclude", "exclude_history", "beam", "exact", "fields", "min_feed_position", "timeout_ms", "boosts", "slots", "caps", "events", "exclude_types", "goal", "at", "placement")
+    __slots__ = ("history", "user_id", "k", "filter", "params", "candidates", "exclude", "exclude_history", "beam", "exact", "fields", "min_feed_position", "timeout_ms", "boosts", "slots", "caps", "events", "exclude_types", "goal", "at", "placement", "shelf", "anchors", "query")
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     USER_ID_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +33,9 @@ class RecommendRequest(_message.Message):
     GOAL_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    SHELF_FIELD_NUMBER: _ClassVar[int]
+    ANCHORS_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
     history: _containers.RepeatedScalarFieldContainer[str]
     user_id: str
     k: int
@@ -54,7 +57,10 @@ class RecommendRequest(_message.Message):
     goal: str
     at: _timestamp_pb2.Timestamp
     placement: str
-    def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[PastEvent, _Mapping]]] = ..., exclude_types: _Optional[_Iterable[str]] = ..., goal: _Optional[str] = ..., at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., placement: _Optional[str] = ...) -> None: ...
+    shelf: str
+    anchors: _containers.RepeatedScalarFieldContainer[str]
+    query: str
+    def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[PastEvent, _Mapping]]] = ..., exclude_types: _Optional[_Iterable[str]] = ..., goal: _Optional[str] = ..., at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., placement: _Optional[str] = ..., shelf: _Optional[str] = ..., anchors: _Optional[_Iterable[str]] = ..., query: _Optional[str] = ...) -> None: ...
 
 class PastEvent(_message.Message):
     __slots__ = ("item_id", "type", "time")
@@ -169,7 +175,7 @@ class RecommendBatchResponse(_message.Message):
     def __init__(self, responses: _Optional[_Iterable[_Union[RecommendResponse, _Mapping]]] = ...) -> None: ...
 
 class ExplainRequest(_message.Message):
-    __slots__ = ("history", "user_id", "k", "filter", "params", "candidates", "exclude", "exclude_history", "beam", "exact", "fields", "min_feed_position", "timeout_ms", "boosts", "slots", "caps", "events", "exclude_types", "goal", "at", "placement", "item_id")
+    __slots__ = ("history", "user_id", "k", "filter", "params", "candidates", "exclude", "exclude_history", "beam", "exact", "fields", "min_feed_position", "timeout_ms", "boosts", "slots", "caps", "events", "exclude_types", "goal", "at", "placement", "shelf", "anchors", "query", "item_id")
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     USER_ID_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
@@ -191,6 +197,9 @@ class ExplainRequest(_message.Message):
     GOAL_FIELD_NUMBER: _ClassVar[int]
     AT_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    SHELF_FIELD_NUMBER: _ClassVar[int]
+    ANCHORS_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
     ITEM_ID_FIELD_NUMBER: _ClassVar[int]
     history: _containers.RepeatedScalarFieldContainer[str]
     user_id: str
@@ -213,8 +222,11 @@ class ExplainRequest(_message.Message):
     goal: str
     at: _timestamp_pb2.Timestamp
     placement: str
+    shelf: str
+    anchors: _containers.RepeatedScalarFieldContainer[str]
+    query: str
     item_id: str
-    def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[PastEvent, _Mapping]]] = ..., exclude_types: _Optional[_Iterable[str]] = ..., goal: _Optional[str] = ..., at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., placement: _Optional[str] = ..., item_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, history: _Optional[_Iterable[str]] = ..., user_id: _Optional[str] = ..., k: _Optional[int] = ..., filter: _Optional[str] = ..., params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., candidates: _Optional[_Union[IdList, _Mapping]] = ..., exclude: _Optional[_Iterable[str]] = ..., exclude_history: _Optional[bool] = ..., beam: _Optional[int] = ..., exact: _Optional[bool] = ..., fields: _Optional[_Iterable[str]] = ..., min_feed_position: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., events: _Optional[_Iterable[_Union[PastEvent, _Mapping]]] = ..., exclude_types: _Optional[_Iterable[str]] = ..., goal: _Optional[str] = ..., at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., placement: _Optional[str] = ..., shelf: _Optional[str] = ..., anchors: _Optional[_Iterable[str]] = ..., query: _Optional[str] = ..., item_id: _Optional[str] = ...) -> None: ...
 
 class ExplainResponse(_message.Message):
     __slots__ = ("item_id", "eligible", "reasons", "score", "sid", "level_scores", "boost", "version", "feed_position", "variant_id", "plan")
@@ -516,7 +528,7 @@ class StartExperimentRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., placement: _Optional[str] = ..., arms: _Optional[_Iterable[_Union[Arm, _Mapping]]] = ...) -> None: ...
 
 class Arm(_message.Message):
-    __slots__ = ("name", "weight", "model", "boosts", "slots", "caps", "goal")
+    __slots__ = ("name", "weight", "model", "boosts", "slots", "caps", "goal", "shelf")
     NAME_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -524,6 +536,7 @@ class Arm(_message.Message):
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     CAPS_FIELD_NUMBER: _ClassVar[int]
     GOAL_FIELD_NUMBER: _ClassVar[int]
+    SHELF_FIELD_NUMBER: _ClassVar[int]
     name: str
     weight: float
     model: str
@@ -531,7 +544,8 @@ class Arm(_message.Message):
     slots: _containers.RepeatedCompositeFieldContainer[Slot]
     caps: _containers.RepeatedCompositeFieldContainer[Cap]
     goal: str
-    def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., model: _Optional[str] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., goal: _Optional[str] = ...) -> None: ...
+    shelf: str
+    def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., model: _Optional[str] = ..., boosts: _Optional[_Iterable[_Union[Boost, _Mapping]]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., caps: _Optional[_Iterable[_Union[Cap, _Mapping]]] = ..., goal: _Optional[str] = ..., shelf: _Optional[str] = ...) -> None: ...
 
 class StartExperimentResponse(_message.Message):
     __slots__ = ("name", "placement", "arms", "started", "stopped", "promoted")

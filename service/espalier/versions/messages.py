@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
 
-from espalier.engine.messages import Boost, Cap, EventType, Label, Name, Slot, Strict
+from espalier.engine.messages import Boost, Cap, EventType, Label, Name, Shelf, Slot, Strict
 from espalier.feed.messages import Rejection
 
 # It also names a file.
@@ -22,6 +22,7 @@ class Arm(Strict, omit_defaults=False):
     slots: list[Slot] = []
     caps: list[Cap] = []
     goal: EventType | None = None
+    shelf: Shelf | None = None
 
 
 class NewExperiment(Strict):
