@@ -237,7 +237,9 @@ def test_redis_erases_even_when_it_is_full_and_keeps_no_id(connect, run, tmp_pat
         run(histories.append([Event("alice", "boots", None, "1")]))
         client.config_set("maxmemory", 1)
         run(histories.erase("alice"))
-        (key,) = client.keys()
+        histories.archiver.step()
+        assert client.xlen("{shop:feed}:log") == 0
+        (key,) = (key for key in client.scan_iter() if ":log" not in key)
         assert key == "{shop:feed}:erasure:4c460f066828290d754d840d5ad00e2b" and client.ttl(key) == -1
         record = client.execute_command("GET", key, NEVER_DECODE=True)
         assert b"alice" not in record and b"boots" not in record

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import resource
 import shutil
 import sqlite3
@@ -12,8 +13,10 @@ from pathlib import Path
 
 import pytest
 
+from espalier.catalog.values import now_micros
 from espalier.errors import Damaged, StoreUnavailable
 from espalier.events import records
+from espalier.events.log import ShownPage
 from espalier.events.messages import Event
 from espalier.events.sqlite_store import SqliteHistories
 from espalier.events.stores import HISTORY_FILE
@@ -44,6 +47,11 @@ def on_disk(folder):
     return b"".join(path.read_bytes() for path in folder.glob(f"{HISTORY_FILE}*"))
 
 
+def ids_on_disk(folder):
+    """Each copy of each."""
+    return sorted(id.decode() for id in re.findall(rb"shopper-[0-9]+\.", on_disk(folder)))
+
+
 def format_at(path):
     with closing(sqlite3.connect(path)) as db:
         return format_of(db)
@@ -52,6 +60,7 @@ def format_at(path):
 def test_an_erased_or_expired_history_is_gone_from_the_disk(connect, run, tmp_path):
     histories = connect()
     run(connect(seconds=0.001).append([Event("expired-user", "expired-item")]))
+    histories.archiver.step()  # The log keeps it for longer.
     time.sleep(0.01)
     for _ in range(40):
         run(histories.append([Event("erased-user", "erased-item" * 20), Event("kept-user", "kept-item")]))
@@ -60,17 +69,37 @@ def test_an_erased_or_expired_history_is_gone_from_the_disk(connect, run, tmp_pa
     assert b"kept-item" in stored and b"erased-" not in stored and b"expired-" not in stored
 
 
-def test_no_id_outlives_the_upgrade_of_a_format_1_file(connect, run, read, tmp_path):
+def test_the_users_of_a_format_1_file_are_listed_and_no_id_outlives_its_erasure(connect, run, read, tmp_path):
     """Among so many rows SQLite moves some, and its secure delete misses the copies."""
-    users = [f"shopper-{number}" for number in random.Random(0).sample(range(10**6), 3000)]
+    users = [f"shopper-{number}." for number in random.Random(0).sample(range(10**6), 3000)]
     with closing(sqlite3.connect(shutil.copy(FORMAT_1 / HISTORY_FILE, tmp_path))) as db, db:
         db.executemany(
             "INSERT INTO histories SELECT ?, expires, record FROM histories WHERE user = 'u1'", zip(users)
         )
     histories = connect(seconds=FOREVER)
     run(histories.erase(users[0]))
-    assert b"shopper-" not in on_disk(tmp_path)
+    assert set(histories.users(None, 10_000)[0]) - {"u1"} >= set(users[1:])
+    assert ids_on_disk(tmp_path) == sorted(users[1:])
     assert (read(histories, users[0]), read(histories, users[1])) == ([], ["item-3", "built-in"])
+
+
+def test_no_copy_of_an_id_is_made_as_users_come_and_go(connect, run, tmp_path):
+    histories, rng, users = connect(), random.Random(0), set()
+    for round in range(6):
+        new = [f"shopper-{rng.randrange(10 ** rng.randint(6, 30))}." for _ in range(400)]
+        run(histories.append([Event(user, "A" * rng.randint(1, 300)) for user in new]))
+        pages = [ShownPage("p", now_micros(), user, None, "s", [], [], None, None, "m") for user in new]
+        histories.log.append_pages(str(round), pages)
+        users.update(new)
+        for user in (*rng.sample(sorted(users - set(new[:3])), 5), *new[:3]):
+            run(histories.merge(user, "a visitor"))
+            run(histories.erase(user))
+            users.remove(user)
+        assert set(ids_on_disk(tmp_path)) == users
+        if round % 2:
+            histories.archiver.step()
+    run(histories.erase("nobody"))
+    assert ids_on_disk(tmp_path) == sorted(users)
 
 
 def test_an_erasure_is_not_acknowledged_while_a_reader_keeps_a_copy(connect, run, tmp_path, monkeypatch):
@@ -92,7 +121,8 @@ def test_a_format_2_file_knows_its_histories_and_erasures(connect, run, read, tm
     old = [Event("u2", "item-4", None, "e2"), Event("u2", "item-5", datetime(2020, 1, 1, tzinfo=UTC))]
     run(histories.append([*old, Event("u2", "item-6")]))
     assert (read(histories, "u1"), read(histories, "u2")) == (["item-3"], ["item-6"])
-    assert format_at(tmp_path / HISTORY_FILE) == 3
+    assert format_at(tmp_path / HISTORY_FILE) == 4
+    assert histories.users(None, 10) == (["u2"], None)  # The file had lost the ID of `u1`.
 
 
 def test_a_format_3_file_knows_its_events_and_erasures(connect, run, read, tmp_path):
@@ -114,10 +144,10 @@ def test_a_format_3_file_knows_its_events_and_erasures(connect, run, read, tmp_p
 
 def test_a_file_from_a_later_release_is_refused_even_on_a_full_disk(connect, tmp_path):
     with closing(sqlite3.connect(shutil.copy(FORMAT_1 / HISTORY_FILE, tmp_path))) as db:
-        db.execute("PRAGMA user_version = 4")
-    with full_disk(), pytest.raises(Damaged, match="history format 4"):
+        db.execute("PRAGMA user_version = 5")
+    with full_disk(), pytest.raises(Damaged, match="history format 5"):
         connect()
-    with pytest.raises(Damaged, match="history format 4"):
+    with pytest.raises(Damaged, match="history format 5"):
         connect()
 
 

@@ -35,6 +35,11 @@ def record_of(user: str, history: bytes | None, earlier: bytes | None, now: int)
     return records.encoded(_Erasure(max(now, erasure.time, *(event.time for event in events)), kept), _FORMAT)
 
 
+def time_of(record: bytes | None) -> int | None:
+    """The time up to which the user's events are erased, if any are."""
+    return None if record is None else records.decoded(record, _DECODER, _FORMAT).time
+
+
 def newer(user: str, incoming: list[NewEvent], record: bytes | None, retention: Retention) -> list[NewEvent]:
     """The incoming events that the erasure does not cover."""
     if record is None:

@@ -1,4 +1,4 @@
-"""Reading, extending and erasing histories. The rules are here and in `retention`, whatever the store."""
+"""Reading and changing histories, and staging each change for the log, whatever the store."""
 
 import asyncio
 import math
@@ -10,12 +10,17 @@ from espalier.catalog.values import now_micros
 from espalier.engine.timeline import Timeline
 from espalier.errors import Damaged, StoreUnavailable
 from espalier.events import erasures
+from espalier.events.archiver import Archiver, Observe
+from espalier.events.entries import events_body, move_body
 from espalier.events.incoming import NewEvent, by_user
 from espalier.events.log import Log
 from espalier.events.messages import Event
+from espalier.events.moves import Move, key_of
 from espalier.events.reader import HistoryReader
-from espalier.events.retention import Retention, extended, kept_timeline
-from espalier.events.store import HistoryStore, Stored, Write
+from espalier.events.records import StoredEvent
+from espalier.events.retention import Retention, extended, kept, kept_timeline, merged
+from espalier.events.stage import EVENTS, MOVE
+from espalier.events.store import Stored, Write
 
 WRITE_SECONDS = 5.0
 
@@ -25,17 +30,18 @@ _USERS_AT_ONCE = 256  # A long write goes in parts, so that other calls, and the
 class Histories:
     """One event loop makes all calls. Each raises StoreUnavailable soon if the store is down or stalled."""
 
-    def __init__(self, store: HistoryStore, retention: Retention) -> None:
-        self._store = store
+    def __init__(self, log: Log, retention: Retention, log_days: float) -> None:
+        self.log, self.archiver = log, Archiver(log, log_days)
+        self._store = log.store
         self._retention = retention
-        self._reader = HistoryReader(store)
+        self._reader = HistoryReader(log.store)
         self._writers = ThreadPoolExecutor(4, "history-writes")
         self._risks: list[str] = []
-        self.log = Log()
         self._failure: str | None = None  # Of the last write.
 
-    def start(self, observe: Callable[[str, str, float], None]) -> None:
-        pass
+    def start(self, observe: Observe) -> None:
+        """Archive the log in the background, until `close`."""
+        self.archiver.start(observe)
 
     def check(self) -> None:
         """Refuse a store that is known to lose acknowledged writes. It blocks, so any thread may call it."""
@@ -44,7 +50,8 @@ class Histories:
     def warnings(self) -> list[str]:
         """Why writes are failing, if they are, and the lesser risks that `check` found. It never blocks."""
         failing = [f"writes to histories are failing: {self._failure}"] if self._failure else []
-        return [*(self._store.warnings() or failing), *self._risks]
+        stuck = [f"the event log cannot be archived: {cause}"] if (cause := self.archiver.failure) else []
+        return [*(self._store.warnings() or failing), *stuck, *self._risks]
 
     async def read(self, user_id: str, seconds: float = math.inf) -> Timeline:
         """The events, oldest first. `seconds` can shorten the wait, for a request with a near deadline."""
@@ -53,6 +60,14 @@ class Histories:
             return kept_timeline(record, self._retention, now_micros())
         except Damaged as error:
             raise StoreUnavailable(str(error)) from None
+
+    def events(self, user_id: str) -> list[StoredEvent]:
+        """All that is kept of each event. It blocks, so any thread may call it."""
+        return kept(self._store.histories([user_id])[0], self._retention, now_micros())
+
+    def users(self, cursor: str | None, most: int) -> tuple[list[str], str | None]:
+        """As `HistoryStore.users`. It blocks, so any thread may call it."""
+        return self._store.users(cursor, most)
 
     async def append(self, events: Sequence[Event]) -> None:
         """An invalid event refuses them all. If the store fails midway, each user has all theirs or none."""
@@ -65,36 +80,56 @@ class Histories:
         """Events from before this moment are dropped from now on, whenever they arrive."""
         await self._write(partial(self._erase, user_id))
 
+    async def merge(self, user_id: str, visitor: str) -> None:
+        """Move all that `visitor` has so far to the user, but for what an erasure of the user covers."""
+        if user_id != visitor:
+            await self._write(partial(self._merge, user_id, visitor))
+
     async def close(self) -> None:
         self._reader.close()
         self._writers.shutdown(wait=False, cancel_futures=True)
-        await asyncio.to_thread(self._store.close)
+        await asyncio.to_thread(self.archiver.close)
+        await asyncio.to_thread(self.log.close)
 
     def _extend(self, users: list[str], incoming: Mapping[str, list[NewEvent]]) -> None:
         first_seen: dict[str, bytes | None] = {}
+        while users:  # Those whose records another write changed in the meantime go round again.
+            writes = []
+            for user, old in zip(users, self._store.get(users), strict=True):
+                if first_seen.setdefault(user, old.erasure) != old.erasure:
+                    continue  # These events arrived before an erasure that has overtaken them.
+                if newer := erasures.newer(user, incoming[user], old.erasure, self._retention):
+                    # All are staged, since a history cannot tell a retry. The log drops those itself.
+                    now = now_micros()
+                    new = Stored(extended(old.history, newer, self._retention, now), old.erasure)
+                    writes.append(Write(user, old, new, events_body(user, newer, now)))
+            # Even with no writes: this may be the retry of a write that no replica has confirmed yet.
+            users = self._store.compare_and_set(writes, self._retention.seconds, EVENTS)
 
-        def appended(user: str, old: Stored) -> Stored:
-            if first_seen.setdefault(user, old.erasure) != old.erasure:
-                return old  # These events arrived before an erasure that has overtaken them.
-            if not (newer := erasures.newer(user, incoming[user], old.erasure, self._retention)):
-                return old
-            return Stored(extended(old.history, newer, self._retention, now_micros()), old.erasure)
+    def _erase(self, user: str) -> None:
+        def writes(old: Stored) -> list[Write]:
+            new = Stored(None, erasures.record_of(user, *old, now := now_micros()))
+            return [Write(user, old, new, move_body(Move(key_of(user), now)), erases=True)]
 
-        self._change(users, appended)
-
-    def _erase(self, user_id: str) -> None:
-        self._change([user_id], lambda user, old: Stored(None, erasures.record_of(user, *old, now_micros())))
+        self._move([user], writes)
         self._store.purge()
 
-    def _change(self, users: list[str], changed: Callable[[str, Stored], Stored]) -> None:
-        while users:  # Those whose records another write changed in the meantime go round again.
-            writes = [
-                Write(user, old, new)
-                for user, old in zip(users, self._store.get(users), strict=True)
-                if (new := changed(user, old)) != old
+    def _merge(self, user: str, visitor: str) -> None:
+        def writes(own: Stored, other: Stored) -> list[Write]:
+            floor, now, history = erasures.time_of(own.erasure), now_micros(), own.history
+            if other.history is not None:
+                history = merged(history, other.history, floor, self._retention, now)
+            move = Move(key_of(visitor), now, key_of(user), user, floor)
+            return [
+                Write(user, own, Stored(history, own.erasure), move_body(move)),
+                Write(visitor, other, Stored(None, other.erasure)),
             ]
-            # Even with no writes: this may be the retry of a write that no replica has confirmed yet.
-            users = self._store.compare_and_set(writes, self._retention.seconds)
+
+        self._move([user, visitor], writes)
+
+    def _move(self, users: list[str], writes: Callable[..., list[Write]]) -> None:
+        while self._store.compare_and_set(writes(*self._store.get(users)), self._retention.seconds, MOVE):
+            pass  # Another write came in between.
 
     async def _write(self, work: Callable[[], None]) -> None:
         try:

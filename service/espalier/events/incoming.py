@@ -24,6 +24,7 @@ class NewEvent(NamedTuple):
     type: str | None  # Under its usual name.
     value: float | None
     quantity: float | None
+    page: str | None = None  # Its recommendation_id, which only the log keeps.
 
 
 def by_user(events: Iterable[Event], now: int) -> dict[str, list[NewEvent]]:
@@ -41,7 +42,7 @@ def by_user(events: Iterable[Event], now: int) -> dict[str, list[NewEvent]]:
         if (event.quantity or 0) < 0 and type not in NEGATIVE_TYPES:
             type = RETURN
         mark = hashlib.blake2s(event.event_id.encode(), digest_size=8).digest() if event.event_id else None
-        new = NewEvent(event.item_id, time, mark, type, event.value, event.quantity)
+        new = NewEvent(event.item_id, time, mark, type, event.value, event.quantity, event.recommendation_id)
         incoming.setdefault(event.user_id, []).append(new)
     return incoming
 

@@ -89,6 +89,19 @@ def extended(record: bytes | None, incoming: Sequence[NewEvent], retention: Rete
     return records.record_of(history.events(), retention.budgets)
 
 
+def merged(
+    record: bytes | None, other: bytes, floor: int | None, retention: Retention, now: int
+) -> bytes | None:
+    """The record with those events of `other` that are later than `floor`. Each keeps its age."""
+    events = kept(record, retention, now)
+    held = {(event.mark, event.item) for event in events if event.mark}
+    history = _History(events, retention)
+    for event in kept(other, retention, now):
+        if (floor is None or event.time > floor) and (event.mark, event.item) not in held:
+            history.add(event)
+    return records.record_of(events, retention.budgets) if (events := history.events()) else None
+
+
 class _History:
     """A history as it changes. Each of its lists is in order of time, and then of arrival."""
 

@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from espalier.events.stage import Stage
+
 
 class Stored(NamedTuple):
     history: bytes | None
@@ -14,20 +16,29 @@ class Write(NamedTuple):
     user: str
     old: Stored
     new: Stored
+    logged: bytes = b""  # Its part of the entry that is staged with it.
+    erases: bool = False
 
 
 class HistoryStore(Protocol):
     """Any thread may call. Calls block for a few seconds at most, and raise StoreUnavailable or Damaged."""
 
+    @property
+    def stage(self) -> Stage: ...
+
     def histories(self, users: Sequence[str]) -> list[bytes | None]: ...
 
     def get(self, users: Sequence[str]) -> list[Stored]: ...
 
-    def compare_and_set(self, writes: Sequence[Write], seconds: float) -> list[str]:
-        """Keep each new history for `seconds`, and each erasure for good.
+    def compare_and_set(self, writes: Sequence[Write], seconds: float, kind: str) -> list[str]:
+        """Keep each new history for `seconds`, and each erasure for good, and stage one entry of `kind`.
 
-        Return the users whose records were no longer the old ones.
+        Return the users whose records were no longer the old ones. Nothing of theirs is written or staged,
+        and the writes of a move fail together.
         """
+
+    def users(self, cursor: str | None, most: int) -> tuple[list[str], str | None]:
+        """Some of the users who have a history, and the cursor of the rest. A user may come twice."""
 
     def purge(self) -> None:
         """Take deleted histories out of the store's files, where that is in our power."""

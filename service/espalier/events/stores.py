@@ -1,13 +1,13 @@
-"""Opens the store that holds histories: Redis, or one SQLite file."""
+"""Opens the store of the histories and the log's stage, which is Redis or one SQLite file."""
 
 from espalier.errors import InvalidInput
+from espalier.events.archive import Archive
 from espalier.events.histories import Histories
 from espalier.events.log import Log
 from espalier.events.redis_store import RedisHistories
 from espalier.events.retention import Retention
 from espalier.events.sqlite_store import SqliteHistories
 from espalier.feed.redis_client import RedisClient
-from espalier.versions.folder import VersionFolder
 
 HISTORY_FILE = "histories.sqlite"
 
@@ -26,14 +26,17 @@ def open_histories(
 ) -> Histories:
     """Redis need not be up yet."""
     retention = Retention(max_items, max_purchases, min(ttl_seconds, _FOREVER))
+    return Histories(
+        open_log(data_dir, redis, namespace, allow_volatile_redis), retention, min(log_days, _FOREVER)
+    )
+
+
+def open_log(data_dir: str, redis: str | None, namespace: str, allow_volatile_redis: bool = False) -> Log:
+    """`redis` is the server that holds the histories."""
+    archive = Archive(data_dir, namespace)
     if redis is not None:
         client = RedisClient(redis, "--redis or --history-redis", allow_volatile_redis, namespace)
-        return Histories(RedisHistories(client, namespace), retention)
-    folder = VersionFolder(data_dir)
-    if folder.local is None:
-        raise InvalidInput(f"{folder.location} is not a local folder, so it needs --redis")
-    return Histories(SqliteHistories(folder.local / HISTORY_FILE), retention)
-
-
-def open_log(data_dir: str, redis: str | None, namespace: str, allow_volatile_redis: bool) -> Log:
-    return Log()
+        return Log(RedisHistories(client, namespace), archive)
+    if archive.local is None:
+        raise InvalidInput(f"{archive.location} is not a local folder, so it needs --redis")
+    return Log(SqliteHistories(archive.local / HISTORY_FILE), archive)

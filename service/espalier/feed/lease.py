@@ -1,16 +1,23 @@
-"""The right to build, held for one build at a time.
+"""The right to build a version, or to archive the event log, which one process has at a time.
 
 The lease only saves work. Safety comes from the publish step, which the feed refuses unless the
-builder still holds the lease and its parent version is still the active one.
+builder still holds the lease and its parent version is still the active one. The log's commit is alike.
 """
 
 import secrets
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Protocol
 
 from espalier.errors import Conflict, StoreUnavailable
-from espalier.feed.base import Feed
+
+
+class Leasable(Protocol):
+    def acquire(self, holder: str, seconds: float) -> bool:
+        """Take the lease, or renew it, unless another holder has it."""
+
+    def release(self, holder: str) -> None: ...
 
 
 class Busy(Conflict):
@@ -22,17 +29,17 @@ class Fenced(Conflict):
 
 
 @contextmanager
-def leased(feed: Feed, seconds: float) -> Iterator[str]:
+def leased(store: Leasable, seconds: float) -> Iterator[str]:
     """Take the lease, renew it while the block runs, and yield the holder's token."""
     holder = secrets.token_hex(8)
-    if not feed.acquire(holder, seconds):
+    if not store.acquire(holder, seconds):
         raise Busy("another version is being built")
     done = threading.Event()
 
     def renew() -> None:
         while not done.wait(seconds / 3):
             with suppress(StoreUnavailable):
-                feed.acquire(holder, seconds)
+                store.acquire(holder, seconds)
 
     renewer = threading.Thread(target=renew, name="lease", daemon=True)
     renewer.start()
@@ -42,4 +49,4 @@ def leased(feed: Feed, seconds: float) -> Iterator[str]:
         done.set()
         renewer.join()
         with suppress(StoreUnavailable):  # It expires by itself.
-            feed.release(holder)
+            store.release(holder)

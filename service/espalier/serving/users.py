@@ -1,6 +1,13 @@
 """The calls about users and their events."""
 
-from espalier.events.messages import EventExport, History, Merge, UserQuery, Users
+from espalier.catalog.values import format_time
+from espalier.engine.moments import micros_of
+from espalier.errors import InvalidInput
+from espalier.events.export import write_events
+from espalier.events.incoming import UNDATED
+from espalier.events.messages import EventExport, History, KeptEvent, Merge, UserQuery, Users
+from espalier.events.scratch import scratch
+from espalier.events.workspace import translating_errors
 from espalier.serving import messages
 from espalier.serving.calls import Call
 from espalier.serving.service import Service
@@ -22,16 +29,49 @@ async def erase_user(service: Service, call: Call, user: messages.ById) -> messa
 
 
 async def list_users(service: Service, call: Call, query: UserQuery) -> Users:
-    raise NotImplementedError
+    call.caller.require("admin")
+    service.limits.check("max_changes", "limit", query.limit)
+    async with service.deadline(call):
+        return Users(*await service.in_thread("browsing", service.histories.users, query.cursor, query.limit))
 
 
 async def get_user(service: Service, call: Call, user: messages.ById) -> History:
-    raise NotImplementedError
+    """An unknown user has no events. A key with a filter gets only those of the items that it sees."""
+    async with service.deadline(call):
+        events = await service.in_thread("browsing", service.histories.events, user.id)
+    if (key_filter := service.view(call).key_filter) is not None:
+        snapshot = service.inventory.snapshot
+        rows = snapshot.visible_rows([event.item for event in events], key_filter).tolist()
+        deleted = snapshot.catalog.deleted
+        events = [event for event, row in zip(events, rows, strict=True) if row >= 0 and not deleted[row]]
+    times = [None if event.time == UNDATED else format_time(event.time) for event in events]
+    return History(
+        [
+            KeptEvent(event.item, time, event.type or None, event.value, event.quantity)
+            for event, time in zip(events, times, strict=True)
+        ]
+    )
 
 
 async def merge_user(service: Service, call: Call, merge: Merge) -> messages.Nothing:
-    raise NotImplementedError
+    async with service.deadline(call):
+        with service.waiting_for("histories"):
+            await service.histories.merge(merge.id, merge.from_)
+    return messages.Nothing()
 
 
 async def export_events(service: Service, call: Call, asked: EventExport) -> messages.Export:
-    raise NotImplementedError
+    """An export can take minutes, so the default deadline does not apply."""
+    call.caller.require_whole_catalog()
+    try:
+        since = 0 if asked.since is None else micros_of(asked.since)
+    except InvalidInput as error:
+        raise error.at("since") from None
+
+    def export() -> bytes:
+        log = service.histories.log
+        with translating_errors(), scratch(log.archive.work) as folder:
+            write_events(log, path := folder / "events.parquet", since, asked.user)
+            return path.read_bytes()
+
+    return messages.Export(await service.in_thread("reports", export))

@@ -1,0 +1,40 @@
+"""The logged events as one file, for training and for other tools."""
+
+import secrets
+from pathlib import Path
+
+from espalier.events.log import Log
+from espalier.events.workspace import literal
+
+
+def write_events(log: Log, path: Path, since: int = 0, user: str | None = None) -> int:
+    """Write the events that were received from `since` on, oldest first, and return their number.
+
+    `since` is in microseconds since 1970. Only its owner can read the file, and `espalier train` reads it
+    with no flags.
+    """
+    # Rows that were pushed with no time share one, which training would take for a single order.
+    query = """
+        WITH chosen AS NOT MATERIALIZED (
+            FROM events WHERE epoch_us(received) >= $since AND ($user::VARCHAR IS NULL OR user_id = $user))
+        SELECT user_id, item_id, make_timestamptz(micros) AS time, type, value, quantity, recommendation_id,
+            make_timestamptz(epoch_us(received)) AS received
+        FROM (
+            SELECT *, epoch_us(time) AS micros FROM chosen WHERE epoch_us(time) <> 0
+            UNION ALL
+            SELECT *, row_number() OVER (PARTITION BY user_id ORDER BY received) - 1
+            FROM chosen WHERE epoch_us(time) = 0)
+        ORDER BY micros, received"""
+    draft = path.absolute().with_name(f".{path.name}.{secrets.token_hex(4)}")
+    draft.touch(0o600, exist_ok=False)
+    try:
+        with log.reading(since) as db:
+            copy = (
+                f"COPY ({query}) TO {literal(draft)} (FORMAT parquet, COMPRESSION zstd, USE_TMP_FILE false)"
+            )
+            ((count,),) = db.execute(copy, {"since": since, "user": user}).fetchall()
+        draft.chmod(0o600)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return int(count)

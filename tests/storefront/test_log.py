@@ -1,0 +1,435 @@
+"""The event log: one contract, on both stores, before and after each row is archived."""
+
+import asyncio
+import random
+import shutil
+import threading
+import time
+from collections import Counter
+from datetime import UTC, datetime
+from pathlib import Path
+
+import duckdb
+import pyarrow.parquet as pq
+import pytest
+
+from espalier.catalog.values import SECOND, now_micros
+from espalier.errors import Conflict, Damaged, InvalidInput, StoreUnavailable
+from espalier.events import archiver, retention, stage
+from espalier.events.archive import DAY, Archive
+from espalier.events.export import write_events
+from espalier.events.log import ShownPage
+from espalier.events.messages import Event
+from espalier.events.stores import open_histories
+from espalier.feed.lease import Busy, Fenced
+from espalier.files.events import read_event_file
+from tests.support.redis import RedisServer
+
+NOON = datetime(2020, 5, 1, 12, tzinfo=UTC)
+
+
+@pytest.fixture(scope="module")
+def shared_redis(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def worker(request, connect):
+    redis = request.getfixturevalue("shared_redis") if request.param == "redis" else None
+    return lambda **retention: connect(redis, **retention)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """`clock(seconds)` sets the workers' clock that far from the real one."""
+
+    def shift(seconds):
+        for module in ("histories", "archiver", "log"):
+            monkeypatch.setattr(
+                f"espalier.events.{module}.now_micros", lambda: now_micros() + seconds * SECOND
+            )
+
+    return shift
+
+
+def page(id, user, time=None):
+    return ShownPage(id, time or now_micros(), user, "home", "for_you", ["A", "B"], [], None, None, "model")
+
+
+def logged(histories, since=0):
+    """Each event's user and item, and each page's user and ID."""
+    with histories.log.reading(since) as db:
+        query = "SELECT user_id, item_id FROM events UNION ALL SELECT user_id, recommendation_id FROM pages"
+        return sorted(db.execute(query).fetchall(), key=str)
+
+
+def in_files(folder):
+    """The same, as another tool reads the files."""
+    rows = []
+    for table, column in {"events": "item_id", "pages": "recommendation_id"}.items():
+        if any(folder.glob(f"log/{table}/*/*")):
+            rows += zip(
+                *pq.read_table(folder / "log" / table).select(["user_id", column]).to_pydict().values(),
+                strict=True,
+            )
+    return sorted(rows, key=str)
+
+
+def archived(histories):
+    """What the log holds, which a pass must not change."""
+    before = logged(histories)
+    while histories.archiver.step():
+        pass
+    assert logged(histories) == before
+    return before
+
+
+def test_every_column_is_read_back(worker, run, tmp_path):
+    histories, now = worker(), now_micros()
+    assert archived(histories) == []
+    odd = "a\x00'\"\n{\\é😀"
+    run(histories.append([Event(odd, odd, NOON, "1", "add_to_cart", 1.5, 2, "r1"), Event("v", "B")]))
+    shown = ShownPage("r1", now, odd, "cart", "for_you", [odd, "B"], ["B-M"], "sale", "control", "m")
+    histories.log.append_pages(
+        "1", [shown, ShownPage("r2", now + 1, None, None, "s", [], [], None, None, "m")]
+    )
+    for _ in range(2):
+        with histories.log.reading() as db:
+            first, second = db.execute("FROM events ORDER BY time").fetchall()
+            pages = db.execute(
+                "SELECT * REPLACE (epoch_us(time) AS time) FROM pages ORDER BY time"
+            ).fetchall()
+        assert first[:3] + first[4:] == (odd, odd, NOON.replace(tzinfo=None), "cart", 1.5, 2, "r1")
+        assert second[2] == second[3] and second[4:] == (None,) * 4
+        assert pages == [shown, ("r2", now + 1, None, None, "s", [], [], None, None, "m")]
+        histories.archiver.step()
+    assert histories.log.store.stage.state().size == 0
+    assert in_files(tmp_path) == logged(histories)
+
+
+def test_a_retry_counts_once_though_the_history_is_too_short_to_know_it(worker, run, clock):
+    histories = worker(items=2)
+    events = [Event("u", f"item-{n}", None, str(n)) for n in range(9)]
+    run(histories.append([*events, events[0], Event("v", "A", None, "0"), Event("v", "B"), Event("v", "B")]))
+    run(histories.append(events))
+    expected = [*(("u", event.item_id) for event in events), ("v", "A"), ("v", "B"), ("v", "B")]
+    assert archived(histories) == expected
+    clock(100 * 86_400)
+    run(histories.append(events))
+    assert logged(histories, since=now_micros() + DAY) == []
+    assert archived(histories) == expected
+
+
+def test_a_batch_of_pages_counts_once_and_only_so_many_are_remembered(worker, monkeypatch):
+    monkeypatch.setattr(stage, "REMEMBERED_BATCHES", 3)
+    histories = worker()
+    for batch in "aabca":
+        histories.log.append_pages(batch, [page(batch, "u")])
+        histories.archiver.step()
+    assert logged(histories) == [("u", "a"), ("u", "b"), ("u", "c")]
+    for batch in "dba":
+        histories.log.append_pages(batch, [page(batch, "u")])
+    assert [id for _, id in logged(histories)] == list("aabcd")
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_order_of_events_merges_erasures_and_passes(
+    worker, run, read, tmp_path, clock, seed, monkeypatch
+):
+    """Pages wait in a buffer for a while, as a worker's do."""
+    monkeypatch.setattr(archiver, "FAN_IN", 3)
+    histories, rng, users = worker(), random.Random(seed), [f"user-{letter}" for letter in "abcd"]
+    owner, erased_at, buffer = {}, {}, []  # A row's name is its step.
+    for step in range(70):
+        user, other, name = rng.choice(users), rng.choice(users), f"{step:02}"
+        match rng.choice(["event"] * 3 + ["page"] * 3 + ["flush", "merge", "merge", "erase", "pass"]):
+            case "event":
+                run(histories.append([Event(user, f"e{name}", None, name)]))
+                owner[f"e{name}"] = user
+            case "page":
+                buffer.append(page(f"p{name}", user))
+                owner[f"p{name}"] = user
+            case "flush":
+                histories.log.append_pages(name, buffer)
+                buffer = []
+            case "merge" if user != other:
+                run(histories.merge(user, other))
+                for row in [row for row, whose in owner.items() if whose == other]:
+                    owner[row] = user if int(row[1:]) > erased_at.get(user, -1) else None
+            case "erase":
+                run(histories.erase(user))
+                owner |= {row: None for row, whose in owner.items() if whose == user}
+                erased_at[user] = step
+            case "pass":
+                waiting = {shown.recommendation_id for shown in buffer}
+                assert archived(histories) == sorted(
+                    (u, r) for r, u in owner.items() if u and r not in waiting
+                )
+    histories.log.append_pages("last", buffer)
+    expected = sorted((user, row) for row, user in owner.items() if user)
+    assert archived(histories) == expected
+    assert [(user, item) for user in users for item in read(histories, user)] == [
+        row for row in expected if row[1].startswith("e")
+    ]
+    clock(3700)
+    assert archived(histories) == in_files(tmp_path) == expected
+
+
+def test_an_erased_id_leaves_every_file_within_the_hour(worker, run, tmp_path, clock):
+    def on_disk():
+        files = [path for path in tmp_path.rglob("*") if path.is_file()]
+        tables = [
+            str(pq.read_table(path).to_pylist()).encode() for path in files if path.suffix == ".parquet"
+        ]
+        return b"".join([*tables, *map(Path.read_bytes, files)])
+
+    histories = worker()
+    run(histories.append([Event(user, "A") for user in ("first-gone", "second-gone", "visitor", "kept")]))
+    histories.log.append_pages("1", [page("p1", "second-gone"), page("p2", "visitor"), page("p3", None)])
+    histories.archiver.step()
+    run(histories.erase("first-gone"))
+    histories.archiver.step()
+    assert b"first-gone" not in on_disk()
+    buffered = [page("p4", "second-gone"), page("p5", "visitor")]
+    run(histories.merge("second-gone", "visitor"))
+    histories.archiver.step()
+    run(histories.erase("second-gone"))
+    histories.log.append_pages("2", buffered)
+    assert archived(histories) == [("kept", "A"), (None, "p3")]
+    assert b"second-gone" in on_disk()  # Files are not rewritten at every pass.
+    clock(3601)
+    histories.archiver.step()
+    assert b"-gone" not in on_disk() and b"visitor" not in on_disk() and b"kept" in on_disk()
+    assert histories.log.archive.head("").moves == []
+    histories.log.append_pages("3", buffered[:1])
+    assert archived(histories) == [("kept", "A"), (None, "p3")]
+
+
+def test_erasing_a_visitor_spares_what_was_merged_and_a_retry_moves_nothing_twice(worker, run, read):
+    histories = worker()
+    run(histories.append([Event("v", "A", NOON, "1"), Event("u", "B", None, "1"), Event("v", "C")]))
+    histories.log.append_pages("1", [page("p", "v")])
+    for _ in range(2):
+        run(histories.merge("u", "v"))
+    run(histories.merge("u", "u"))
+    run(histories.append([Event("v", "A", NOON, "1"), Event("v", "D")]))
+    assert logged(histories) == [("u", "A"), ("u", "B"), ("u", "C"), ("u", "p"), ("v", "D")]
+    run(histories.erase("v"))
+    assert (sorted(read(histories, "u")), read(histories, "v")) == (list("ABC"), [])
+    assert archived(histories) == [("u", "A"), ("u", "B"), ("u", "C"), ("u", "p")]
+
+
+@pytest.mark.parametrize("erased", ["u", "v"])
+def test_an_erasure_that_overtakes_a_merge_wins(worker, run, read, monkeypatch, erased):
+    histories, other = worker(), worker()
+    run(histories.append([Event("v", "A")]))
+
+    def erase_meanwhile(*arguments):
+        monkeypatch.setattr("espalier.events.histories.merged", retention.merged)
+        asyncio.run(other.erase(erased))
+        return retention.merged(*arguments)
+
+    monkeypatch.setattr("espalier.events.histories.merged", erase_meanwhile)
+    run(histories.merge("u", "v"))
+    assert read(histories, "u") == read(histories, "v") == archived(histories) == []
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("step", ["store", "write_manifest", "publish", "delete"])
+def test_a_pass_that_dies_at_any_step_loses_and_repeats_nothing(worker, run, tmp_path, monkeypatch, step):
+    monkeypatch.setattr(archiver, "FAN_IN", 2)
+    histories, real = worker(), getattr(Archive, step)
+    run(histories.append([Event("u", "A")]))
+    histories.archiver.step()
+    run(histories.append([Event("u", "B")]))
+
+    def die(*arguments):
+        real(*arguments)
+        raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Archive, step, die)
+        histories.archiver.step()
+    assert archived(worker()) == in_files(tmp_path) == [("u", "A"), ("u", "B")]
+    assert len(list(tmp_path.glob("log/_manifests/*"))) == 2
+
+
+@pytest.mark.parametrize("step", ["keys", "store", "write_manifest", "publish", "delete"])
+def test_a_paused_holder_does_no_harm(worker, run, tmp_path, monkeypatch, step):
+    monkeypatch.setattr(archiver, "FAN_IN", 2)
+    histories, other, real = worker(), worker(), getattr(Archive, step)
+    run(histories.append([Event("u", "A"), Event("erased", "A")]))
+    histories.archiver.step()
+    run(histories.append([Event("u", "B")]))
+    monkeypatch.setattr("espalier.feed.lease.secrets", type("", (), {"token_hex": lambda _: holder}))
+
+    def pause(*arguments):
+        nonlocal holder
+        monkeypatch.setattr(Archive, step, real)
+        holder = "other"
+        with pytest.raises(Busy):
+            other.archiver.step()
+        other.log.store.stage.release("paused")  # As when it expires.
+        asyncio.run(other.erase("erased"))
+        for item in "CD":
+            asyncio.run(other.append([Event("u", item)]))
+            other.archiver.step()
+        return real(*arguments)
+
+    holder = "paused"
+    monkeypatch.setattr(Archive, step, pause)
+    try:
+        histories.archiver.step()
+    except Fenced:
+        assert step not in ("publish", "delete")
+    assert archived(other) == in_files(tmp_path) == [("u", item) for item in "ABCD"]
+
+
+def test_readers_and_writers_go_on_while_two_workers_archive(worker, run, tmp_path, monkeypatch):
+    for name, value in {"POLL_SECONDS": 0.01, "PASS_SECONDS": 0, "FAN_IN": 2}.items():
+        monkeypatch.setattr(archiver, name, value)
+    one, other, outcomes, passed = worker(), worker(), Counter(), threading.Event()
+
+    def observe(name, outcome, seconds):
+        outcomes[name, outcome] += 1
+        passed.set()
+
+    one.start(observe), other.start(observe)
+    for count in range(1, 9):
+        run((one, other)[count % 2].append([Event("u", str(count))]))
+        with one.log.reading() as db:
+            passed.clear()
+            assert passed.wait(30)  # Its files may be deleted meanwhile.
+            assert db.execute("SELECT count(*), count(DISTINCT item_id) FROM events").fetchone() == (
+                count,
+                count,
+            )
+    assert set(outcomes) == {("archive", "ok")}
+
+
+def test_files_are_joined_seldom_and_expire_by_the_day(worker, run, tmp_path, clock):
+    def files():
+        return {path.name for path in tmp_path.glob("log/events/*/*")}
+
+    clock(morning := 86_400 - int(time.time()) % 86_400)
+    histories = worker()
+    for count in range(8):
+        run(histories.append([Event("u", str(count))]))
+        histories.archiver.step()
+    (joined,) = files()
+    run(histories.append([Event("u", "8")]))
+    histories.archiver.step()
+    assert len(files()) == 2 and joined in files()
+    clock(morning + 86_400)
+    run(histories.append([Event("u", "next day")]))
+    assert len(archived(histories)) == 10 and len(files()) == 2
+    clock(morning + 401 * 86_400)
+    histories.archiver.step()
+    assert logged(histories) == in_files(tmp_path) == [("u", "next day")]
+    assert len(list(tmp_path.glob("log/events/*"))) == 1
+
+
+def test_a_stage_that_cannot_be_archived_refuses_pages_before_events(
+    worker, run, read, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(stage, "MOST_BYTES", {stage.PAGES: 100, stage.EVENTS: 600})
+    histories = worker()
+    (tmp_path / "log").write_text("not a folder")
+    histories.log.append_pages("1", [page("p1", "u")])
+    with pytest.raises(StoreUnavailable):
+        histories.archiver.step()
+    histories.log.append_pages("1", [page("p1", "u")])
+    with pytest.raises(StoreUnavailable, match="pages are refused"):
+        histories.log.append_pages("2", [page("p2", "u")])
+    run(histories.append([Event("u", item) for item in "ABCDEF"]))
+    with pytest.raises(StoreUnavailable, match="events are refused"):
+        run(histories.append([Event("u", "refused")]))
+    run(histories.erase("v"))
+    (tmp_path / "log").unlink()
+    histories.archiver.step()
+    histories.log.append_pages("2", [page("p2", "u")])
+    assert read(histories, "u") == list("ABCDEF")
+    assert [row for _, row in logged(histories)] == [*"ABCDEF", "p1", "p2"]
+
+
+def test_the_archive_outlives_redis_and_an_older_copy_of_it_repeats_nothing(connect, run, tmp_path):
+    with RedisServer(tmp_path / "redis") as redis, redis.client() as client:
+        histories = connect(redis)
+        run(histories.append([Event("u", "A"), Event("u", "B", None, "1")]))
+        copy = {key: client.dump(key) for key in client.scan_iter()}
+        client.config_set("maxmemory", 1)
+        histories.archiver.step()
+        client.config_set("maxmemory", 0)
+        for key, value in copy.items():
+            client.restore(key, 0, value, replace=True)
+        assert archived(histories) == [("u", "A"), ("u", "B")]
+        client.flushall()
+        run(histories.append([Event("u", "B", None, "1"), Event("u", "C")]))
+        assert archived(histories) == in_files(tmp_path) == [("u", "A"), ("u", "B"), ("u", "C")]
+        with pytest.raises(Conflict, match="namespace"):
+            connect(redis, namespace="other").archiver.step()
+
+
+def test_a_file_that_was_removed_is_left_out_but_lost_manifests_delete_nothing(connect, run, tmp_path):
+    histories = connect()
+    for item in "AB":
+        run(histories.append([Event("u", item)]))
+        histories.archiver.step()
+    min(tmp_path.glob("log/events/*/*")).unlink()
+    with pytest.raises(StoreUnavailable, match="parquet"):
+        logged(histories)
+    histories.archiver.step()
+    assert logged(histories) == [("u", "B")]
+    shutil.rmtree(tmp_path / "log/_manifests")
+    with pytest.raises(Damaged, match="no manifest"):
+        histories.archiver.step()
+    assert in_files(tmp_path) == [("u", "B")]
+
+
+def test_the_files_are_private_in_a_folder_of_any_name(run, tmp_path):
+    folder = tmp_path / "it's [a] *?" / "day=1"
+    histories = open_histories(str(folder), None, "shop", 200, 600)
+    run(histories.append([Event("u", "A", None, "1")]))
+    assert archived(histories) == [("u", "A")]
+    run(histories.close())
+    (file,) = (folder / "log/events").glob("*/*")
+    assert [path.stat().st_mode & 0o777 for path in (folder / "log", file)] == [0o700, 0o600]
+    assert list((folder / "log/_work").iterdir()) == []
+
+
+def test_an_export_is_read_as_training_reads_it(connect, run, tmp_path):
+    histories, out = connect(), tmp_path / "it's.parquet"
+    run(histories.append([Event("u", item, 0, item) for item in "ZYX"]))
+    histories.archiver.step()
+    since = now_micros()
+    live = [("C", "view"), ("B", "purchase"), ("A", "purchase"), ("D", "dislike")]
+    run(histories.append([Event("u", item, type=type, value=2.5) for item, type in live]))
+    run(histories.append([Event("007", "E", NOON)]))
+    assert write_events(histories.log, out) == 8 and out.stat().st_mode & 0o777 == 0o600
+    events = read_event_file(out).events.to_pydict()
+    assert events["item"] == list("ZYXECBAD") and events["user"][3] == "007"
+    assert events["type"][4:] == [type for _, type in live] and events["value"][5] == 2.5
+    assert len(set(events["time"])) == 7 and events["time"][5] == events["time"][6]
+    assert write_events(histories.log, out, since) == 5
+    assert write_events(histories.log, out, user="' OR true --") == 0
+    assert write_events(histories.log, out, user="007") == 1
+    assert duckdb.execute("SELECT item_id FROM read_parquet(?)", [str(out)]).fetchall() == [("E",)]
+
+
+def test_users_are_listed_in_pages(worker, run):
+    histories, users = worker(), {f"user {n}:*" for n in range(300)} | {"\x00", "é" * 1024}
+    run(histories.append([Event(user, "A") for user in (*users, "erased", "visitor")]))
+    run(histories.erase("erased"))
+    run(histories.merge("new", "visitor"))
+    found, cursor = histories.users(None, 50)
+    while cursor:
+        more, cursor = histories.users(cursor, 50)
+        assert len(more) <= 50
+        found += more
+    assert set(found) == users | {"new"}
+    with pytest.raises(InvalidInput, match="cursor"):
+        histories.users("-1", 50)
