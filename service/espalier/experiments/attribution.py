@@ -68,19 +68,17 @@ _TALLY = f"""
         GROUP BY placement ORDER BY sum(pages) DESC, placement LIMIT $most_placements
     ), clicks AS (
         SELECT DISTINCT recommendation_id, product, shown, shelf, placement FROM credited
-    ), touches AS (  -- Of two pages that were clicked at one time, the newer one counts.
-        SELECT user_id, product, time, max(row(shown, shelf, placement)::STRUCT(
-            shown BIGINT, shelf VARCHAR, placement VARCHAR)) AS page
-        FROM credited GROUP BY ALL
     ), unclaimed AS (
-        SELECT user_id, product, time, value FROM actions
-        WHERE bought AND rowid NOT IN (SELECT action FROM credited WHERE bought)
+        SELECT user_id, product, time, value, ((time + 1)::HUGEINT << 64) - 1 AS turn
+        FROM actions WHERE bought AND rowid NOT IN (SELECT action FROM credited WHERE bought)
+    ), leads AS (  -- They take turns by time. Of two clicks at one time, that on the newer page is the last.
+        SELECT user_id, product, time, shown, shelf, placement, (time::HUGEINT << 64) + shown AS turn
+        FROM credited SEMI JOIN unclaimed USING (user_id, product)
     ), sales AS (
         SELECT shown, shelf, placement, value FROM credited WHERE bought
         UNION ALL
-        SELECT page.shown, page.shelf, page.placement, value
-        FROM unclaimed ASOF JOIN touches USING (user_id, product, time)
-        WHERE unclaimed.time - touches.time <= {WINDOW}
+        SELECT shown, shelf, placement, value FROM unclaimed ASOF JOIN leads USING (user_id, product, turn)
+        WHERE unclaimed.time - leads.time <= {WINDOW}
     ), counts AS (
         SELECT day, shelf, placement, pages, 0 AS clicks, 0 AS purchases, 0.0::DOUBLE AS value FROM served
         UNION ALL
@@ -115,7 +113,7 @@ def tally(
 ) -> list[ReportRow]:
     """The pages shown from `since` to `until`, with what is credited to them. Minor placements share rows."""
     _gather(db, "recommendation_id IS NOT NULL OR bought", since - CLOCK_ERROR, until, products)
-    db.execute(_CREDITED, {"since": tally_reads_from(since), "until": until, "experiment": None})
+    _match(db, tally_reads_from(since), until, None)
     rows = db.execute(_TALLY, {"since": since, "until": until, "most_placements": most_placements})
     return [ReportRow(*row) for row in rows.fetchall()]
 
@@ -125,7 +123,7 @@ def credit(
 ) -> None:
     """Make the table `credited`, with a row for each event that counts for a page of this experiment."""
     _gather(db, "recommendation_id IS NOT NULL", since - CLOCK_ERROR, until, products)
-    db.execute(_CREDITED, {"since": since, "until": until, "experiment": experiment})
+    _match(db, since, until, experiment)
 
 
 def _first_day(days: int, now: int) -> int:
@@ -150,6 +148,13 @@ def _gather(
         FROM {chosen} LEFT JOIN parents USING (item_id)""",
         times,
     )
+
+
+def _match(db: DuckDBPyConnection, since: int, until: int, experiment: str | None) -> None:
+    """Join as written, so that the pages stream by. The optimizer would hold them all, with their items."""
+    db.execute("SET disabled_optimizers = 'join_order, build_side_probe_side'")
+    db.execute(_CREDITED, {"since": since, "until": until, "experiment": experiment})
+    db.execute("RESET disabled_optimizers")
 
 
 def _find_parents(db: DuckDBPyConnection, products: Products) -> None:

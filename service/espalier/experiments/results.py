@@ -18,12 +18,12 @@ from espalier.versions.messages import Experiment
 LOOKS = 50
 
 # A merge can give one user the pages of two arms. All that they do then counts for the first.
+# The time and the arm are packed in one number, which takes less time and memory than a struct.
 _EXPOSED = """
     CREATE OR REPLACE TEMP TABLE exposed AS
-    SELECT user_id, first.time AS time, first.arm AS arm, pages FROM (
+    SELECT user_id, first // len($arms) AS time, first % len($arms) AS arm, pages FROM (
         SELECT user_id, count(*) AS pages,
-            min({'time': epoch_us(time), 'id': hash(recommendation_id), 'arm': list_position($arms, arm) - 1})
-                AS first
+            min(epoch_us(time) * len($arms) + list_position($arms, arm) - 1) AS first
         FROM pages
         WHERE experiment = $experiment AND list_contains($arms, arm) AND user_id IS NOT NULL
             AND time BETWEEN make_timestamp($since) AND make_timestamp($until)
