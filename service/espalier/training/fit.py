@@ -42,11 +42,14 @@ def train(
     progress: Progress | None = None,
     content_of: BuiltinModel | None = None,
     on_best: Callable[[BuiltinModel], None] = lambda _: None,
+    on_step: Callable[[], None] = lambda: None,
+    may_keep_origin: bool = True,
 ) -> BuiltinModel:
     """The best model of a run, on the CPU. `on_best` gets each epoch's that is the best so far.
 
     Items that `items` does not describe have the content that `content_of` gives them, or else `origin`.
-    With no `events`, the model goes by content alone.
+    With no `events`, the model goes by content alone. `on_step` may raise, to end the run.
+    Unless it `may_keep_origin`, the result is newly trained even if validation prefers the model `origin`.
     """
     progress = progress or Progress(disable=True)
     earlier = origin if isinstance(origin, BuiltinModel) else None
@@ -64,11 +67,15 @@ def train(
             training, cases = _hold_out(everything, settings)
         start = begin(training, settings, origin, content_of or earlier)
         # Events that the earlier model trained on would overrate it, and every epoch that starts from it.
-        cases = cases[overlap.untrained(learned, everything.fingerprints[cases.cuts])]
+        untrained = overlap.untrained(learned, everything.fingerprints[cases.cuts])
+        if earlier and everything.times is not None and earlier.record.get("until") is not None:
+            untrained |= everything.times[cases.cuts] > earlier.record["until"]
+        cases = cases[untrained]
         final = Validation.of(start.model, everything, cases).sample(_FINAL_CASES)
         validation = final.sample(_EPOCH_CASES)
         real = training.fingerprints[: 0 if events is None else None]
         record = {"settings": asdict(settings), "events": len(real), "sketch": overlap.sketch(real, learned)}
+        record["until"] = _until(everything, earlier.record.get("until") if earlier and learned else 0)
         first = validation.measured(carried_over(start.model, earlier)) if earlier else start.model
         progress.remove_task(task)
 
@@ -77,7 +84,7 @@ def train(
                 on_best(model)
 
         epochs = settings.epochs or plan_epochs(training, start.model.network.shape, refreshing=bool(learned))
-        best, last = _run(start, validation, epochs, settings, device, record, progress, on_gain)
+        best, last = _run(start, validation, epochs, settings, device, record, progress, on_gain, on_step)
         if final.decisive:
             task = progress.add_task("Choosing and weighing the model's parts", total=None)
             # The last epoch has the most to gain from refinement, so the best must lead it clearly.
@@ -87,9 +94,14 @@ def train(
             first = final.measured(first) if earlier else first
             progress.remove_task(task)
     # A few cases cannot show that a shop's first events are worth less than none.
-    if merit(best) >= merit(first) or not (learned or final.decisive):
+    if merit(best) >= merit(first) or not (learned or final.decisive) or not may_keep_origin:
         return best
     return first.changed(record={**best.record, **first.record, "epoch": 0})
+
+
+def _until(events: EventLog, earlier: int | None) -> int | None:
+    """The time of the newest event that can have shaped the model, in microseconds, if that is known."""
+    return None if events.times is None or earlier is None else max(int(events.times.max()), earlier)
 
 
 def _walks(items: pa.Table | None, settings: Settings, earlier: BuiltinModel | None) -> EventLog:
@@ -122,6 +134,7 @@ def _run(
     record: Mapping[str, Any],
     progress: Progress,
     on_best: Callable[[BuiltinModel], None],
+    on_step: Callable[[], None],
 ) -> tuple[BuiltinModel, BuiltinModel]:
     """The models of the best epoch and of the last."""
     events, best, shape = start.events, start.model, start.model.network.shape
@@ -134,6 +147,7 @@ def _run(
     for epoch in range(1, epochs + 1):
         losses = []
         for batch in batches(events, shape, plan_batch(events, shape), rng):
+            on_step()
             losses.append(learner.step(batch))
             progress.update(task, completed=learner.events_seen)
         model = validation.measured(
