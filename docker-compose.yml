@@ -52,6 +52,20 @@ services:
     stop_grace_period: 60s
     restart: unless-stopped
 
+  trainer:
+    <<: *espalier
+    command: trainer --every 24h --metrics-port 9102
+    environment: *store
+    volumes: ["versions:/data", "cache:/cache"]
+    networks: [default, store]
+    cpu_shares: 102  # A tenth of the worker's, when both want a core.
+    depends_on:
+      redis: {condition: service_healthy}
+    healthcheck:
+      test: [CMD, espalier, probe, --port, "9102", --path, /metrics]
+    stop_grace_period: 60s
+    restart: unless-stopped
+
   worker:
     <<: *espalier
     command: serve --model /demo/shop/model --items /demo/shop/items.csv --keys /demo/keys.json

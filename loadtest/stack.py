@@ -22,7 +22,7 @@ import yaml
 
 ROOT = Path(__file__).parents[1]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), str(ROOT / ".tools/bin"), os.environ["PATH"]])
-HTTP, GRPC, METRICS, REDIS, BUILDER, PROMETHEUS = 8080, 50051, 9101, 6379, 9100, 9090
+HTTP, GRPC, METRICS, REDIS, BUILDER, TRAINER, PROMETHEUS = 8080, 50051, 9101, 6379, 9100, 9102, 9090
 
 
 def program(name: str) -> str:
@@ -149,9 +149,10 @@ class Stack(ExitStack):
     def __init__(self, folder: Path, workers: int) -> None:
         super().__init__()
         self.folder, self._services = folder, compose_services()
-        ports = iter(free_ports(3 + 3 * workers))
-        self._ports = {port: next(ports) for port in (REDIS, BUILDER, PROMETHEUS)}
+        ports = iter(free_ports(4 + 3 * workers))
+        self._ports = {port: next(ports) for port in (REDIS, BUILDER, TRAINER, PROMETHEUS)}
         self.redis, self.demo, self.builder = map(self.container, ("redis", "demo", "builder"))
+        self.trainer = self.container("trainer")  # `up` leaves it out, since a load test sends no events.
         self.workers = [
             self.container("worker", number, {port: next(ports) for port in (HTTP, GRPC, METRICS)})
             for number in range(workers)
@@ -189,7 +190,7 @@ class Stack(ExitStack):
         folder = shutil.copytree(ROOT / "deploy/monitoring/prometheus", self.folder / "prometheus")
         config = yaml.safe_load((folder / "prometheus.yml").read_text())
         config["global"] = dict.fromkeys(config["global"], "1s")
-        replicas = {"worker": self.workers, "builder": [self.builder]}
+        replicas = {"worker": self.workers, "builder": [self.builder], "trainer": [self.trainer]}
         for job in config["scrape_configs"]:
             (lookup,) = job.pop("dns_sd_configs")
             found = [each.ports[lookup["port"]] for name in lookup["names"] for each in replicas[name]]

@@ -10,7 +10,7 @@ import yaml
 
 from espalier import Client, RecommendRequest
 from espalier.errors import Forbidden, Unauthenticated
-from loadtest.stack import PROMETHEUS, ROOT, Stack, free_ports, wait_until
+from loadtest.stack import PROMETHEUS, ROOT, TRAINER, Stack, free_ports, wait_until
 
 MONITORING = ROOT / "deploy/monitoring"
 http = httpx.Client(timeout=60)
@@ -21,6 +21,7 @@ SHORT_RUN = "--users=7", "--p99-ms=inf", "--staleness=600"
 def stack(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("compose"), workers=1) as stack:
         stack.up(ESPALIER_DEMO_SIZE="300", ESPALIER_DEMO_EPOCHS="1")
+        stack.trainer.start().until_healthy()
         yield stack
 
 
@@ -66,6 +67,12 @@ def test_health_checks_pass_with_a_proxy_set(stack, monkeypatch):
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_ports(1)[0]}")
     monkeypatch.setenv("no_proxy", "")
     assert stack.workers[0].is_healthy() and stack.builder.is_healthy()
+
+
+def test_the_trainer_finds_the_store_and_waits_for_events(stack):
+    counted = 'espalier_trainings_total{outcome="waiting"} 1.0'
+    wait_until(lambda: counted in http.get(f"{stack.trainer.url(TRAINER)}/metrics").text, "a training")
+    assert "the log holds no event" in stack.trainer.log.read_text()
 
 
 def test_a_second_demo_job_keeps_the_keys(stack):
@@ -114,11 +121,11 @@ def test_every_query_names_real_series_and_runs_on_prometheus(stack, operator):
     def is_scraped():
         operator.recommend(RecommendRequest())
         try:
-            return len(query("count_over_time((up == 1)[1m:1s]) >= 3")) == 2
+            return len(query("count_over_time((up == 1)[1m:1s]) >= 3")) == 3
         except httpx.HTTPError:
             return False
 
-    wait_until(is_scraped, "the worker and the builder to be scraped")
+    wait_until(is_scraped, "the worker, the builder and the trainer to be scraped")
     dashboard = json.loads((MONITORING / "grafana/dashboards/espalier.json").read_text())
     drawn = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     groups = yaml.safe_load((MONITORING / "prometheus/alerts.yml").read_text())["groups"]

@@ -164,7 +164,7 @@ def test_the_clusters_redis_admits_only_those_with_its_password(tmp_path):
     with subprocess.Popen([program(name), *flags, *here]) as server:
         try:
             wait_until(lambda: subprocess.run(probe, env=os.environ | variables).returncode == 0, "Redis", 30)
-            for pod in ("worker", "builder"):
+            for pod in ("worker", "builder", "trainer"):
                 url = variables_of(containers[pod])["ESPALIER_REDIS"].replace(
                     "redis:6379", f"127.0.0.1:{port}"
                 )
@@ -177,6 +177,17 @@ def test_the_clusters_redis_admits_only_those_with_its_password(tmp_path):
             server.kill()
 
 
+def test_the_network_policy_admits_every_pod_that_is_given_redis(cluster):
+    (rule,) = cluster["NetworkPolicy", "redis"]["spec"]["ingress"]
+    (admitted,) = rule["from"][0]["podSelector"]["matchExpressions"]
+    users = {
+        pod["metadata"]["labels"]["app"]
+        for pod in pods(cluster).values()
+        if "ESPALIER_REDIS" in variables_of(pod["spec"]["containers"][0])
+    }
+    assert users == set(admitted["values"]) - {"producer"}
+
+
 def test_the_documented_secret_holds_no_variable_that_points_into_the_operators_home():
     (pattern,) = re.findall(r"'(\^\(AWS_.*?)'", (ROOT / "docs/operations.md").read_text())
     needed = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL", "ESPALIER_DATA_DIR"]
@@ -184,12 +195,12 @@ def test_the_documented_secret_holds_no_variable_that_points_into_the_operators_
     assert [name for name in needed + local if re.search(pattern, f"{name}=x")] == needed
 
 
-@pytest.mark.parametrize("pod", ["worker", "builder"])
+@pytest.mark.parametrize("pod", ["worker", "builder", "trainer"])
 def test_the_command_line_accepts_what_a_pod_gives_it(cluster, pod):
     (container,) = pods(cluster)[pod]["spec"]["containers"]
     settings = cluster["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]["data"]
     variables = settings | variables_of(container)
-    del variables["REDIS_PASSWORD"]
+    variables = {name: value for name, value in variables.items() if name.startswith("ESPALIER_")}
     name, *flags = container["args"]
     command = get_command(build_app([name])).commands[name]
     known = {option.envvar: option.name for option in command.params}

@@ -2,7 +2,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: espalier
-resources: [worker.yaml, builder.yaml, redis.yaml]
+resources: [worker.yaml, builder.yaml, trainer.yaml, redis.yaml]
 images: [{name: espalier, newTag: 0.1.0}]
 configMapGenerator:
   - name: settings

@@ -42,5 +42,5 @@ spec:
   podSelector: {matchLabels: {app: redis}}
   ingress:
     - from:
-        - podSelector: {matchExpressions: [{key: app, operator: In, values: [worker, builder, producer]}]}
+        - podSelector: {matchExpressions: [{key: app, operator: In, values: [worker, builder, trainer, producer]}]}
       ports: [{port: 6379}]

@@ -1,4 +1,4 @@
-# One GPU for each worker. The builder stays on the CPU image.
+# One GPU for each worker. The builder and the trainer stay on the CPU image.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base]

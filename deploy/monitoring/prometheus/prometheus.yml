@@ -10,3 +10,5 @@ scrape_configs:
     dns_sd_configs: [{names: [worker], type: A, port: 9101, refresh_interval: 10s}]
   - job_name: espalier-builder
     dns_sd_configs: [{names: [builder], type: A, port: 9100, refresh_interval: 10s}]
+  - job_name: espalier-trainer
+    dns_sd_configs: [{names: [trainer], type: A, port: 9102, refresh_interval: 10s}]

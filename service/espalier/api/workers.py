@@ -1,7 +1,6 @@
-"""`serve --workers N`: which processes a host runs, and the order in which they start."""
+"""`serve --workers N` or `--train-every`: which processes a host runs, and the order in which they start."""
 
-import signal
-import threading
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,8 @@ from espalier.api.ports import reserved
 from espalier.api.server import Setup, run_worker
 from espalier.serving.link import Link
 from espalier.serving.metrics import Metrics
-from espalier.serving.parent import STOP_SIGNALS, WORKER, Main, Parent
+from espalier.serving.parent import WORKER, Main, Parent, stop_signal
+from espalier.trainer.settings import TrainerSettings
 from espalier.versions.background import lower_priority
 from espalier.versions.builder import Builder
 from espalier.versions.store import Store
@@ -20,8 +20,11 @@ from espalier.versions.store import Store
 STOP_SECONDS = 15.0  # What a child gets to stop, beyond --linger and --drain.
 
 
-def serve_workers(setup: Setup) -> None:
-    """Serve until SIGTERM or SIGINT. The first worker starts alone, since it may seed or edit the store."""
+def serve_workers(setup: Setup, on_ready: Callable[[str], dict[str, Main]] = lambda _: {}) -> None:
+    """Serve until SIGTERM or SIGINT. The first worker starts alone, since it may seed or edit the store.
+
+    `on_ready` gets the HTTP address, and returns any other children to run, by role.
+    """
     log = structlog.get_logger()
     with ExitStack() as stack:
         setup = replace(setup, ports=stack.enter_context(reserved(setup.ports)))
@@ -37,13 +40,18 @@ def serve_workers(setup: Setup) -> None:
                 parent.start(role, main)
         if (where := parent.await_ready()) is not None:
             log.info("ready", **where, workers=setup.workers)
+            for role, main in on_ready(where["http"]).items():
+                parent.start(role, main)
             parent.keep_running()
     log.info("stopped")
 
 
 def _one_for_each_host(setup: Setup) -> dict[str, Main]:
     """Each runs as a child of its own, by role. The parent replaces it, stops it and merges its metrics."""
-    return {} if setup.settings.redis else {"builder": partial(_build, setup)}
+    roles: dict[str, Main] = {} if setup.settings.redis else {"builder": partial(_build, setup)}
+    if setup.train_every:
+        roles["trainer"] = partial(_train, setup, setup.train_every)
+    return roles
 
 
 def _work(setup: Setup, joining: bool, link: Link) -> None:
@@ -54,11 +62,22 @@ def _work(setup: Setup, joining: bool, link: Link) -> None:
 
 
 def _build(setup: Setup, link: Link) -> None:
-    stop, metrics = threading.Event(), Metrics()
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: stop.set())
+    stop, metrics = stop_signal(), Metrics()
     lower_priority()
     link.registry, store = metrics.registry, Store(setup.settings)
     with closing(store.feed):
         link.ready()
         Builder(store, metrics.record_event).run(stop)
+
+
+def _train(setup: Setup, every: float, link: Link) -> None:
+    from espalier.trainer.schedule import Trainer, be_first_to_be_killed  # No worker needs scikit-learn.
+
+    stop = stop_signal()
+    lower_priority()
+    be_first_to_be_killed()
+    store = Store(replace(setup.settings, device="cpu", half=False))  # A GPU's memory is the worker's.
+    with closing(store.feed), closing(setup.open_log()) as log:
+        trainer = Trainer(store, log, TrainerSettings(), link.registry, stop)
+        link.ready()
+        trainer.run(every)

@@ -3,14 +3,22 @@
 import json
 import secrets
 import shlex
+import tempfile
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from espalier.cli.serve import LogLevel, assemble
+from espalier.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from espalier.api.server import Setup
+    from espalier.serving.parent import Main
 
 _KIND = "demo shop"
+_TRAIN_EVERY = "30s"
 _SCOPES = {"storefront": ["query"], "operator": ["query", "users", "write", "admin"]}
 
 
@@ -27,36 +35,71 @@ def command(
     prepare: Annotated[
         bool, typer.Option("--prepare", help="Make the shop and a keys.json for `serve`, and do not serve.")
     ] = False,
+    shoppers: Annotated[
+        bool,
+        typer.Option(
+            "--shoppers", help="Simulate shoppers, retrain on them and run an experiment, in a passing store."
+        ),
+    ] = False,
     http_port: Annotated[int, typer.Option(envvar="ESPALIER_HTTP_PORT", min=0, max=65535)] = 8080,
     grpc_port: Annotated[int, typer.Option(envvar="ESPALIER_GRPC_PORT", min=0, max=65535)] = 50051,
 ) -> None:
     """Make up a shop, train a model on it, and serve it. A second run picks up where the first left off."""
+    if prepare and shoppers:
+        raise InvalidInput("--shoppers needs the service, so it cannot go with --prepare")
     shop = folder / "shop"
     if not shop.exists():
         _make_shop(shop, size, epochs)
     if prepare:
         _make_keys(folder / "keys.json")
         typer.echo(f"The shop is in {shop}, and its keys are in {folder / 'keys.json'}.")
+    elif shoppers:
+        _simulate(shop, http_port, grpc_port)
     else:
         _serve(shop, str(folder / "store"), http_port, grpc_port)
 
 
 def _serve(shop: Path, store: str, http_port: int, grpc_port: int) -> None:
     from espalier.api.server import serve
+
+    history = _history(shop)
+    serve(_setup(shop, store, http_port, grpc_port), lambda url: typer.echo(_welcome(url, shop, history)))
+
+
+def _simulate(shop: Path, http_port: int, grpc_port: int) -> None:
+    """The store is new and temporary, since even the demo's own may have been put to real use."""
+    from espalier.api.workers import serve_workers
+    from espalier.cli.simulation import simulate
+
+    history = _history(shop)
+    with tempfile.TemporaryDirectory(prefix="espalier-simulated-") as store:
+
+        def on_ready(url: str) -> "dict[str, Main]":
+            typer.echo(_welcome(url, shop, history))
+            return {"shoppers": partial(simulate, url, store)}
+
+        serve_workers(_setup(shop, store, http_port, grpc_port, _TRAIN_EVERY), on_ready)
+
+
+def _history(shop: Path) -> list[str]:
     from espalier.folders import read_manifest
 
-    history = read_manifest(shop, _KIND, 1, verify=False)["history"]
+    return list(read_manifest(shop, _KIND, 1, verify=False)["history"])
+
+
+def _setup(shop: Path, store: str, http_port: int, grpc_port: int, train_every: str | None = None) -> "Setup":
     typer.echo("Starting the service. The first start compiles its kernels.", err=True)
-    setup = assemble(
+    setup: Setup = assemble(
         model=shop / "model",
         items=shop / "items.csv",
         data_dir=store,
         http_port=http_port,
         grpc_port=grpc_port,
         device="cpu",
+        train_every=train_every,
         log_level=LogLevel.WARNING,
     )
-    serve(setup, lambda url: typer.echo(_welcome(url, shop, history)))
+    return setup
 
 
 def _make_shop(path: Path, size: int, epochs: int) -> None:

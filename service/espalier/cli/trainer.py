@@ -1,8 +1,20 @@
 """`espalier trainer`."""
 
 import re
+import signal
+import threading
+from contextlib import closing, suppress
+from typing import Annotated
 
-from espalier.errors import InvalidInput
+import typer
+
+from espalier.cli.default_store import DEFAULT_DATA_DIR
+from espalier.cli.serve import STORE, LogLevel, NamespaceFlag, VolatileFlag, flag
+from espalier.errors import InvalidInput, StoreUnavailable
+from espalier.trainer.settings import TrainerSettings
+from espalier.versions.settings import StoreSettings
+
+TRAINING, METRICS = "Training", "Metrics"
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _LONGEST = 366 * _UNITS["d"]
@@ -16,5 +28,78 @@ def seconds_of(text: str) -> float:
     return seconds
 
 
-def command() -> None:
-    raise NotImplementedError
+def command(
+    *,
+    every: Annotated[str | None, flag("every", "Train this often, such as 24h.", TRAINING)] = None,
+    once: Annotated[
+        bool,
+        typer.Option("--once", help="Train now, and exit. It overrides --every.", rich_help_panel=TRAINING),
+    ] = False,
+    max_events: Annotated[
+        int, flag("max-events", "Learn from no more than this many, the newest.", TRAINING, min=1000)
+    ] = TrainerSettings.max_events,
+    device: Annotated[str, flag("device", "auto, cpu, cuda or cuda:N.", TRAINING)] = "auto",
+    data_dir: Annotated[str, flag("data-dir", "Where versions and models live.", STORE)] = DEFAULT_DATA_DIR,
+    redis: Annotated[str | None, flag("redis", "The workers' Redis URL, if they have one.", STORE)] = None,
+    history_redis: Annotated[str | None, flag("history-redis", "The workers' own, if any.", STORE)] = None,
+    namespace: NamespaceFlag = StoreSettings.namespace,
+    allow_volatile_redis: VolatileFlag = False,
+    metrics_port: Annotated[
+        int | None, flag("metrics-port", "Serve Prometheus metrics here.", METRICS, min=0, max=65535)
+    ] = None,
+    host: Annotated[str, flag("host", "The address for metrics.", METRICS)] = "127.0.0.1",
+    log_level: Annotated[LogLevel, flag("log-level", "The least that is logged.", "Options")] = LogLevel.INFO,
+) -> None:
+    """Refresh the live model from the event log, and publish the result if it is no worse."""
+    if every is None and not once:
+        raise InvalidInput("give --every, such as --every 24h, or --once")
+    period = None if once or every is None else seconds_of(every)
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+
+    import structlog
+    from prometheus_client import REGISTRY, start_http_server
+
+    from espalier.api import logs
+    from espalier.events.stores import open_log
+    from espalier.serving.devices import choose_device
+    from espalier.trainer.refresh import Stopped
+    from espalier.trainer.schedule import Trainer, be_first_to_be_killed
+    from espalier.versions.store import Store
+
+    logs.configure(log_level)
+    be_first_to_be_killed()
+    settings = TrainerSettings(max_events, choose_device(device))
+    if redis is None:
+        _require_embedded_store(data_dir)
+    store = Store(StoreSettings(data_dir, redis, namespace, allow_volatile_redis=allow_volatile_redis))
+    with (
+        closing(store.feed),
+        closing(open_log(data_dir, history_redis or redis, namespace, allow_volatile_redis)) as log,
+    ):
+        trainer = Trainer(store, log, settings, REGISTRY, stop, lambda each: typer.echo(each.summary()))
+        if period is None:
+            try:
+                trainer.once()
+            except Stopped:
+                typer.echo("Interrupted: nothing was published.", err=True)
+                raise typer.Exit(130) from None
+            return
+        with suppress(StoreUnavailable):  # The loop waits out an outage. A wrong store ends the command.
+            store.reconcile()
+        port = None if metrics_port is None else start_http_server(metrics_port, host)[0].server_port
+        structlog.get_logger().info("ready", data_dir=store.folder.location, metrics_port=port)
+        trainer.run(period)
+
+
+def _require_embedded_store(data_dir: str) -> None:
+    """Opening a folder without --redis would start a second feed in it, apart from the workers' own."""
+    from espalier.versions.folder import VersionFolder
+    from espalier.versions.store import FEED_FILE
+
+    folder = VersionFolder(data_dir)
+    if folder.local and not (folder.local / FEED_FILE).exists():
+        raise InvalidInput(
+            f"{folder.location} holds no embedded store: give the --data-dir and any --redis of `serve`"
+        )

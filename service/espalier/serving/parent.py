@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -223,6 +224,14 @@ class Parent:
         for role, count in self._replaced.items():
             replaced.add_metric([role], count)
         yield replaced
+
+
+def stop_signal() -> threading.Event:
+    """An event that SIGTERM or SIGINT sets. Call it on the main thread."""
+    stop = threading.Event()
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: stop.set())
+    return stop
 
 
 def _run_child(main: Main, connection: Connection, folder: Path, inherited: list[Any]) -> None:

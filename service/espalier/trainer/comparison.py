@@ -51,7 +51,9 @@ class Comparison:
             (LEAST_CASES, int((times > tested).sum()), "the last test's"),
         ):
             if found < wanted:
-                raise TooFewEvents(f"{found} events or orders are newer than {since}, and {wanted} are needed")
+                raise TooFewEvents(
+                    f"{found} events or orders are newer than {since}, and {wanted} are needed"
+                )
         first = np.sort(times)[-max(LEAST_CASES, int(_TEST_SHARE * len(times)))]
         if first == times.min():
             raise TooFewEvents("most of the new events have one time, so none would be left to learn from")

@@ -22,7 +22,9 @@ from espalier.versions.store import Store
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 # An event that is dated in the future waits for its time, or it would be the newest in every test.
-_USABLE = "FROM events WHERE time <= make_timestamp($now) AND NOT list_contains($negative, coalesce(type, ''))"
+_USABLE = (
+    "FROM events WHERE time <= make_timestamp($now) AND NOT list_contains($negative, coalesce(type, ''))"
+)
 _SIZE = f"SELECT count(*), epoch_us(min(received)) {_USABLE}"
 _OLDEST = f"SELECT epoch_us(time) {_USABLE} ORDER BY time DESC LIMIT 1 OFFSET $newer"
 _EVENTS = f"""SELECT user_id AS "user", item_id AS item, time, type {_USABLE} AND epoch_us(time) >= $oldest
@@ -61,7 +63,7 @@ class Logged:
 
     @classmethod
     def read(cls, log: Log, live: Live, now: datetime, most: int) -> Self:
-        """About the `most` newest events. Those of items that neither catalog nor model knows are left out."""
+        """About the `most` newest events, less those of items that neither catalog nor model knows."""
         usable = {"now": micros(now), "negative": sorted(NEGATIVE_TYPES)}
         with log.reading() as db:
             ((count, began),) = db.execute(_SIZE, usable).fetchall()

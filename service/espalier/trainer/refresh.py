@@ -22,8 +22,8 @@ from espalier.trainer.settings import TrainerSettings
 from espalier.training.fit import train
 from espalier.versions.build import switch_model
 from espalier.versions.edits import in_front
-from espalier.versions.seen import model_digest
 from espalier.versions.folder import Version
+from espalier.versions.seen import model_digest
 from espalier.versions.store import Store
 
 # A refresh counts afresh what follows each item, so a short log would undo what a long file taught. The test
@@ -54,8 +54,10 @@ class Refresh:
     def run(self) -> Training:
         """Whatever it raises, what is served stays as it was."""
         with scratch_folder(self.store) as scratch:
-            if self.records.trainings:
-                settle(self.store, self.records.trainings[-1])
+            for broken in self.records.trainings[-1:]:
+                if broken.outcome is not Outcome.PUBLISHED and broken.model:
+                    settle(self.store, broken)
+                    self.records.write(self.store.folder)
             live = Live.of(self.store)
             training = Training(datetime.now(UTC), Outcome.UNFINISHED, live.version.model)
             logged = Logged.read(self.log, live, training.started, self.settings.max_events)
@@ -89,7 +91,9 @@ class Refresh:
             for each in self.records.trainings
             if each.live == live.version.model and each.outcome is Outcome.WORSE and each.tested_until
         ]
-        comparison = Comparison.of(logged.events, live.products(), self._seen_until(live), max(lost, default=0))
+        comparison = Comparison.of(
+            logged.events, live.products(), self._seen_until(live), max(lost, default=0)
+        )
         learned = live.model.record.get("events", 0)
         needed = int(LEAST_LOG_SHARE * min(learned, self.settings.max_events))
         if len(logged.events) < needed and logged.began and now - logged.began < LONG_LOG:

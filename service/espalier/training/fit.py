@@ -75,7 +75,7 @@ def train(
         validation = final.sample(_EPOCH_CASES)
         real = training.fingerprints[: 0 if events is None else None]
         record = {"settings": asdict(settings), "events": len(real), "sketch": overlap.sketch(real, learned)}
-        record["until"] = _until(everything, earlier.record.get("until") if earlier and learned else 0)
+        record["until"] = _until(everything, earlier)
         first = validation.measured(carried_over(start.model, earlier)) if earlier else start.model
         progress.remove_task(task)
 
@@ -99,9 +99,10 @@ def train(
     return first.changed(record={**best.record, **first.record, "epoch": 0})
 
 
-def _until(events: EventLog, earlier: int | None) -> int | None:
+def _until(events: EventLog, earlier: BuiltinModel | None) -> int | None:
     """The time of the newest event that can have shaped the model, in microseconds, if that is known."""
-    return None if events.times is None or earlier is None else max(int(events.times.max()), earlier)
+    before = earlier.record.get("until") if earlier and earlier.record.get("events") != 0 else 0
+    return None if events.times is None or before is None else max(int(events.times.max()), before)
 
 
 def _walks(items: pa.Table | None, settings: Settings, earlier: BuiltinModel | None) -> EventLog:
