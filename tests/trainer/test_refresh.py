@@ -1,6 +1,6 @@
 """What one training learns from, what it tests on, and when it publishes."""
 
-from datetime import timedelta
+from datetime import UTC, timedelta
 from functools import partial
 
 import numpy as np
@@ -22,7 +22,7 @@ SHIFTED = events(NEW_TASTE, 1500, days_ago=2)
 
 
 def newest(table):
-    return max(table["time"].to_pylist())
+    return max(table["time"].to_pylist()).replace(tzinfo=UTC)
 
 
 def with_record(**fields):
@@ -168,7 +168,7 @@ def test_a_change_of_model_during_the_training_stands(any_shop):
 def test_stock_changes_and_an_experiment_during_the_training_are_kept(shop):
     def meanwhile(number):
         if number == 2:
-            shop.operator.change({"id": "item-61", "available": False})
+            shop.operator.change({"id": "item-61", "available": False}, {"id": "item-62", "available": True})
             shop.operator.switch(
                 partial(started, NewExperiment("trial", "home", [Arm("a"), Arm("b")])), "start"
             )
@@ -178,7 +178,8 @@ def test_stock_changes_and_an_experiment_during_the_training_are_kept(shop):
     assert shop.trainer().once().outcome is Outcome.PUBLISHED
     (experiment,) = shop.versions().history()[-1].experiments
     assert {arm.model for arm in experiment.arms} == {shop.first}
-    assert shop.favourites() <= set(NEW_TASTE) - {61}
+    shop.operator.reach_version(shop.versions().history()[-1].number)
+    assert shop.operator.served(candidates=["item-61", "item-62"]) == {"item-62"}
 
 
 def test_a_final_run_that_went_astray_is_not_published(shop, monkeypatch):

@@ -70,7 +70,7 @@ class Logged:
             oldest = np.iinfo(np.int64).min
             if count > most:
                 ((oldest,),) = db.execute(_OLDEST, usable | {"newer": most - 1}).fetchall()
-            events = db.execute(_EVENTS, usable | {"oldest": oldest}).to_arrow_table()
+            events = db.sql(_EVENTS, params=usable | {"oldest": oldest}).to_arrow_table()
         listed = live.catalog.to_arrow(attributes=())  # A deleted variant still names its product here.
         events = events.set_column(1, "item", product_ids(events["item"], listed))
         known = pa.chunked_array([*listed["id"].chunks, live.model.ids.cast(pa.string())], pa.string())

@@ -42,7 +42,7 @@ class Trainer:
         trainings = Counter(
             "espalier_trainings", "Trainings from the event log", ["outcome"], registry=registry
         )
-        self._counts = {each: trainings.labels(each) for each in Outcome if each is not Outcome.UNFINISHED}
+        self._counts = {each.value: trainings.labels(each) for each in Outcome if each != Outcome.UNFINISHED}
 
     def once(self) -> Training:
         """Train now, due or not. Raises Busy if another is at work, and Stopped once `stop` is set."""
