@@ -120,3 +120,25 @@ tests:
         exp_alerts:
           - exp_labels: {severity: ticket, instance: b}
             exp_annotations: {summary: b lacks a version that another had five minutes ago.}
+
+  - name: dropped pages and a failed archive alert for a while
+    interval: 1m
+    input_series:
+      - {series: 'espalier_dropped_pages_total{instance="a"}', values: 0x20 500x20}
+      - {series: 'espalier_archives_total{instance="a", outcome="ok"}', values: 0+1x40}
+      - {series: 'espalier_archives_total{instance="a", outcome="failed"}', values: 0x20 1x20}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: EspalierPagesDropped}
+      - eval_time: 22m
+        alertname: EspalierPagesDropped
+        exp_alerts:
+          - exp_labels: {severity: ticket, instance: a}
+            exp_annotations: {summary: a left pages out of the event log.}
+      - {eval_time: 40m, alertname: EspalierPagesDropped}
+      - {eval_time: 20m, alertname: EspalierArchiveFailed}
+      - eval_time: 22m
+        alertname: EspalierArchiveFailed
+        exp_alerts:
+          - exp_labels: {severity: ticket, instance: a, outcome: failed}
+            exp_annotations: {summary: a failed to archive the event log.}
+      - {eval_time: 40m, alertname: EspalierArchiveFailed}

@@ -70,3 +70,15 @@ groups:
         for: 1m
         labels: {severity: ticket}
         annotations: {summary: "{{ $labels.instance }} lacks a version that another had five minutes ago."}
+
+  - name: espalier-log
+    rules:
+      - alert: EspalierPagesDropped
+        expr: increase(espalier_dropped_pages_total[15m]) > 0
+        labels: {severity: ticket}
+        annotations: {summary: "{{ $labels.instance }} left pages out of the event log."}
+
+      - alert: EspalierArchiveFailed
+        expr: increase(espalier_archives_total{outcome="failed"}[15m]) > 0
+        labels: {severity: ticket}
+        annotations: {summary: "{{ $labels.instance }} failed to archive the event log."}
