@@ -1,6 +1,7 @@
 """An experiment's results, from pages and events through the queries."""
 
 import json
+from datetime import datetime
 
 import msgspec
 import numpy as np
@@ -140,7 +141,7 @@ def test_each_look_is_the_result_of_stopping_then():
     assert [look.arm for look in results.looks] == ["new"] * 50 + ["unseen"] * 50
     assert results.looks[49].lift == results.arms[1].lift
     for look in results.looks[9:50:20]:
-        stop = micros_of(msgspec.convert(look.time, type(trial().started))) - START
+        stop = micros_of(datetime.fromisoformat(look.time)) - START
         then = results_of(db, trial(weights, stopped=stop), NOW)
         assert then.stopped == look.time
         for name in MEASURES:
@@ -165,7 +166,6 @@ def test_fixed_sample_estimates_agree_with_tea_tasting(monkeypatch):
         assert ours.estimate == pytest.approx(expected.rel_effect_size)
         # Theirs is the delta method's interval, which nears Fieller's as users grow.
         bounds = expected.rel_effect_size_ci_lower, expected.rel_effect_size_ci_upper
-        print(name, ours, bounds)
-        assert (ours.low, ours.high) == pytest.approx(bounds, abs=0.02 * (bounds[1] - bounds[0]))
+        assert (ours.low, ours.high) == pytest.approx(bounds, abs=0.01 * (bounds[1] - bounds[0]))
         wider = getattr(sequential.arms[1].lift, name)
         assert wider.low < ours.low < ours.high < wider.high

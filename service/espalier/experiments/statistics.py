@@ -15,7 +15,7 @@ Numbers: TypeAlias = NDArray[np.float64]
 ALPHA = 0.05  # The chance that any interval of an experiment ever misses its true lift.
 IMBALANCE_P = 0.001
 LEAST_USERS = 20  # In each of two arms. The intervals are asymptotic, so fewer get none.
-_TIGHTEST_AT = 2_000  # Clicks or purchases. About so many show a lift of 15%.
+_TIGHTEST_AT = 2_000  # Clicks or purchases. It takes at least so many to show a lift of 15%.
 _LEAST_EXPECTED = 5  # Users in an arm, below which the chi-square distribution is a poor fit.
 
 
