@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import groupby
 from operator import attrgetter
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from espalier.files import FileOptions
     from espalier.files.events import EventFile
 
-app = typer.Typer(help="Load and erase stored histories.", no_args_is_help=True)
+app = typer.Typer(help="Load, export and erase users' events.", no_args_is_help=True)
 
 _LONGEST_ID = 1024
 _SAMPLE = 1000  # Events.
@@ -42,7 +43,7 @@ def push(
     ] = False,
     files: "FileOptions",
 ) -> None:
-    """Add a file's events to users' stored histories. Pushing it again adds nothing."""
+    """Add a file's events to stored histories and the event log. Pushing it again adds nothing."""
     import pyarrow.compute as pc
 
     from espalier.api.client import Client
@@ -72,7 +73,7 @@ def push(
 def erase(
     user: Annotated[str, typer.Argument(help="A user ID.")], url: UrlFlag = DEFAULT_URL, key: KeyFlag = None
 ) -> None:
-    """Erase a user's stored history. Their earlier events are dropped if they are sent again."""
+    """Erase a user's history and logged events. Their earlier events are dropped if they are sent again."""
     from espalier.api.client import Client
 
     if not user:
@@ -80,6 +81,41 @@ def erase(
     with Client(url, key) as client:
         client.erase_user(user)
     typer.echo("Erased.")
+
+
+@app.command()
+def export(
+    out: Annotated[Path, typer.Option(help="A .parquet file.")],
+    since: Annotated[
+        str | None, typer.Option(help="Only events received from this date, RFC 3339 time or Unix time on.")
+    ] = None,
+    user: Annotated[str | None, typer.Option(help="Only this user's events.")] = None,
+    url: UrlFlag = DEFAULT_URL,
+    key: KeyFlag = None,
+) -> None:
+    """Write the event log to a file that `espalier train` reads."""
+    import pyarrow.parquet as pq
+
+    from espalier.api.client import Client
+    from espalier.events.scratch import private_file
+
+    if out.suffix.lower() != ".parquet":
+        raise InvalidInput(f"--out must name a .parquet file, not {out}")
+    if user == "":
+        raise InvalidInput("the user ID is empty")
+    start = None if since is None else _time_of(since)
+    with private_file(out) as draft, Client(url, key) as client:
+        draft.write_bytes(client.export_events(start, user))
+    typer.echo(f"Wrote {pq.read_metadata(out).num_rows:,} events to {out}.")
+
+
+def _time_of(text: str) -> datetime | float:
+    """Eight digits are a date, as in 20260301."""
+    with suppress(ValueError):
+        if len(text) == 8 or not text.replace(".", "", 1).isdigit():
+            return datetime.fromisoformat(text)
+        return float(text)
+    raise InvalidInput(f"--since takes a time such as 2026-03-01 or 2026-03-01T12:00:00Z, not {text!r}")
 
 
 def _with_catalog_ids(client: "Client", log: "EventFile") -> "pa.Table":

@@ -1,9 +1,9 @@
 """The logged events as one file, for training and for other tools."""
 
-import secrets
 from pathlib import Path
 
 from espalier.events.log import Log
+from espalier.events.scratch import private_file
 from espalier.events.workspace import literal
 
 
@@ -25,16 +25,8 @@ def write_events(log: Log, path: Path, since: int = 0, user: str | None = None) 
             SELECT *, row_number() OVER (PARTITION BY user_id ORDER BY received) - 1
             FROM chosen WHERE epoch_us(time) = 0)
         ORDER BY micros, received"""
-    draft = path.absolute().with_name(f".{path.name}.{secrets.token_hex(4)}")
-    draft.touch(0o600, exist_ok=False)
-    try:
-        with log.reading(since) as db:
-            copy = (
-                f"COPY ({query}) TO {literal(draft)} (FORMAT parquet, COMPRESSION zstd, USE_TMP_FILE false)"
-            )
-            ((count,),) = db.execute(copy, {"since": since, "user": user}).fetchall()
+    with private_file(path) as draft, log.reading(since) as db:
+        copy = f"COPY ({query}) TO {literal(draft)} (FORMAT parquet, COMPRESSION zstd, USE_TMP_FILE false)"
+        ((count,),) = db.execute(copy, {"since": since, "user": user}).fetchall()
         draft.chmod(0o600)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
     return int(count)

@@ -48,9 +48,11 @@ class Log:
         with translating_errors(), workspace(self.archive, THREADS) as work:
             self._take(work, since // DAY)
             work.load()
+            work.db.execute("CREATE TABLE parsed_pages AS FROM new_pages")
+            staged = {"events": "FROM new_events", "pages": "FROM parsed_pages"}
             for table, columns in COLUMNS.items():
                 files = [file for file in work.head.files if file.table == table and file.day >= since // DAY]
-                selects = [*work.selects(files), f"FROM new_{table}"]
+                selects = [*work.selects(files), staged[table]]
                 rows = " UNION ALL ".join(f"SELECT {columns} FROM ({select})" for select in selects)
                 work.db.execute(f"CREATE VIEW {table} AS {rows}")
             yield work.db

@@ -8,7 +8,7 @@ from pathlib import Path
 import duckdb
 
 from espalier.errors import Damaged, StoreUnavailable
-from espalier.events.archive import Archive, File, Manifest, Table
+from espalier.events.archive import DAY, Archive, File, Manifest, Table
 from espalier.events.entries import move_of, numbered
 from espalier.events.moves import KEY_OF_USER, Move, moved, table_of
 from espalier.events.scratch import scratch
@@ -88,14 +88,20 @@ class Workspace:
         self._drop_retries()
 
         lists = ", ".join(f"unnest({name}) AS {name}" for name in _PAGE_LISTS)
-        self.db.execute(f"""
-            CREATE VIEW staged_pages AS
+        lines = self._lines(PAGES, _PAGE_LISTS | {"moves": "BIGINT"})
+        self.db.execute(f"CREATE VIEW page_lines AS FROM {lines}")
+        pages = f"""
             SELECT * REPLACE (make_timestamp(time) AS time, coalesce(user_key, {KEY_OF_USER}) AS user_key)
-            FROM (SELECT moves, {lists} FROM {self._lines(PAGES, _PAGE_LISTS | {"moves": "BIGINT"})})""")
-        pages = "FROM staged_pages"
+            FROM (SELECT moves, {lists} FROM page_lines)"""
         if self.moves:
             pages = moved(pages, "m.number >= moves OR time <= m.time")
-        self.db.execute(f"CREATE TABLE new_pages AS SELECT {COLUMNS['pages']}, user_key FROM ({pages})")
+        self.db.execute(f"CREATE VIEW new_pages AS SELECT {COLUMNS['pages']}, user_key FROM ({pages})")
+
+    def days(self, table: Table) -> list[tuple[int, int]]:
+        """Each day that has staged rows, with their number. Pages are counted before any is erased."""
+        times = {"events": "epoch_us(received) FROM new_events", "pages": "unnest(time) FROM page_lines"}
+        query = f"SELECT micros // {DAY}, count(*) FROM (SELECT {times[table]}) AS _(micros) GROUP BY ALL"
+        return self.db.execute(query).fetchall()
 
     def selects(self, files: Iterable[File], keys_only: bool = False) -> list[str]:
         """Queries that together give the files' rows, with all moves applied."""
@@ -125,7 +131,6 @@ class Workspace:
                 QUALIFY row_number() OVER (PARTITION BY event_key ORDER BY received) > 1)""")
         files = [file for file in self.head.files if file.table == "events"]
         for select in self.selects(files, keys_only=True):
-            # In this form the hash table is always of the staged keys, which are the fewer.
             self.db.execute(f"""
                 CREATE OR REPLACE TABLE retried AS
                 SELECT event_key FROM ({select}) SEMI JOIN new_events USING (event_key);
