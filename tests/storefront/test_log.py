@@ -1,7 +1,9 @@
 """The event log: one contract, on both stores, before and after each row is archived."""
 
 import asyncio
+import os
 import random
+import resource
 import shutil
 import threading
 import time
@@ -20,6 +22,7 @@ from espalier.events.archive import DAY, Archive
 from espalier.events.export import write_events
 from espalier.events.log import ShownPage
 from espalier.events.messages import Event
+from espalier.events.scratch import remove_abandoned, scratch
 from espalier.events.stores import open_histories
 from espalier.feed.lease import Busy, Fenced
 from espalier.files.events import read_event_file
@@ -399,6 +402,44 @@ def test_the_files_are_private_in_a_folder_of_any_name(run, tmp_path):
     assert list((folder / "log/_work").iterdir()) == []
 
 
+def test_a_full_disk_fails_a_pass_and_loses_nothing(connect, shared_redis, run, tmp_path):
+    histories = connect(shared_redis)
+    run(histories.append([Event("u", "A")]))
+    for most in (0, 500):  # Bytes in a file: too few for the stage's copy, and then for Parquet.
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most, usual[1]))
+        try:
+            with pytest.raises(StoreUnavailable, match="too large"):
+                histories.archiver.step()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+    assert archived(histories) == in_files(tmp_path) == [("u", "A")]
+
+
+def test_only_the_work_of_a_dead_process_is_removed(tmp_path):
+    with scratch(tmp_path) as live:
+        dead = shutil.copytree(live, f"{live}-dead")
+        for folder in (live, dead):
+            os.utime(folder, (0, 0))
+        remove_abandoned(tmp_path)
+        assert list(tmp_path.iterdir()) == [live]
+
+
+def test_the_sample_of_format_1_is_read(run, tmp_path):
+    """`u1` has `A` in a file and `C` on the stage. `v` was merged into `u1`, and `u2` erased, twice each."""
+    shutil.copytree(Path(__file__).with_name("log-1"), tmp_path, dirs_exist_ok=True)
+    histories = open_histories(str(tmp_path), None, "espalier", 200, 1e10, log_days=1e9)
+    run(histories.append([Event("u1", "a retry", None, "e1")]))
+    assert archived(histories) == [("u1", row) for row in ("A", "B", "C", "D", "p1", "p3")]
+    assert histories.users(None, 10) == (["u1"], None)
+    manifest = max(tmp_path.glob("log/_manifests/*.json"))
+    manifest.write_text('{"format": 2}')
+    with pytest.raises(Damaged, match="log format 2"):
+        logged(histories)
+    run(histories.close())
+
+
 def test_an_export_is_read_as_training_reads_it(connect, run, tmp_path):
     histories, out = connect(), tmp_path / "it's.parquet"
     run(histories.append([Event("u", item, 0, item) for item in "ZYX"]))
@@ -412,7 +453,7 @@ def test_an_export_is_read_as_training_reads_it(connect, run, tmp_path):
     assert events["item"] == list("ZYXECBAD") and events["user"][3] == "007"
     assert events["type"][4:] == [type for _, type in live] and events["value"][5] == 2.5
     assert len(set(events["time"])) == 7 and events["time"][5] == events["time"][6]
-    assert write_events(histories.log, out, since) == 5
+    assert write_events(histories.log, out, since) == 4
     assert write_events(histories.log, out, user="' OR true --") == 0
     assert write_events(histories.log, out, user="007") == 1
     assert duckdb.execute("SELECT item_id FROM read_parquet(?)", [str(out)]).fetchall() == [("E",)]

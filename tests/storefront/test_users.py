@@ -82,7 +82,7 @@ def test_a_push_that_is_longer_than_a_history_is_exported_once(server, user, tmp
         espalier(server, "events", "push", tmp_path / "events.csv", "--batch-size", 30)
     assert "80 events" in espalier(server, "events", "export", "--out", out, "--user", user).output
     assert read_events(out)["item"].to_pylist() == items and out.stat().st_mode & 0o777 == 0o600
-    for since, count in {"2020-01-01": 80, "9000-01-01T00:00:00+01:00": 0, time.time() + 60: 0}.items():
+    for since, count in {0: 80, "20200101": 0, "2200-01-01T00:00:00+01:00": 0, time.time() + 60: 0}.items():
         result = espalier(server, "events", "export", "--out", out, "--user", user, "--since", since)
         assert f"Wrote {count} events" in result.output
     with pytest.raises(InvalidInput, match="--since"):

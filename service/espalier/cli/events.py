@@ -87,7 +87,7 @@ def erase(
 def export(
     out: Annotated[Path, typer.Option(help="A .parquet file.")],
     since: Annotated[
-        str | None, typer.Option(help="Only events received from this date, RFC 3339 time or Unix time on.")
+        str | None, typer.Option(help="Only events from this date, RFC 3339 time or Unix time on.")
     ] = None,
     user: Annotated[str | None, typer.Option(help="Only this user's events.")] = None,
     url: UrlFlag = DEFAULT_URL,

@@ -28,6 +28,7 @@ from espalier.versions.background import in_background
 POLL_SECONDS = 2.0
 PASS_SECONDS = 30.0  # Between passes, unless the stage reaches PASS_BYTES sooner.
 PASS_BYTES = 16 << 20
+RETRY_SECONDS = 5.0
 LEASE_SECONDS = 15.0
 
 Observe = Callable[[str, str, float], None]
@@ -65,39 +66,44 @@ class Archiver:
                 return self._pass(work, holder)
 
     def _run(self, observe: Observe) -> None:
-        pointer, due, retry = None, 0.0, 0.0
+        pointer, due = None, 0.0
         while not self._stopped.wait(POLL_SECONDS):
-            if (started := time.monotonic()) < retry:
-                continue
-            try:
-                remove_abandoned(self._archive.work)
-                state = self._stage.state()
-                if pointer is not None and state.pointer != pointer:  # Another worker has made a pass.
-                    due, self.failure = started + PASS_SECONDS, None
+            with suppress(EspalierError):  # Reads and writes report a store that is down.
+                state, now = self._stage.state(), time.monotonic()
+                if pointer not in (None, state.pointer):  # Another worker has made a pass.
+                    due, self.failure = now + PASS_SECONDS, None
+                    remove_abandoned(self._archive.work)
                 pointer = state.pointer
-                if started < due and state.size < PASS_BYTES:
-                    continue
-                due = started if self.step() else time.monotonic() + PASS_SECONDS
-                pointer = self._stage.state().pointer
-            except (Busy, Fenced):
-                continue
-            except Exception as error:
-                if self._stopped.is_set():
-                    return
+                if now >= due or (state.size >= PASS_BYTES and not self.failure):
+                    remove_abandoned(self._archive.work)
+                    due = now + self._attempt(observe)
+                    pointer = self._stage.state().pointer
+
+    def _attempt(self, observe: Observe) -> float:
+        """Make a pass, and return the seconds until the next."""
+        started = time.monotonic()
+        try:
+            unfinished = self.step()
+        except (Busy, Fenced):
+            return 0.0
+        except Exception as error:
+            if not self._stopped.is_set():
                 if self.failure is None:
                     unexpected = not isinstance(error, EspalierError)
                     logger.error("the event log cannot be archived", cause=str(error), exc_info=unexpected)
-                self.failure, due, retry = str(error), 0.0, time.monotonic() + 5 * POLL_SECONDS
+                self.failure = str(error)
                 observe("archive", "failed", time.monotonic() - started)
-            else:
-                self.failure = None
-                observe("archive", "ok", time.monotonic() - started)
+            return RETRY_SECONDS
+        self.failure = None
+        observe("archive", "ok", time.monotonic() - started)
+        return 0.0 if unfinished else PASS_SECONDS
 
     def _pass(self, work: Workspace, holder: str) -> bool:
         pointer, now = self._stage.state().pointer, now_micros()
         work.take(self._stage, pointer)
         head, found = work.head, self._archive.keys()
-        if not head.name and any(generation > 1 for key, generation in found.items() if "/day=" in key):
+        generations = [generation for key, generation in found.items() if key.endswith(".parquet")]
+        if generations and not head.name and (pointer or max(generations) > 1):  # Not a first pass that died.
             raise Damaged(f"{self._archive.location}/log has files but no manifest; move that folder away")
         if missing := [file.key for file in head.files if file.key not in found]:
             logger.error("files of the event log are missing, and are left out from now on", files=missing)

@@ -2,21 +2,23 @@
 
 from pathlib import Path
 
+from espalier.catalog.changes import MOST_AHEAD
 from espalier.events.log import Log
 from espalier.events.scratch import private_file
 from espalier.events.workspace import literal
 
 
 def write_events(log: Log, path: Path, since: int = 0, user: str | None = None) -> int:
-    """Write the events that were received from `since` on, oldest first, and return their number.
+    """Write the events with a time from `since` on, oldest first, and return their number.
 
-    `since` is in microseconds since 1970. Only its owner can read the file, and `espalier train` reads it
-    with no flags.
+    `since` is in microseconds since 1970, and 0 takes all. Only its owner can read the file, and
+    `espalier train` reads it with no flags.
     """
     # Rows that were pushed with no time share one, which training would take for a single order.
     query = """
         WITH chosen AS NOT MATERIALIZED (
-            FROM events WHERE epoch_us(received) >= $since AND ($user::VARCHAR IS NULL OR user_id = $user))
+            FROM events WHERE ($since = 0 OR epoch_us(time) >= $since)
+                AND ($user::VARCHAR IS NULL OR user_id = $user))
         SELECT user_id, item_id, make_timestamptz(micros) AS time, type, value, quantity, recommendation_id,
             make_timestamptz(epoch_us(received)) AS received
         FROM (
@@ -25,7 +27,7 @@ def write_events(log: Log, path: Path, since: int = 0, user: str | None = None) 
             SELECT *, row_number() OVER (PARTITION BY user_id ORDER BY received) - 1
             FROM chosen WHERE epoch_us(time) = 0)
         ORDER BY micros, received"""
-    with private_file(path) as draft, log.reading(since) as db:
+    with private_file(path) as draft, log.reading(since - MOST_AHEAD) as db:
         copy = f"COPY ({query}) TO {literal(draft)} (FORMAT parquet, COMPRESSION zstd, USE_TMP_FILE false)"
         ((count,),) = db.execute(copy, {"since": since, "user": user}).fetchall()
         draft.chmod(0o600)

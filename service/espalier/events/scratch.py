@@ -53,7 +53,7 @@ def remove_abandoned(parent: Path | None) -> None:
     for folder in filter(None, (parent, Path(tempfile.gettempdir()))):
         for path in folder.glob(f"{_PREFIX}*"):
             with suppress(OSError):
-                if not path.is_symlink() and path.stat().st_mtime < time.time() - _NEW_SECONDS:
-                    with (path / "lock").open("rb") as lock:
-                        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                        shutil.rmtree(path)
+                if path.stat().st_mtime < time.time() - _NEW_SECONDS:
+                    with suppress(FileNotFoundError), (path / "lock").open("rb") as lock:
+                        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)  # It raises while the owner lives.
+                    shutil.rmtree(path)
