@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import duckdb
 import structlog
@@ -28,6 +29,7 @@ from espalier.versions.background import in_background
 POLL_SECONDS = 2.0
 PASS_SECONDS = 30.0  # Between passes, unless the stage reaches PASS_BYTES sooner.
 PASS_BYTES = 16 << 20
+URGENT_BYTES = 64 << 20  # So much has piled up that a pass no longer gives way to requests.
 RETRY_SECONDS = 5.0
 LEASE_SECONDS = 15.0
 
@@ -112,7 +114,8 @@ class Archiver:
         first_day = int((now - self._days * DAY) // DAY)
         work.head = replace(head, files=[f for f in head.files if f.key in found and f.day >= first_day])
         draft = Draft(work, max(generation_of(pointer), generation_of(head.name)) + 1, now)
-        unfinished = in_background(lambda: draft.fill(first_day))
+        fill = partial(draft.fill, first_day)
+        unfinished = fill() if work.size >= URGENT_BYTES else in_background(fill)
         manifest = draft.manifest
         # What a dead pass left can be told from a live one's work only once its generation is taken.
         abandoned = any(generation > generation_of(head.name) for generation in found.values())
