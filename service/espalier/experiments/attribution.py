@@ -28,9 +28,11 @@ _IDS_AT_ONCE = 20_000
 
 _NEGATIVE = ", ".join(f"'{type}'" for type in sorted(NEGATIVE_TYPES))
 
-# The positive events from $since to $until. None happened after it was received, whatever its sender says.
-# A line with money and no type is a till's, and one that gives money back or takes nothing is no purchase.
-ACTIONS = f"""
+# The purchases, and the positive events that name a page. None happened after it was received, whatever its
+# sender says. A line with money and no type is a till's. One that gives money back or takes nothing is no
+# purchase.
+_GATHERED = f"""
+    CREATE OR REPLACE TEMP TABLE gathered AS
     SELECT user_id, item_id, recommendation_id,
         epoch_us(least(time, received)) AS time,
         epoch_us(received) AS received,
@@ -38,16 +40,23 @@ ACTIONS = f"""
             AND coalesce(value, 0) >= 0 AND coalesce(quantity, 1) > 0 AS bought,
         least(coalesce(value, 0), {_MOST_VALUE}) AS value
     FROM events
-    WHERE coalesce(type NOT IN ({_NEGATIVE}), true)
+    WHERE (recommendation_id IS NOT NULL OR bought) AND coalesce(type NOT IN ({_NEGATIVE}), true)
         AND events.time >= make_timestamp($since)
         AND least(events.time, events.received) <= make_timestamp($until)
 """
 
+_ACTIONS = """
+    CREATE OR REPLACE TEMP VIEW actions AS
+    SELECT gathered.rowid AS action, gathered.*, coalesce(product, item_id) AS product
+    FROM gathered LEFT JOIN parents USING (item_id)
+"""
+
+# A page's ID is only needed to tell it from others of its microsecond, so a hash of it will do.
 _CREDITED = f"""
     CREATE OR REPLACE TEMP TABLE credited AS
-    SELECT named.rowid AS action, named.user_id, named.product, named.time, named.bought, named.value,
-        pages.recommendation_id, epoch_us(pages.time) AS shown, pages.shelf, pages.placement
-    FROM pages JOIN (SELECT rowid, * FROM actions WHERE recommendation_id IS NOT NULL) AS named
+    SELECT action, named.user_id, named.product, named.time, named.bought, named.value,
+        hash(recommendation_id) AS page, epoch_us(pages.time) AS shown, pages.shelf, pages.placement
+    FROM pages JOIN (FROM actions WHERE recommendation_id IS NOT NULL) AS named
         USING (recommendation_id, user_id)
     WHERE pages.time BETWEEN make_timestamp($since) AND make_timestamp($until)
         AND ($experiment IS NULL OR pages.experiment = $experiment)
@@ -67,10 +76,10 @@ _TALLY = f"""
         SELECT placement FROM served WHERE placement IS NOT NULL
         GROUP BY placement ORDER BY sum(pages) DESC, placement LIMIT $most_placements
     ), clicks AS (
-        SELECT DISTINCT recommendation_id, product, shown, shelf, placement FROM credited
+        SELECT DISTINCT page, product, shown, shelf, placement FROM credited
     ), unclaimed AS (
         SELECT user_id, product, time, value, ((time + 1)::HUGEINT << 64) - 1 AS turn
-        FROM actions WHERE bought AND rowid NOT IN (SELECT action FROM credited WHERE bought)
+        FROM actions WHERE bought AND action NOT IN (SELECT action FROM credited WHERE bought)
     ), leads AS (  -- They take turns by time. Of two clicks at one time, that on the newer page is the last.
         SELECT user_id, product, time, shown, shelf, placement, (time::HUGEINT << 64) + shown AS turn
         FROM credited SEMI JOIN unclaimed USING (user_id, product)
@@ -112,7 +121,7 @@ def tally(
     db: DuckDBPyConnection, since: int, until: int, products: Products | None, most_placements: int
 ) -> list[ReportRow]:
     """The pages shown from `since` to `until`, with what is credited to them. Minor placements share rows."""
-    _gather(db, "recommendation_id IS NOT NULL OR bought", since - CLOCK_ERROR, until, products)
+    _gather(db, since, until, products)
     _match(db, tally_reads_from(since), until, None)
     rows = db.execute(_TALLY, {"since": since, "until": until, "most_placements": most_placements})
     return [ReportRow(*row) for row in rows.fetchall()]
@@ -121,8 +130,8 @@ def tally(
 def credit(
     db: DuckDBPyConnection, experiment: str, since: int, until: int, products: Products | None
 ) -> None:
-    """Make the table `credited`, with a row for each event that counts for a page of this experiment."""
-    _gather(db, "recommendation_id IS NOT NULL", since - CLOCK_ERROR, until, products)
+    """Make `actions`, which holds all purchases, and `credited`: the events that count for its pages."""
+    _gather(db, since, until, products)
     _match(db, since, until, experiment)
 
 
@@ -130,24 +139,14 @@ def _first_day(days: int, now: int) -> int:
     return max(0, now // DAY - days + 1) * DAY
 
 
-def _gather(
-    db: DuckDBPyConnection, condition: str, since: int, until: int, products: Products | None
-) -> None:
-    """Make the table `actions` of those that meet `condition`, each with its product."""
-    chosen = f"(SELECT * FROM ({ACTIONS}) WHERE {condition})"
-    times = {"since": max(1, since), "until": until}  # A file's row with no time is dated 0.
+def _gather(db: DuckDBPyConnection, since: int, until: int, products: Products | None) -> None:
+    """Make the view `actions` of the events that may count for pages since then, each with its product."""
+    first = max(1, since - CLOCK_ERROR)  # A file's row with no time is dated 0.
+    db.execute(_GATHERED, {"since": first, "until": until})
     db.execute("CREATE OR REPLACE TEMP TABLE parents (item_id VARCHAR, product VARCHAR)")
     if products:
-        db.execute(
-            f"CREATE OR REPLACE TEMP TABLE named_items AS SELECT DISTINCT item_id FROM {chosen}", times
-        )
         _find_parents(db, products)
-    db.execute(
-        f"""CREATE OR REPLACE TEMP TABLE actions AS
-        SELECT user_id, item_id, coalesce(product, item_id) AS product, recommendation_id, time, bought, value
-        FROM {chosen} LEFT JOIN parents USING (item_id)""",
-        times,
-    )
+    db.execute(_ACTIONS)
 
 
 def _match(db: DuckDBPyConnection, since: int, until: int, experiment: str | None) -> None:
@@ -158,6 +157,7 @@ def _match(db: DuckDBPyConnection, since: int, until: int, experiment: str | Non
 
 
 def _find_parents(db: DuckDBPyConnection, products: Products) -> None:
+    db.execute("CREATE OR REPLACE TEMP TABLE named_items AS SELECT DISTINCT item_id FROM gathered")
     batch = f"SELECT item_id FROM named_items WHERE rowid >= $first AND rowid < $first + {_IDS_AT_ONCE}"
     first = 0
     while ids := [id for (id,) in db.execute(batch, {"first": first}).fetchall()]:

@@ -9,7 +9,7 @@ from duckdb import DuckDBPyConnection
 from espalier.catalog.values import SECOND, format_time
 from espalier.engine.moments import micros_of
 from espalier.experiments import statistics
-from espalier.experiments.attribution import ACTIONS, CLOCK_ERROR, Products, credit
+from espalier.experiments.attribution import CLOCK_ERROR, Products, credit
 from espalier.experiments.messages import ArmResult, Interval, Lift, Look, Results
 from espalier.experiments.statistics import Bounds, Moments, Numbers
 from espalier.experiments.verdict import judge
@@ -38,14 +38,14 @@ _USERS = f"SELECT arm, {_LOOK.format(time='time')}, count(*), sum(pages) FROM ex
 
 _CLICKS = """
     SELECT user_id, greatest(min(time), shown) AS time, 1.0::DOUBLE AS count, 0.0::DOUBLE AS value
-    FROM credited GROUP BY user_id, recommendation_id, shown, product
+    FROM credited GROUP BY user_id, page, shown, product
 """
 
 # A purchase may be dated to the second. One that names a page shows that it came later, so its sender's
 # clock may be slow too. Any other with an earlier time is old, though it may have been pushed just now.
 _PURCHASES = f"""
     SELECT user_id, actions.time, 1.0::DOUBLE AS count, value
-    FROM ({ACTIONS}) AS actions JOIN exposed USING (user_id)
+    FROM actions JOIN exposed USING (user_id)
     WHERE bought AND received >= exposed.time AND actions.time >= if(
         recommendation_id IS NULL, exposed.time - exposed.time % {SECOND}, exposed.time - {CLOCK_ERROR})
 """
@@ -144,10 +144,10 @@ def _measure(
     since, until = results_read_from(experiment), times[-1]
     clock = {"started": micros_of(experiment.started), "step": step}
 
-    def running_sums(query: str, columns: int, **more: int) -> Numbers:
+    def running_sums(query: str, columns: int) -> Numbers:
         """[columns, arms, looks], from rows of an arm, a look and what that look adds."""
         added = np.zeros((columns, len(names), len(times)))
-        for arm, look, *sums in db.execute(query, clock | more).fetchall():
+        for arm, look, *sums in db.execute(query, clock).fetchall():
             added[:, arm, look] = sums
         return added.cumsum(axis=2)
 
@@ -155,5 +155,5 @@ def _measure(
     credit(db, experiment.name, since, until, products)
     users, pages = running_sums(_USERS, 2)
     clicks = running_sums(_GROWTH.format(done=_CLICKS), 4)
-    sales = running_sums(_GROWTH.format(done=_PURCHASES), 4, since=since - CLOCK_ERROR, until=until)
+    sales = running_sums(_GROWTH.format(done=_PURCHASES), 4)
     return Measures(*(Moments(users, *sums) for sums in (clicks[:2], sales[:2], sales[2:]))), pages[:, -1]
