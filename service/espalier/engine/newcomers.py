@@ -55,9 +55,8 @@ class Admissions:
         if not self.is_due():
             return None
         catalog, index, journal = self._catalog, self._index, self._catalog.journal
-        since, self._revision = self._revision, journal.revision
+        since = self._revision
         changed = journal.rows(since) if catalog.schema is self._schema else None  # None means any.
-        self._schema = catalog.schema
 
         first = len(index.placement.sids)
         later = slice(first, len(catalog))
@@ -70,10 +69,14 @@ class Admissions:
         if changed is not None and journal.touched([*self.placer.attributes, SIDS, DELETE], since):
             stale |= np.isin(new, changed)
         if not stale.any() and np.array_equal(rows, self._rows):
+            self._revision, self._schema = journal.revision, catalog.schema
             return None
 
-        self._described, self._rows, self._new = self._describe(new, stale), rows, new
-        newcomers, back = self.placer.place(new, self._described), rows[rows < first]
+        described = self._describe(new, stale)
+        newcomers, back = self.placer.place(new, described), rows[rows < first]
+        # Only now, so that the next change tries again if this has failed.
+        self._described, self._rows, self._new = described, rows, new
+        self._revision, self._schema = journal.revision, catalog.schema
         sids = np.concatenate([index.placement.sids[back], newcomers.sids])
         return Admitted(np.append(back, newcomers.rows), sids, newcomers)
 

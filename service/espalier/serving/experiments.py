@@ -7,16 +7,13 @@ from typing import TypeVar
 
 import duckdb
 import msgspec
-import numpy as np
 
-from espalier.catalog.table import Catalog
-from espalier.catalog.values import DAY, now_micros
-from espalier.engine.moments import micros_of
+from espalier.catalog.values import now_micros
 from espalier.engine.resolve import resolve
 from espalier.errors import Damaged, InvalidInput, StoreUnavailable
 from espalier.experiments import attribution, lifecycle, messages
 from espalier.experiments.assignment import rules_of
-from espalier.experiments.results import results_of
+from espalier.experiments.results import results_of, results_read_from
 from espalier.serving.batcher import COSTLY
 from espalier.serving.calls import Call
 from espalier.serving.messages import Nothing
@@ -79,16 +76,17 @@ async def stop_experiment(service: Service, call: Call, asked: messages.Stop) ->
 
 async def get_report(service: Service, call: Call, asked: messages.ReportQuery) -> messages.Report:
     call.caller.require_whole_catalog()
-    now, products = now_micros(), partial(_products, service.inventory.snapshot.catalog)
-    since = now - (asked.days + attribution.WINDOW_DAYS + 1) * DAY
-    return await _from_log(service, since, lambda db: attribution.report(db, asked.days, now, products))
+    since = attribution.report_reads_from(asked.days, now := now_micros())
+    return await _from_log(
+        service, since, lambda db: attribution.report(db, asked.days, now, service.products)
+    )
 
 
 async def _results(service: Service, experiment: Experiment) -> messages.Results:
     folder, key = service.inventory.folder, f"experiments/{experiment.name}.json"
     if experiment.stopped and (stored := await service.in_thread("browsing", folder.read_file, key)):
         return _read_final(stored, f"{folder.location}/{key}")
-    products, since = partial(_products, service.inventory.snapshot.catalog), micros_of(experiment.started)
+    products, since = service.products, results_read_from(experiment)
     results = await _from_log(service, since, lambda db: results_of(db, experiment, now_micros(), products))
     if experiment.stopped:
         await service.in_thread(
@@ -116,12 +114,4 @@ async def _from_log(service: Service, since: int, query: Callable[[duckdb.DuckDB
 
     with suppress(StoreUnavailable):  # On a full disk, what is in the log can still be read.
         await service.pages.write()
-    return await service.in_thread("reports", read)
-
-
-def _products(catalog: Catalog, ids: list[str]) -> list[str]:
-    rows, products = catalog.rows(ids), list(ids)
-    known = np.flatnonzero(rows >= 0)
-    for place, product in zip(known.tolist(), catalog.ids(catalog.products(rows[known])), strict=True):
-        products[place] = product
-    return products
+    return await service.in_thread("queries", read)

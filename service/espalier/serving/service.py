@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+
 from espalier.engine.recommend import recommend
 from espalier.engine.request import Request
 from espalier.errors import Overloaded, StoreUnavailable
@@ -21,7 +23,7 @@ from espalier.versions.inventory import Inventory
 from espalier.versions.settings import StoreSettings
 
 T = TypeVar("T")
-Pool = Literal["parsing", "filters", "browsing", "writes", "versions", "reports"]
+Pool = Literal["parsing", "filters", "browsing", "writes", "versions", "queries"]
 
 # Each kind of slow work has its own threads and its own queue, so that a build delays no stock change.
 _THREADS: dict[Pool, int] = {
@@ -30,7 +32,7 @@ _THREADS: dict[Pool, int] = {
     "browsing": 1,
     "writes": 4,
     "versions": 2,
-    "reports": 1,
+    "queries": 1,
 }
 
 
@@ -46,7 +48,8 @@ class Service:
         self.batcher = Batcher(limits, self.metrics)
         self.inventory = Inventory(settings, self.batcher.on_engine, self.metrics.record_event)
         self.metrics.registry.register(Gauges(self.inventory, settings.device, self.batcher.__len__))
-        self.metrics.registry.register(ReportGauges(histories.log))
+        self._sales = ReportGauges(histories.log, self.products)
+        self.metrics.registry.register(self._sales)
         self.assignments, self.pages = Assignments(), PageLog(histories.log, self.metrics, log_pages)
         self.draining = False
         self._pools = {name: ThreadPoolExecutor(count, name) for name, count in _THREADS.items()}
@@ -63,6 +66,7 @@ class Service:
     async def close(self) -> None:
         await asyncio.to_thread(self.inventory.close)
         await self.pages.close()
+        await asyncio.to_thread(self._sales.close)
         await self.histories.close()
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
@@ -73,6 +77,15 @@ class Service:
 
     def view(self, call: Call) -> View:
         return view_of(call.caller, self.inventory.snapshot.catalog.schema)
+
+    def products(self, ids: list[str]) -> list[str]:
+        """The ID of each one's product. An ID that the catalog lacks stands for itself."""
+        catalog, products = self.inventory.snapshot.catalog, list(ids)
+        rows = catalog.rows(ids)
+        known = np.flatnonzero(rows >= 0)
+        for place, product in zip(known.tolist(), catalog.ids(catalog.products(rows[known])), strict=True):
+            products[place] = product
+        return products
 
     def deadline(self, call: Call, timeout_ms: int | None = None) -> Deadline:
         """The request's own timeout, or else the transport's, or else the default."""
