@@ -15,18 +15,29 @@ from espalier.v1 import espalier_pb2
 from tests.support.transports import Grpc, ids, refusal
 
 CHILDREN = "children-secret"
+IN_PATH = {"id": "item-1", "number": 1, "name": "x"}
 SCOPES = {
     "query": ["recommend", "recommend_batch", "explain", "list_items", "get_item"],
     "write": ["write_items", "export_items", "change_schema", "close_gap"],
-    "users": ["add_events", "erase_user"],
-    "admin": ["list_versions", "publish_model", "activate_version", "roll_back"],
+    "users": ["add_events", "erase_user", "list_users", "get_user", "merge_user"],
+    "admin": [
+        "list_versions",
+        "publish_model",
+        "activate_version",
+        "roll_back",
+        "export_events",
+        "get_report",
+        "start_experiment",
+        "list_experiments",
+        "get_experiment",
+        "stop_experiment",
+    ],
 }
 
 
 def path_of(name):
-    return {"get_item": {"id": "item-1"}, "erase_user": {"id": "u"}, "activate_version": {"number": 1}}.get(
-        name, {}
-    )
+    (path,) = [route.path for route in ROUTES if route.name == name]
+    return {field: value for field, value in IN_PATH.items() if f"{{{field}}}" in path}
 
 
 @pytest.fixture
@@ -64,7 +75,7 @@ def test_reading_by_user_needs_the_users_scope(api):
 
 
 def test_only_health_and_static_pages_are_open(server):
-    for path in ("/healthz", "/readyz", "/docs", "/openapi.json"):
+    for path in ("/healthz", "/readyz", "/docs", "/openapi.json", "/espalier.js"):
         assert httpx.get(server.url + path).status_code == 200
     for path in ("/v1/status", "/metrics"):
         assert httpx.get(server.url + path).headers["www-authenticate"] == "Bearer"
@@ -107,6 +118,8 @@ def test_an_item_outside_a_keys_filter_looks_unknown(api, adult):
             vars(refusal(api, "get_item", key=CHILDREN, id=id)),
             vars(refusal(api, "write_items", key=CHILDREN, items=[{"id": id, "on_sale": True}])),
         ]
+        for page in answers[:2]:
+            del page["recommendation_id"]
         return json.dumps(answers, sort_keys=True).replace(f'{id}"', 'ID"').replace(f"{id}'", "ID'")
 
     assert outcomes(adult) == outcomes("never-made")
@@ -201,7 +214,7 @@ def test_with_no_keys_only_our_own_pages_can_write(open_server):
 
 
 def test_with_no_keys_only_a_loopback_name_is_answered(open_server, http):
-    calls = [(route.method, route.path.format(id="item-1", number=1)) for route in ROUTES]
+    calls = [(route.method, route.path.format(**IN_PATH)) for route in ROUTES]
     with httpx.Client(base_url=open_server.url) as client:
         for host in ("rebound.example:8080", "localhost.example", "127.0.0.1.example", "[bad", ""):
             for method, path in [*calls, ("GET", "/metrics")]:

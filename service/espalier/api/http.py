@@ -15,6 +15,7 @@ from urllib.parse import parse_qsl
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 from starlette.convertors import PathConvertor, register_url_convertor
@@ -22,7 +23,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from espalier.api import logs, monitoring, openapi
+from espalier.api import logs, monitoring, openapi, storefront
 from espalier.api.keys import Keys
 from espalier.api.monitoring import refusal
 from espalier.api.problems import ERROR_HEADERS, problem_for
@@ -57,18 +58,17 @@ class Endpoint:
         self._only_if_ready = only_if_ready and route.scope == "query"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, route, call, cause = scope.get(ARRIVED) or perf_counter(), self._route, None, ""
+        started, call, cause = scope.get(ARRIVED) or perf_counter(), None, ""
         given: dict[bytes, bytes] = dict(scope["headers"])
         request_id = logs.begin_call(given.get(b"x-request-id", b"").decode("latin-1"))
         try:
             call = Call(self._keys.identify(given))
-            if route.scope:
-                call.caller.require(route.scope)
+            route = self._route.admit(call.caller)
             if self._only_if_ready and (reason := self._service.why_unready()):
                 raise NotReady(reason)
             if self._name == "recommend" and not self._service.batcher.ordinary.room:
                 raise self._service.batcher.ordinary.refuse()  # Before any work is spent on it.
-            message = await self._read(scope, given, receive)
+            message = await self._read(route, scope, given, receive)
             answer = await _while_connected(route.handle(self._service, call, message), receive)
             outcome, (status, headers, body) = "ok", _success(answer, call, started)
         except _Disconnected:
@@ -83,8 +83,8 @@ class Endpoint:
         self._service.metrics.record_call("http", self._name, outcome, seconds)
         logs.log_call("http", self._name, outcome, call, seconds, cause)
 
-    async def _read(self, scope: Scope, headers: dict[bytes, bytes], receive: Receive) -> Any:
-        route, in_path = self._route, scope.get("path_params")
+    async def _read(self, route: Route, scope: Scope, headers: dict[bytes, bytes], receive: Receive) -> Any:
+        in_path = scope.get("path_params")
         body = await _read_body(headers, receive, self._service.limits.max_body_bytes) or b"{}"
         if route.method != "POST":
             in_query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
@@ -161,6 +161,10 @@ def create_app(
     endpoints = {route: Endpoint(route, service, keys, only_if_ready) for route in ROUTES}
     others, recommend = _routed(endpoints), endpoints[ROUTES[0]]
     monitoring.add_routes(others, service, keys.identify)
+    if keys.storefront:
+        storefront.add_routes(others, service, keys.storefront)
+        others.router.add_route(storefront.PATH, RedirectResponse(f"{storefront.PATH}/"))  # type: ignore[arg-type]
+        others.mount(storefront.PATH, _files("shop"))
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         direct = scope.get("path") == "/v1/recommend" and scope.get("method") == "POST"
@@ -197,7 +201,15 @@ def _routed(endpoints: dict[Route, Endpoint]) -> FastAPI:
             return refusal(WrongMethod(f"this path takes {allowed}"), allow=allowed)
         return refusal(NotFound("there is no such route; /docs lists them"))
 
-    app.router.default = _console()
+    module = Path(__file__).with_name("espalier.js").read_bytes()
+
+    @app.api_route("/espalier.js", methods=["GET", "HEAD"])
+    async def browser_module() -> Response:
+        # Any page may load it, so that one whose origin is not listed gets the module's own clear error.
+        headers = {"access-control-allow-origin": "*", "cache-control": "max-age=600"}
+        return Response(module, headers=headers, media_type="text/javascript")
+
+    app.router.default = _files("console")
     return app
 
 
@@ -206,12 +218,12 @@ def _methods(app: FastAPI, scope: Scope) -> set[str]:
     return {method for route in fitting for method in getattr(route, "methods", ())}
 
 
-def _console() -> ASGIApp:
-    files = StaticFiles(directory=Path(__file__).with_name("console"), html=True, check_dir=False)
-    # It runs only its own scripts, whatever an item's text holds, and no other page may frame it.
+def _files(folder: str) -> ASGIApp:
+    files = StaticFiles(directory=Path(__file__).with_name(folder), html=True, check_dir=False)
+    # A page runs only its own scripts, whatever an item's text holds, and no other page may frame it.
     policy = (b"content-security-policy", b"default-src 'self'; img-src 'self' data:; frame-ancestors 'none'")
 
-    async def console(scope: Scope, receive: Receive, send: Send) -> None:
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
         async def with_policy(event: Any) -> None:
             if event["type"] == "http.response.start":
                 event["headers"] = [*event["headers"], policy, (b"cache-control", b"no-cache")]
@@ -219,4 +231,4 @@ def _console() -> ASGIApp:
 
         await files(scope, receive, with_policy)
 
-    return console
+    return app

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from espalier.api.routes import ROUTES, Route
+from espalier.api.routes import FOR_TOKENS, ROUTES, Route
 from espalier.serving.messages import Export, Problem, Refusal
 
 PARQUET = "application/vnd.apache.parquet"
@@ -39,10 +39,11 @@ def document() -> dict[str, Any]:
 
 def _describe(route: Route) -> dict[str, Any]:
     content = {PARQUET: {}} if route.response is Export else _content("application/json", route.response)
+    needs = f"Needs the scope `{route.scope}`." if route.scope else "Any key may call it."
     return {
         "operationId": route.name,
         "summary": route.summary,
-        "description": f"Needs the scope `{route.scope}`." if route.scope else "Any key may call it.",
+        "description": f"{needs} A user token may call it too." if route.name in FOR_TOKENS else needs,
         "tags": [route.scope or "status"],
         "responses": {
             "200": {"description": "The answer", "content": content},

@@ -1,17 +1,18 @@
 """The one table of calls. Both transports, the OpenAPI document and the metrics' labels come from it."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from espalier.api.problems import problem_for
 from espalier.engine.answers import Explanation, Page
 from espalier.engine.messages import ExplainRequest, RecommendRequest
+from espalier.errors import Forbidden
 from espalier.events.messages import EventExport, History, Merge, UserQuery, Users
 from espalier.experiments import messages as x
-from espalier.serving import experiments, operations, queries, users
+from espalier.serving import experiments, operations, queries, token_calls, users
 from espalier.serving import messages as m
-from espalier.serving.calls import Call, Scope
+from espalier.serving.calls import Call, Caller, Scope
 from espalier.serving.service import Service
 from espalier.versions.messages import Experiment, NewExperiment, Status
 
@@ -34,9 +35,20 @@ class Route:
     def rpc(self) -> str:
         return self.name.title().replace("_", "")
 
+    def admit(self, caller: Caller) -> "Route":
+        """The form of this route that serves `caller`, who is refused if there is none."""
+        if caller.token is None:
+            if self.scope:
+                caller.require(self.scope)
+            return self
+        if (route := FOR_TOKENS.get(self.name)) is None:
+            raise Forbidden("a user token may only ask for pages, read an item and add events")
+        return route
+
 
 async def recommend_batch(service: Service, call: Call, batch: m.BatchRequest) -> m.BatchResponse:
-    pages = await queries.recommend_each(service, call, batch.requests)
+    each = token_calls.recommend_each if call.caller.token else queries.recommend_each
+    pages = await each(service, call, batch.requests)
     return m.BatchResponse(
         [page if isinstance(page, Page) else m.Refusal(problem_for(call.caller, page)) for page in pages]
     )
@@ -98,3 +110,15 @@ ROUTES = (
           "This worker's version, feed lag and latency"),
 )
 # fmt: on
+
+_NAMED = {route.name: route for route in ROUTES}
+
+# A user token reaches only these, each through a handler that holds it to its user.
+FOR_TOKENS = {
+    "recommend": replace(_NAMED["recommend"], handle=token_calls.recommend),
+    "recommend_batch": _NAMED["recommend_batch"],
+    "get_item": replace(_NAMED["get_item"], handle=token_calls.get_item),
+    "add_events": replace(
+        _NAMED["add_events"], handle=token_calls.add_events, request=token_calls.TokenEvents
+    ),
+}

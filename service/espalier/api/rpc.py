@@ -109,14 +109,13 @@ class Server:
                 headers = {each.encode(): given[each].encode() for each in _IDENTIFYING if each in given}
                 # This task is cancelled when the caller leaves, or the caller's deadline passes.
                 call = Call(keys.identify(headers), exchange.seconds_left())
-                if route.scope:
-                    call.caller.require(route.scope)
+                admitted = route.admit(call.caller)
                 if (data := await exchange.read()) is None:
                     return
                 if len(data) > limit:
                     raise TooLarge(f"the message is over the limit max_body_bytes of {limit:,}")
-                message: Any = from_values(protobuf.decode(data, takes), route.request)
-                answer = protobuf.encode(await route.handle(service, call, message), gives)
+                message: Any = from_values(protobuf.decode(data, takes), admitted.request)
+                answer = protobuf.encode(await admitted.handle(service, call, message), gives)
                 exchange.finish(trailers=(("x-request-id", request_id),), message=answer)
                 outcome = "ok"
             except Exception as error:

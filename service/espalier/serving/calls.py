@@ -1,7 +1,7 @@
 """Who is calling, what they may see, and how long they will wait."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
 
@@ -11,8 +11,20 @@ from espalier.catalog.filters.parser import parse
 from espalier.catalog.filters.tree import Filter
 from espalier.catalog.schema import Schema
 from espalier.errors import DeadlineExceeded, Forbidden, InvalidInput
+from espalier.serving.allowance import Allowances
 
 Scope: TypeAlias = Literal["query", "users", "write", "admin"]
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """What a user token that has been checked stands for."""
+
+    user: str = field(repr=False)
+    key: "Caller"  # Whose calls it makes. All of a key's tokens share one, and so one entry of `view_of`.
+    event_types: tuple[str, ...]
+    events_per_minute: int
+    allowances: Allowances
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +33,7 @@ class Caller:
     scopes: frozenset[Scope]
     filter: str | None = None
     attributes: tuple[str, ...] | None = None
+    token: Token | None = None  # With one it has no scopes, and only `serving.token_calls` acts for it.
 
     @property
     def restricted(self) -> bool:
