@@ -8,6 +8,7 @@ import shutil
 import threading
 import time
 from collections import Counter
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -239,7 +240,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("step", ["store", "write_manifest", "publish", "delete"])
+@pytest.mark.parametrize("step", ["store", "publish", "delete"])
 def test_a_pass_that_dies_at_any_step_loses_and_repeats_nothing(worker, run, tmp_path, monkeypatch, step):
     monkeypatch.setattr(draft, "FAN_IN", 2)
     histories, real = worker(), getattr(Archive, step)
@@ -258,7 +259,7 @@ def test_a_pass_that_dies_at_any_step_loses_and_repeats_nothing(worker, run, tmp
     assert len(list(tmp_path.glob("log/_manifests/*"))) == 2
 
 
-@pytest.mark.parametrize("step", ["keys", "store", "write_manifest", "publish", "delete"])
+@pytest.mark.parametrize("step", ["keys", "pin", "store", "publish", "delete"])
 def test_a_paused_holder_does_no_harm(worker, run, tmp_path, monkeypatch, step):
     monkeypatch.setattr(draft, "FAN_IN", 2)
     histories, other, real = worker(), worker(), getattr(Archive, step)
@@ -415,6 +416,21 @@ def test_a_full_disk_fails_a_pass_and_loses_nothing(connect, shared_redis, run, 
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
         assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
     assert archived(histories) == in_files(tmp_path) == [("u", "A")]
+
+
+def test_the_stage_drains_while_deletes_are_refused(connect, run, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise StoreUnavailable("access denied")
+
+    histories = connect()
+    with monkeypatch.context() as patch:
+        for item in "ABC":
+            run(histories.append([Event("u", item)]))
+            with pytest.raises(StoreUnavailable, match="denied") if item > "A" else nullcontext():
+                histories.archiver.step()
+            patch.setattr(Archive, "delete", refuse)
+    assert histories.log.store.stage.state().size == 0
+    assert archived(histories) == in_files(tmp_path) == [("u", item) for item in "ABC"]
 
 
 def test_only_the_work_of_a_dead_process_is_removed(tmp_path):

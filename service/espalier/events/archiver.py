@@ -17,7 +17,7 @@ import structlog
 from msgspec.structs import replace
 
 from espalier.catalog.values import now_micros
-from espalier.errors import Damaged, EspalierError
+from espalier.errors import Damaged, EspalierError, StoreUnavailable
 from espalier.events.archive import DAY, Manifest, generation_of
 from espalier.events.draft import Draft
 from espalier.events.log import Log
@@ -34,6 +34,8 @@ RETRY_SECONDS = 5.0
 LEASE_SECONDS = 15.0
 
 Observe = Callable[[str, str, float], None]
+
+_OVERTAKEN = "another worker is archiving the event log"
 
 logger = structlog.get_logger()
 
@@ -109,13 +111,19 @@ class Archiver:
             raise Damaged(f"{self._archive.location}/log has files but no manifest; move that folder away")
         if missing := [file.key for file in head.files if file.key not in found]:
             logger.error("files of the event log are missing, and are left out from now on", files=missing)
-        self._sweep(head, found)
+        with suppress(StoreUnavailable):  # A refused delete must not stop the stage from draining.
+            self._sweep(head, found)
 
         first_day = int((now - self._days * DAY) // DAY)
         work.head = replace(head, files=[f for f in head.files if f.key in found and f.day >= first_day])
         draft = Draft(work, max(generation_of(pointer), generation_of(head.name)) + 1, now)
         fill = partial(draft.fill, first_day)
-        unfinished = fill() if work.size >= URGENT_BYTES else in_background(fill)
+        try:
+            unfinished = fill() if work.size >= URGENT_BYTES else in_background(fill)
+        except (FileNotFoundError, StoreUnavailable):
+            if self._stage.state().pointer != pointer:
+                raise Fenced(_OVERTAKEN) from None
+            raise
         manifest = draft.manifest
         # What a dead pass left can be told from a live one's work only once its generation is taken.
         abandoned = any(generation > generation_of(head.name) for generation in found.values())
@@ -125,6 +133,7 @@ class Archiver:
             and head.name == pointer
             and replace(manifest, name=pointer) == head
         ):
+            self._sweep(head, found)
             return False
 
         new = [file for file in manifest.files if file.name in draft.written]
@@ -139,7 +148,7 @@ class Archiver:
         # If this raises, the commit may have happened, so the files must stay.
         if not self._stage.commit(holder, pointer, manifest.name, work.through, work.size):
             self._discard(own)
-            raise Fenced("another worker is archiving the event log")
+            raise Fenced(_OVERTAKEN)
         self._sweep(manifest, found)
         if draft.dropped_pages:  # They were staged after their user's erasure.
             self._store.purge()
@@ -152,6 +161,7 @@ class Archiver:
         own = [f"_manifests/{manifest.name}.{suffix}" for suffix in ("json", "published")]
         if own[1] not in found:
             self._archive.publish(manifest)
+            found[own[1]] = generation_of(manifest.name)
         kept, newest = {*own, *(file.key for file in manifest.files)}, generation_of(manifest.name)
         for key in [key for key, generation in found.items() if generation <= newest and key not in kept]:
             self._archive.delete(key)
