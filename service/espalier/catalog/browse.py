@@ -11,13 +11,12 @@ from espalier.arrays import Bools, Ints
 from espalier.catalog.columns import TextColumn
 from espalier.catalog.filters.evaluate import Predicate
 from espalier.catalog.filters.tree import Filter
-from espalier.catalog.schema import VARIANT_ID, Kind
-from espalier.catalog.strings import END
+from espalier.catalog.schema import VARIANT_ID
 from espalier.catalog.table import Catalog
-from espalier.catalog.values import is_text, now_micros
-from espalier.errors import InvalidInput, LimitExceeded
+from espalier.catalog.values import now_micros
+from espalier.catalog.words import check_query, fold, fold_each
+from espalier.errors import InvalidInput
 
-MOST_QUERY_CHARACTERS = 256
 CHUNK_ROWS = 1 << 17
 
 
@@ -31,16 +30,15 @@ def find_items(
 ) -> tuple[Ints, str | None]:
     """A page of rows, and the cursor of the next page if there is one. Safe on any thread.
 
-    An item matches when it is not deleted, passes `filter`, and has each word of `query`, in any case,
-    within its ID or one of its text or list `attributes` (by default all). A variant is also found by
-    its product's ID, and by what it takes from its product. A cursor holds the last ID, so it stays good
+    An item matches when it is not deleted, passes `filter`, and has each word of `query`, without case or
+    accents, within its ID or one of its text or list `attributes` (by default all). A variant is also found
+    by its product's ID, and by what it takes from its product. A cursor holds the last ID, so it stays good
     through changes and swaps.
     """
-    if len(query) > MOST_QUERY_CHARACTERS:
-        raise LimitExceeded(f"q is longer than the limit of {MOST_QUERY_CHARACTERS} characters")
-    if not is_text(query) or limit < 1:
-        raise InvalidInput("q must be text, and limit at least 1")
-    words, after = list(dict.fromkeys(query.split())), _read_cursor(cursor)
+    check_query(query, "q")
+    if limit < 1:
+        raise InvalidInput("limit must be at least 1")
+    words, after = list(dict.fromkeys(fold(query).split())), _read_cursor(cursor)
     named = ["id", VARIANT_ID] if catalog.variants else ["id"]
     columns = map(catalog.column, [*named, *catalog.schema.only(attributes)])
     searched = [column for column in columns if isinstance(column, TextColumn)]
@@ -68,9 +66,7 @@ def find_items(
 def _mentions(column: TextColumn, codes: Ints, word: str) -> Bools:
     by_code = len(codes) > 2 * len(column.pool)
     strings = column.pool.to_arrow() if by_code else column.strings(codes)
-    if column.kind is Kind.LIST:
-        strings = pc.replace_substring(strings, bytes([END]), b" ")
-    found = pc.match_substring(strings.view(pa.large_string()), word, ignore_case=True)
+    found = pc.match_substring(fold_each(strings), word)
     if by_code:
         found = found.take(pa.array(codes, mask=codes < 0))
     return np.asarray(found.fill_null(False))

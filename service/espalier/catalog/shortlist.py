@@ -1,8 +1,10 @@
 """A filter's eligible products among a list of candidates, tested row by row and for one request only."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from espalier.arrays import Ints
+from espalier.arrays import Bools, Ints
 from espalier.catalog.filters.evaluate import Predicate
 from espalier.catalog.table import Catalog
 from espalier.index.bitmap import Bitmap
@@ -20,6 +22,11 @@ class Shortlist:
         self._catalog, self._offers = catalog, offers[passed]
         self.products = products[passed]  # One for each offer, so they may repeat.
         self._bitmaps: dict[Order, Bitmap] = {}
+
+    def keep(self, passes: Callable[[Ints], Bools]) -> None:
+        """Leave only the offers that pass this test too."""
+        passed = passes(self._offers)
+        self._offers, self.products, self._bitmaps = self._offers[passed], self.products[passed], {}
 
     def bitmap(self, order: Order) -> Bitmap:
         if order not in self._bitmaps:

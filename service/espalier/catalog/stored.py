@@ -17,6 +17,7 @@ from espalier.catalog.columns import COLUMNS, Column, ListColumn, TextColumn, re
 from espalier.catalog.given_sids import SPELLING
 from espalier.catalog.schema import Kind, Schema
 from espalier.catalog.stock import QUANTITY_NAMES, quantity_behind
+from espalier.catalog.stored_words import load_words, save_words
 from espalier.catalog.strings import StringPool
 from espalier.catalog.table import DELETE, SIDS, Catalog
 from espalier.catalog.variants import Variants
@@ -31,7 +32,7 @@ _ROOM_SHARE, _LEAST_ROOM = 32, 256
 
 
 def save_catalog(catalog: Catalog, folder: Path) -> None:
-    """Write an Arrow file of one row, in which each column's one cell is a whole array."""
+    """Write an Arrow file of one row, in which each column's one cell is a whole array. Then the words."""
     size = len(catalog)
     arrays: dict[str, NDArray[Any]] = {
         "cells:available": catalog.available,
@@ -56,6 +57,7 @@ def save_catalog(catalog: Catalog, folder: Path) -> None:
     table = pa.table(cells, metadata={"format": str(FORMAT), "schema": json.dumps(schema)})
     with pa.OSFile(str(folder / FILE), "wb") as file, pa.ipc.new_file(file, table.schema) as writer:
         writer.write_table(table)
+    save_words(catalog, folder)
 
 
 def load_catalog(folder: Path) -> Catalog:
@@ -74,10 +76,11 @@ def load_catalog(folder: Path) -> Catalog:
             )
             if not pc.all(pc.match_substring_regex(spelled, SPELLING), min_count=0).as_py():
                 raise ValueError("a SID is not a list of codes")
-        return catalog
     except (OSError, ValueError, LookupError, TypeError, AttributeError, pa.ArrowException) as error:
         cause = " ".join(str(error).split())
         raise Damaged(f"{folder / FILE} is not a sound catalog: {cause}") from None
+    load_words(catalog, folder)
+    return catalog
 
 
 def _from_arrays(table: pa.Table, mapped: NDArray[np.uint8]) -> Catalog:

@@ -1,5 +1,6 @@
 """The catalog in memory: flat columns addressed by row number, with no Python object per item."""
 
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from espalier.catalog.columns import (
     IdColumn,
     ListColumn,
     Rows,
+    TextColumn,
     VariantIdColumn,
     contiguous,
     read_column,
@@ -23,6 +25,7 @@ from espalier.catalog.schema import PARENT, VARIANT_ID, Kind, Schema, shown
 from espalier.catalog.strings import StringPool, pack, with_room, writable
 from espalier.catalog.values import DAY, Value
 from espalier.catalog.variants import Variants
+from espalier.catalog.word_index import WordIndex
 from espalier.errors import InvalidInput
 
 TOMBSTONE_LIFE = 30 * DAY
@@ -59,6 +62,10 @@ class Catalog:
         self.schema = Schema({name: column.kind for name, column in columns.items() if name != SIDS}, stock)
         self.variants = variants  # None until there is a variant.
         self.journal = Journal()
+        self.words: dict[
+            str, WordIndex
+        ] = {}  # By attribute. Each comes from a version, or from `index_words`.
+        self._indexing = threading.Lock()
 
     @classmethod
     def from_arrow(cls, table: pa.Table) -> Self:
@@ -126,6 +133,7 @@ class Catalog:
         return (
             self._ids.nbytes
             + columns
+            + sum(index.nbytes for index in list(self.words.values()))
             + (self.variants.nbytes if self.variants else 0)
             + size * (2 + 8 * len(self.clocks))
         )
@@ -198,8 +206,8 @@ class Catalog:
         return expired
 
     def take(self, rows: Ints) -> Self:
-        """A table of distinct `rows`, in that order, with their clocks and tombstones."""
-        return type(self)(
+        """A table of distinct `rows`, in that order, with their clocks, tombstones and indexes of words."""
+        taken = type(self)(
             StringPool.of(self._ids.to_arrow().take(pa.array(rows, pa.int64()))),
             self._available[rows],
             self._deleted[rows],
@@ -208,6 +216,30 @@ class Catalog:
             self.schema.stock,
             self.variants.take(rows) if self.variants else None,
         )
+        for name, column in taken.text_columns().items():
+            if index := self.word_index(name):
+                taken.words[name] = index.take(rows, len(self), column)
+        return taken
+
+    def text_columns(self, attributes: Iterable[str] | None = None) -> dict[str, TextColumn]:
+        """The text and list attributes among `attributes`, by default among all."""
+        names = self.schema if attributes is None else attributes
+        return {name: column for name in names if isinstance(column := self.columns.get(name), TextColumn)}
+
+    def word_index(self, name: str) -> WordIndex | None:
+        """None if the attribute has had none since it got its kind."""
+        index = self.words.get(name)
+        return index if index and index.column is self.columns[name] else None
+
+    def index_words(self, attributes: Iterable[str] | None = None) -> None:
+        """Make the indexes that are missing, and bring the others up to date. Safe on any thread."""
+        with self._indexing:
+            for name, column in self.text_columns(attributes).items():
+                index = self.word_index(name)
+                if index is None or self.journal.touched([name], index.made_at):
+                    # The revision comes before the cells are read, so that changes meanwhile are followed.
+                    revision = self.journal.revision
+                    self.words[name] = (index or WordIndex.empty(column)).updated(revision, len(self))
 
     def declare(self, schema: Schema) -> None:
         """Add the attributes that are new. One whose kind differs starts again, null and with no clocks."""

@@ -58,6 +58,7 @@ def _reasons(
     tests = {
         "unavailable": (catalog.available[offers] & catalog.available[product]) | (state == "deleted"),
         "filtered": snapshot.masks.passes(request.filter, offers),
+        "unmatched": request.matches.holds(offers) if request.matches else np.ones(len(offers), np.bool_),
         "not_a_candidate": np.isin(offers, candidates) | (named is None or product in candidates),
     }
     reasons, left = [state] * (state != "indexed"), np.ones(len(offers), np.bool_)

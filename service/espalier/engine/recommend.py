@@ -13,6 +13,7 @@ from espalier.catalog.schema import Schema
 from espalier.catalog.table import Catalog
 from espalier.catalog.variants import Variants
 from espalier.engine.answers import Answers, Item, Page
+from espalier.engine.hints import spelling_hints
 from espalier.engine.request import Pause, Request
 from espalier.engine.retriever import Retriever
 from espalier.engine.rules import Picks, RuledPage, Searching
@@ -161,13 +162,14 @@ def _page(
             items, catalog.values(offers, list(dict.fromkeys(asked.fields))), strict=True
         ):
             item.fields = fields
+    notices = ["goal_not_learned"] if asked.goal and not request.goal else []
     return Page(
         items=items,
         certified=picks.certified,
         score_tolerance=decoder.tolerance(owner, request.retriever.sids(rows)) if items else 0.0,
         exhausted=len(items) < asked.k,
         unknown_ids=request.unknown_ids,
-        notices=["goal_not_learned"] if asked.goal and not request.goal else [],
+        notices=notices if items else notices + spelling_hints(snapshot, request),
         version=snapshot.version,
         feed_position=position,
     )

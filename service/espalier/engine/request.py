@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pyarrow.compute as pc
@@ -11,9 +11,11 @@ import pyarrow.compute as pc
 from espalier.arrays import Ints
 from espalier.catalog.event_types import DISLIKE, usual_name
 from espalier.catalog.filters.tree import Filter, IsNull, all_of, own
-from espalier.catalog.schema import shown
+from espalier.catalog.matches import Matches
+from espalier.catalog.schema import Schema, shown
 from espalier.catalog.table import Catalog
 from espalier.catalog.values import now_micros
+from espalier.catalog.words import Term, terms_of
 from espalier.engine.listing import Listing
 from espalier.engine.moments import micros_of
 from espalier.engine.retriever import Retriever
@@ -46,6 +48,9 @@ class Request:
     trends: Trends = NO_TRENDS
     retriever_name: str | None = None
     arm: tuple[str, str] | None = None  # The experiment and the arm whose retriever that is.
+    schema: Schema | None = None  # The attributes that its key may see, by default all.
+    most_unindexed: float | None = None  # As for `Matches`.
+    terms: Sequence[Term] = field(init=False)  # Of its query.
 
     # Rows and masks hold for one state of one snapshot, so `bind` sets them as the request's batch starts.
     retriever: Retriever = field(init=False, repr=False)
@@ -62,9 +67,16 @@ class Request:
     exclude: list[int] = field(init=False, repr=False)
     candidates: list[int] | None = field(init=False, repr=False)
     unknown_ids: list[str] = field(init=False, repr=False)
+    matches: Matches | None = field(init=False, repr=False)
     mask: Selection = field(init=False, repr=False)
     slot_masks: list[Selection] = field(init=False, repr=False)
     boost_masks: list[Selection] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        try:
+            self.terms = terms_of(self.asked.query) if self.asked.query else ()
+        except InvalidInput as error:
+            raise error.at("query") from None
 
     def filters(self, catalog: Catalog) -> list[Filter | None]:
         """Those whose masks it needs: its own, then its slots', then its boosts'.
@@ -146,13 +158,18 @@ class Request:
             raise error.at("at") from None
         # A mask cannot tell that a variant admits only itself.
         listed = np.array(named, np.int64) if self.is_shortlisted or named != self.candidates else None
-        masks: list[Selection] = []
+        masks: list[Any] = []
         for filter in self.filters(catalog):
             masks.append(
                 snapshot.masks.get(filter) if listed is None else snapshot.masks.among(filter, listed)
             )
             if pause:
                 pause()
+        self.matches = Matches(catalog, self.terms, self.schema, self.most_unindexed) if self.terms else None
+        if self.matches:
+            # A boost is only asked about eligible items, but with variants one must pass it and match too.
+            narrowed = len(masks) if catalog.variants else 1 + len(self.slot_filters)
+            masks[:narrowed] = map(self.matches.narrow, masks[:narrowed])
         self.mask, *others = masks
         self.slot_masks, self.boost_masks = others[: len(self.slot_filters)], others[len(self.slot_filters) :]
         for number, cap in enumerate(asked.caps if catalog.variants else ()):

@@ -22,7 +22,7 @@ def resolve(
         raise InvalidInput("it takes the place of `history`, so send only one of them").at("events")
     if asked.goal and usual_name(asked.goal) in NEGATIVE_TYPES:
         raise InvalidInput(f"{shown(asked.goal)} is a negative type, which no model predicts").at("goal")
-    request, given = Request(asked, key_filter=key_filter), (asked.params, schema, limits)
+    request, given = Request(asked, key_filter=key_filter, schema=schema), (asked.params, schema, limits)
     if asked.filter is not None:
         request.filter = read_filter("filter", asked.filter, *given)
     for name in asked.fields:

@@ -14,6 +14,7 @@ import numpy as np
 
 from espalier.catalog.filters.tree import Filter, OneOf, own
 from espalier.catalog.mask import Mask
+from espalier.catalog.shortlist import Shortlist
 from espalier.engine.request import Pause, Request
 from espalier.engine.segment import Search, Selection
 from espalier.engine.snapshot import Snapshot
@@ -133,7 +134,7 @@ class RuledPage:
         # Spares cost less than another search. At first they do not widen a given beam.
         k = max(wanted, min(2 * wanted, search.beam or 2 * wanted)) if self._caps else wanted
         more, without = max(k, (_GROWTH - 1) * skipped), list[Mask]()
-        if self._full and isinstance(ranking.mask, Mask):
+        if self._full and not isinstance(ranking.mask, Shortlist):
             full = self._full_values()
             if skipped + more > max(self._spare_items, 2 * k) or all(map(self._masks.has, full)):
                 more, without = max(k, min(more, self._spare_items)), list(map(self._masks.get, full))

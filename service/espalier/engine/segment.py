@@ -11,6 +11,7 @@ from torch import Tensor
 
 from espalier.arrays import Floats, Ints
 from espalier.catalog.mask import Mask
+from espalier.catalog.matches import MatchedMask
 from espalier.catalog.shortlist import Shortlist
 from espalier.engine.listing import Listing
 from espalier.engine.plan import Plan, choose_plan
@@ -22,7 +23,7 @@ from espalier.search.proof import beam_search
 from espalier.search.query import Query, Result
 from espalier.search.scan import scan
 
-Selection: TypeAlias = Mask | Shortlist
+Selection: TypeAlias = Mask | MatchedMask | Shortlist
 
 
 @dataclass(slots=True)

@@ -37,7 +37,7 @@ def cost_of(request: Request) -> float:
     asked = request.asked
     if asked.exact:
         return COSTLY
-    searches = 1 + len(asked.slots) + len(asked.caps) + len(asked.boosts) / 4
+    searches = 1 + len(asked.slots) + len(asked.caps) + len(asked.boosts) / 4 + len(request.terms) / 4
     events = len(request.stored_history) + len(asked.history) + len(asked.events)
     ids = events + 20 * len(asked.anchors) + len(asked.exclude) + len(asked.candidates or ())
     width = max(asked.k, asked.beam or ORDINARY_BEAM) / ORDINARY_BEAM

@@ -1,10 +1,12 @@
 """Recommend and explain: the path from a caller's message to the engine and back."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from espalier.catalog.filters.parser import is_known
+from espalier.catalog.matches import MOST_UNINDEXED, Unindexed
 from espalier.engine import explain as explaining
 from espalier.engine.answers import Explanation, Page
 from espalier.engine.messages import ExplainRequest, RecommendRequest
@@ -13,6 +15,7 @@ from espalier.engine.resolve import resolve
 from espalier.errors import StoreUnavailable
 from espalier.serving.batcher import COSTLY, cost_of
 from espalier.serving.calls import Call
+from espalier.serving.lane import Answerer
 from espalier.serving.messages import from_values
 from espalier.serving.service import Service
 
@@ -26,7 +29,7 @@ async def recommend(service: Service, call: Call, asked: RecommendRequest, among
     """`among` is the number of requests in the call."""
     async with service.deadline(call, asked.timeout_ms) as deadline:
         request, notices = await _prepare(service, call, asked, deadline.seconds, among)
-        page: Page = await service.batcher.submit(service.run_batch, request, cost_of(request), call)
+        page: Page = await _submit(service, service.run_batch, request, cost_of(request), call)
     page.notices += notices
     service.metrics.record_page(page)
     service.pages.add(request, page, service.inventory.version.model)
@@ -50,8 +53,21 @@ async def explain(service: Service, call: Call, asked: ExplainRequest) -> Explan
 
     async with service.deadline(call, asked.timeout_ms) as deadline:
         request, _ = await _prepare(service, call, asked, deadline.seconds)
-        explanation: Explanation = await service.batcher.submit(work, request, COSTLY, call)
+        explanation: Explanation = await _submit(service, work, request, COSTLY, call)
     return explanation
+
+
+async def _submit(service: Service, work: Answerer, request: Request, cost: float, call: Call) -> Any:
+    """The engine indexes no words. It sends back a query that needs that, which happens seldom."""
+    request.most_unindexed = MOST_UNINDEXED
+    while True:
+        try:
+            return await service.batcher.submit(work, request, cost, call)
+        except Unindexed:
+            await service.in_thread(
+                "browsing", service.inventory.snapshot.catalog.index_words, request.schema
+            )
+            request.most_unindexed = math.inf  # Or else a flood of edits could send it back for ever.
 
 
 async def _prepare(

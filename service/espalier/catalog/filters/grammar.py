@@ -73,6 +73,14 @@ def read_syntax(text: str) -> Syntax:
         hint = "".join(f": {hint}" for marks, hint in _STRAY_HINTS.items() if error.char in marks)
         raise InvalidFilter(f"unexpected {shown(error.char)}{hint}", (error.pos_in_stream or 0) + 1) from None
     except UnexpectedToken as error:
+        if (
+            (start := error.token.start_pos)
+            and error.token.type != "$END"
+            and (bare := _bare_text(text, start))
+        ):
+            raise InvalidFilter(
+                f"if {shown(bare[0])} is text, put it in single quotes", bare.start() + 1
+            ) from None
         accepted = error.interactive_parser.accepts()  # type: ignore[no-untyped-call]
         wanted = _wanted(accepted or {"$END"})  # Lark lists nothing once the filter is complete.
         if error.token.type == "$END":
@@ -95,6 +103,12 @@ def unquoted(token: Token) -> str:
 def parameter_names(text: str) -> list[str]:
     """Every parameter that `text` uses, and perhaps a few words from inside its quotes."""
     return re.findall(r":(\w+)", text)
+
+
+def _bare_text(text: str, at: int) -> re.Match[str] | None:
+    """The unquoted value with a hyphen, such as t-shirt, within which the parser stopped."""
+    found = (each for each in re.finditer(r"\w[\w-]*", text) if each.start() < at < each.end())
+    return next((each for each in found if "-" in each[0]), None)
 
 
 def _wanted(accepted: set[str]) -> str:

@@ -15,6 +15,7 @@ from espalier.errors import InvalidFilter, InvalidInput
 
 _UNITS = {"s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": DAY, "w": 7 * DAY}
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?)([smhdw])")
+_NOW = ("now", "today", "current_date", "current_timestamp")
 _LONGEST_SHIFT = LAST_TIME - FIRST_TIME
 
 
@@ -55,7 +56,7 @@ def read_operand(syntax: Syntax, params: Mapping[str, object], schema: Schema) -
     if sign and token.type != "NUMBER":
         raise InvalidFilter(f"only a number can follow {shown(str(sign))}", column(token))
     if token.type in ("NAME", "QUOTED_NAME"):
-        attribute = _attribute(token, schema)
+        attribute = _attribute(token, schema, shifts)
         if shifts:
             message = "an attribute takes no arithmetic; move the duration across, as in added > now() - 7d"
             raise InvalidFilter(message, column(shifts[0].children[0]))
@@ -69,7 +70,7 @@ def read_operand(syntax: Syntax, params: Mapping[str, object], schema: Schema) -
     return given
 
 
-def _attribute(token: Token, schema: Schema) -> Attribute:
+def _attribute(token: Token, schema: Schema, shifts: list[Any]) -> Attribute:
     name = unquoted(token) if token.type == "QUOTED_NAME" else str(token)
     if name == "id" or name in schema:
         return Attribute(name, schema.get(name, Kind.TEXT), column(token))
@@ -77,6 +78,11 @@ def _attribute(token: Token, schema: Schema) -> Attribute:
         return Attribute(VARIANT_ID, Kind.TEXT, column(token))
     if name == "available":
         hint = "; unavailable items are never recommended, so no filter needs it"
+    elif name.lower() in _NOW:
+        hint = "; the present time is now(), as in now() - 7d"
+    elif shifts and shifts[0].children[0].start_pos == token.end_pos:  # An ID such as item-12.
+        text = "".join([name, *(part for shift in shifts for part in shift.children)])
+        hint = f"; if {shown(text)} is text, put it in single quotes"
     else:
         hint = suggestion(name, ["id", *schema]) or "; if it is text, put it in single quotes"
     raise InvalidFilter(f"unknown attribute {shown(name)}{hint}", column(token))
