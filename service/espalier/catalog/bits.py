@@ -7,8 +7,6 @@ import numpy as np
 
 from espalier.arrays import Bools, Ints
 
-_FEW = 1024  # Below one row in this many, setting each bit is quicker than packing a flag for every row.
-
 
 def width(size: int) -> int:
     """The bytes of a set of `size` rows."""
@@ -17,10 +15,6 @@ def width(size: int) -> int:
 
 def of(rows: Ints, size: int) -> Ints:
     """`rows` may repeat."""
-    if len(rows) * _FEW < size:
-        bits = np.zeros(width(size), np.uint8)
-        np.bitwise_or.at(bits, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
-        return bits
     flags = np.zeros(8 * width(size), np.bool_)
     flags[rows.astype(np.intp, copy=False)] = True
     return np.packbits(flags, bitorder="little")

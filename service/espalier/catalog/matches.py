@@ -9,7 +9,7 @@ import numpy as np
 
 from espalier.arrays import Bools, Ints
 from espalier.catalog import bits
-from espalier.catalog.mask import Mask
+from espalier.catalog.mask import Mask, _set_bits
 from espalier.catalog.schema import PARENT
 from espalier.catalog.shortlist import Shortlist
 from espalier.catalog.table import Catalog
@@ -88,13 +88,11 @@ class Matches:
         return bits.members(rarest & (variants | ~self.rows))
 
     def _find(self, indexes: list[WordIndex], term: Term) -> Ints:
-        found = [index.find(term) for index in indexes]
-        lists = [rows for theirs, _ in found for rows in theirs]
-        if lists:
-            result = bits.of(np.concatenate(lists, dtype=np.intp), self._size)
-        else:
-            result = np.zeros(bits.width(self._size), np.uint8)
-        for _, common in found:
+        result = np.zeros(bits.width(self._size), np.uint8)
+        for index in indexes:
+            lists, common = index.find(term)
+            for rows in lists:  # Unlike `bits.of`, this leaves the model's weights in the processor's cache.
+                _set_bits(result, rows.astype(np.int64), np.ones(len(rows), np.bool_))
             if common is not None:
                 result[: len(common)] |= common
         return result

@@ -29,7 +29,7 @@ class Lists(NamedTuple):
 
     def moved(self, moved_to: Ints) -> "Lists":
         """With each row r as the int32 `moved_to[r]`, or left out where that is -1."""
-        rows = moved_to[self.rows]
+        rows = pc.take(moved_to, self.rows).to_numpy()  # numpy would first widen every index.
         if not len(dropped := np.flatnonzero(rows < 0)):
             return Lists(self.words, self.starts, rows)
         return Lists(self.words, self.starts - dropped.searchsorted(self.starts), rows[rows >= 0])
