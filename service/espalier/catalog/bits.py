@@ -29,7 +29,7 @@ def members(bits: Ints, most: int | None = None) -> Ints:
     filled = np.flatnonzero(bits != 0)
     if most is not None:
         filled = filled[:: len(filled) // most + 1]
-    places = np.flatnonzero(np.unpackbits(bits[filled], bitorder="little").view(np.bool_))
+    places = np.flatnonzero(np.unpackbits(bits[filled].view(np.uint8), bitorder="little").view(np.bool_))
     return np.asarray(8 * filled[places >> 3] + (places & 7))
 
 
