@@ -26,6 +26,39 @@ export async function call(path, body, signal) {
   }
 }
 
+/** A GET that is given up after `seconds`, so that a link that stalls cannot end a poll for good. */
+export const poll = (path, seconds = 10) => call(path, undefined, AbortSignal.timeout(1000 * seconds));
+
+export const QUERY_SECONDS = 600; // For a query of the event log.
+
+/** The placement of the console's own pages. It keeps them out of experiments, and apart from a shop's. */
+export const OWN_PLACEMENT = "console";
+
+const REST = 4; // Times as long as a run took.
+
+/**
+ * A function that asks for `action` to be run. One run goes at a time, and all that is asked meanwhile makes one more.
+ * A rest follows each run, so that an open console loads a slow service little. Asking with `true` skips the rest.
+ */
+export function paced(action, leastRestMs = 0) {
+  let busy, wanted, hurried, wake;
+  return async (hurry = false) => {
+    wanted = true;
+    hurried ||= hurry;
+    if (hurry) wake?.();
+    if (busy) return;
+    busy = true;
+    while (wanted) {
+      wanted = hurried = false;
+      const began = performance.now();
+      await action().catch(reportError);
+      const rest = Math.max(leastRestMs, REST * (performance.now() - began));
+      if (!hurried) await new Promise((resolve) => setTimeout((wake = resolve), rest));
+    }
+    busy = false;
+  };
+}
+
 /** Like `call`, but each use cancels the one before, whose result is then null. */
 export function latestOnly() {
   let current;

@@ -1,22 +1,23 @@
 // Start-up, the key, and the poll that keeps every panel current.
 
-import { call, hasKey, useKey } from "./api.js";
+import { hasKey, poll, useKey } from "./api.js";
 import { startCatalog } from "./catalog.js";
 import { byId, note, show } from "./dom.js";
+import { startExperiments } from "./experiments.js";
+import { startNewExperiment } from "./new-experiment.js";
+import { startReports } from "./reports.js";
 import { startRequest } from "./request.js";
 import { startResults } from "./results.js";
 import { drawStatus, startService } from "./service.js";
 import { emit, may, state } from "./state.js";
+import { startViews } from "./views.js";
 import { startWhy } from "./why.js";
 
 const POLL_MS = 1500;
-const POLL_TIMEOUT_MS = 10_000;
 
 let started = false;
 let seen; // The version and feed position that the page reflects.
 let schema;
-
-const poll = (path) => call(path, undefined, AbortSignal.timeout(POLL_TIMEOUT_MS));
 
 function start(scopes) {
   started = true;
@@ -28,6 +29,7 @@ function start(scopes) {
     for (const id of ["catalog", "timings"]) byId(id).hidden = true;
     show(byId("workbench"), note("This key lacks the scope “query”, so it can neither search nor recommend."));
   }
+  if (may("admin")) for (const startPanel of [startViews, startExperiments, startNewExperiment, startReports]) startPanel();
   document.querySelector("main").hidden = false;
 }
 
@@ -66,7 +68,7 @@ async function watch() {
   byId("change-key").hidden = !hasKey() && problem?.code !== "unauthenticated";
   byId("metrics").hidden = !byId("change-key").hidden; // A link cannot carry the key.
   if (problem?.code === "unauthenticated") {
-    document.querySelector("main").hidden = byId("outage").hidden = true;
+    document.querySelector("main").hidden = byId("views").hidden = byId("outage").hidden = true;
     showHealth("Locked", "warn");
     return askForKey(hasKey() && "That key is not known.");
   }
@@ -79,6 +81,7 @@ async function watch() {
     drawStatus(status);
     await follow(status);
     byId("outage").hidden = seen !== undefined;
+    emit("poll");
   }
   setTimeout(() => requestAnimationFrame(watch), POLL_MS); // A hidden tab gets no frames, so it rests.
 }

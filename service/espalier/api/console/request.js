@@ -1,12 +1,12 @@
 // The request panel: its inputs, the request that they spell, and a refusal shown at its cause.
 
-import { button, byId, debounced, el, show } from "./dom.js";
+import { OWN_PLACEMENT } from "./api.js";
+import { button, byId, debounced, el, field, show } from "./dom.js";
 import { nameOf, shownFields } from "./items.js";
 import { emit, may, on, state } from "./state.js";
 
 const form = byId("request");
 
-const field = (label, width, input) => el(`label.field.${width}`, {}, label, input);
 const filterInput = () => el("input.code", { spellcheck: false, autocapitalize: "off" });
 
 function attributeSelect() {
@@ -82,6 +82,9 @@ export function readRequest() {
   }
   return request;
 }
+
+/** A request as the console itself sends it. */
+export const asTrial = (request) => ({ ...request, placement: OWN_PLACEMENT, min_feed_position: state.written });
 
 /** Show a refusal under the input that caused it. False if it names none. */
 export function showFault(problem) {

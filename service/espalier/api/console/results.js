@@ -3,8 +3,8 @@
 import { hasKey, latestOnly } from "./api.js";
 import { badge, byId, el, facts, meter, milliseconds, note, show } from "./dom.js";
 import { describe, stockButton } from "./items.js";
-import { clearFault, readRequest, showFault } from "./request.js";
-import { on, state } from "./state.js";
+import { asTrial, clearFault, readRequest, showFault } from "./request.js";
+import { on } from "./state.js";
 import { whyButton } from "./why.js";
 
 const LEAVING_MS = 450;
@@ -17,7 +17,7 @@ async function refresh() {
   const request = readRequest();
   byId("results").classList.add("pending");
   if (!request) return;
-  const result = await fetchPage("recommend", { ...request, min_feed_position: state.written });
+  const result = await fetchPage("recommend", asTrial(request));
   if (!result) return;
   const { answer: page, problem, timing } = result;
   show(byId("curl"), asCurl(request));

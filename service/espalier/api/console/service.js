@@ -1,8 +1,8 @@
 // The worker's figures, and the store's versions.
 
 import { call, latestOnly } from "./api.js";
-import { badge, button, byId, count, el, facts, milliseconds, note, show } from "./dom.js";
-import { may } from "./state.js";
+import { badge, button, byId, confirmed, count, el, facts, milliseconds, note, show, when } from "./dom.js";
+import { emit, may, state } from "./state.js";
 
 const fetchVersions = latestOnly();
 let listed; // The active version when the list was drawn.
@@ -57,10 +57,11 @@ async function drawVersions(active) {
   const serving = answer.versions.find((version) => version.active)?.model;
   byId("rollback").disabled = answer.versions.every((version) => version.model === serving);
   show(byId("version-list"), answer.versions.map((version) => row(version, serving)));
+  state.versions = answer.versions;
+  emit("versions");
 }
 
 function row({ number, active, model, created, reason }, serving) {
-  const when = new Date(created).toLocaleString("en-GB", { day: "numeric", month: "short", hour: "2-digit", minute: "2-digit" });
   const activate = () => swap(`versions/${number}/activate`, `Serve the model of version ${number}?`);
   return el(
     "li",
@@ -69,25 +70,16 @@ function row({ number, active, model, created, reason }, serving) {
       "div.item",
       {},
       el("div", {}, el("span.name", {}, `Version ${number}`), el("code", { title: `Model ${model}` }, model.slice(0, 7))),
-      el("span.muted", { title: reason }, `${when} · ${reason}`),
+      el("span.muted", { title: reason }, `${when(created)} · ${reason}`),
     ),
     active && badge("active", "good"),
     model !== serving && button("Activate", `Activate version ${number}`, `activate ${number}`, activate),
   );
 }
 
-function confirmed(question) {
-  const dialog = byId("confirm");
-  show(byId("confirm-title"), question);
-  dialog.returnValue = "no";
-  dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true });
-  });
-}
-
 async function swap(path, question) {
-  if (building || !(await confirmed(question))) return;
+  const detail = "Every worker will swap to a new version, made of that model and today's catalog. Stock changes stay.";
+  if (building || !(await confirmed(question, detail, "Swap"))) return;
   building = true;
   show(byId("versions-notes"), note("Building the new version…"));
   const { answer, problem } = await call(path, {});

@@ -4,6 +4,7 @@ export const state = {
   scopes: [],
   attributes: {}, // Name to kind, as this key sees them.
   history: [], // Items, oldest first.
+  versions: null, // The store's, newest first, if this key may see them.
   written: undefined, // The feed position of this tab's last change, which its requests wait for.
 };
 
@@ -11,7 +12,10 @@ export const may = (scope) => state.scopes.includes(scope);
 
 const events = new EventTarget();
 
-/** "request": ask again. "history" and "attributes": those changed. "stock": this tab changed an item. */
+/**
+ * "request": ask again. "history", "attributes", "versions" and "view": those changed. "stock": this tab changed an item.
+ * "catalog": it changed, here or elsewhere. "stored": the user's stored history did. "poll": the service answered one.
+ */
 export const emit = (name, detail) => events.dispatchEvent(new CustomEvent(name, { detail }));
 
 export const on = (name, listener) => events.addEventListener(name, (event) => listener(event.detail));

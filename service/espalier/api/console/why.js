@@ -3,8 +3,8 @@
 import { call, latestOnly } from "./api.js";
 import { button, byId, el, facts, meter, note, show } from "./dom.js";
 import { labelOf, nameOf, spelled, stockButton } from "./items.js";
-import { readRequest } from "./request.js";
-import { on, state } from "./state.js";
+import { asTrial, readRequest } from "./request.js";
+import { on } from "./state.js";
 
 const REASONS = {
   unknown: "No item has this ID.",
@@ -40,7 +40,7 @@ async function explain(id) {
   const turn = ++turns;
   const typed = readRequest();
   if (!typed) return show(byId("why-body"), note("The request has a fault. Mend it, and ask again.", "bad"));
-  const request = { ...typed, min_feed_position: state.written };
+  const request = asTrial(typed);
   const [told, { answer: page, problem }, item] = await Promise.all([
     fetchExplanation("explain", { ...request, item_id: id }),
     call("recommend", request),

@@ -1,74 +1,14 @@
-"""The console, driven in headless Chromium."""
+"""Building a request in the console, and reading its answer."""
 
 import json
-import shutil
 import subprocess
 import uuid
-from contextlib import ExitStack
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from espalier import RecommendRequest
 from espalier.events.messages import Event
-
-PATIENCE_MS = 90_000
-SCRIPT = "<script>document.title = 'ran'</script>"
-MARKUP = """"'><img src=x onerror="document.title = 'ran'">&amp;"""
-
-expect.set_options(timeout=PATIENCE_MS)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or pytest.fail(
-        "These tests need chromium on PATH: run scripts/test-tools."
-    )
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
-
-
-@pytest.fixture
-def visit(browser, embedded):
-    """Open the console and give it a key. No script may fail, and nothing may load from elsewhere."""
-    faults = []
-    with ExitStack() as contexts:
-
-        def visit(key="root-secret", **device):
-            page = contexts.enter_context(browser.new_context(**device)).new_page()
-            page.set_default_timeout(PATIENCE_MS)
-            page.on("pageerror", lambda error: faults.append(error))
-            page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-            page.on("request", lambda sent: sent.url.startswith(embedded.url) or faults.append(sent.url))
-            page.goto(embedded.url)
-            sign_in(page, key)
-            return page
-
-        yield visit
-    assert faults == []
-
-
-def sign_in(page, key):
-    page.get_by_label("API key").fill(key)
-    press(page, "Connect")
-
-
-def press(within, name):
-    within.get_by_role("button", name=name).first.click()
-
-
-def shows(page, client, **request):
-    """Wait until the console shows the service's own answer to `request`, and return its items."""
-    items = client.recommend(RecommendRequest(**request, fields=["title"])).items
-    expect(page.locator("#page .name")).to_have_text([item.fields["title"] for item in items])
-    expect(page.locator("#page .score")).to_contain_text([f"{item.score:.2f}" for item in items])
-    return items
-
-
-def ask_why(page, id):
-    page.get_by_label("An item ID to ask about").fill(id)
-    press(page, "Ask why")
-    return page.locator("#why")
+from tests.storefront.console.steps import MARKUP, PHONE, SCRIPT, ask_why, fits, press, shows, sign_in
 
 
 def test_a_history_a_filter_and_rules_make_the_services_own_page(visit, client, monkeypatch):
@@ -195,7 +135,7 @@ def test_a_page_names_the_variant_on_offer_and_sells_out_that_one(visit, client)
 def test_a_title_that_is_a_script_stays_text_and_fits_a_phone(visit, client):
     (item,) = client.recommend(RecommendRequest(k=1, fields=["title", "brand"])).items
     client.write_items([{"id": item.id, "title": SCRIPT, "brand": MARKUP + "w" * 300}])
-    page = visit(viewport={"width": 360, "height": 740}, has_touch=True)
+    page = visit(**PHONE)
     page.get_by_label("Search the catalog").fill("<script>")
     expect(page.locator("#found .name")).to_have_text([SCRIPT])
     expect(page.locator("#page li").first).to_contain_text(MARKUP)
@@ -214,7 +154,7 @@ def test_a_title_that_is_a_script_stays_text_and_fits_a_phone(visit, client):
     expect(page.locator("body script, img:not(h1 img)")).to_have_count(0)
     expect(page).to_have_title("Espalier console")
     for part in ("html", "#why"):
-        assert page.locator(part).evaluate("node => node.scrollWidth <= node.clientWidth")
+        assert fits(page.locator(part))
     client.write_items([{"id": item.id, "available": True, **item.fields}])
 
 
