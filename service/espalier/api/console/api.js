@@ -2,12 +2,15 @@
 
 const KEY = "espalier-key";
 
+export const SAVED_REQUEST = "espalier-request";
+
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 
 /** Start again with another key, or none, so that nothing that the last one saw stays on the page. */
 export function useKey(key) {
   if (key) sessionStorage.setItem(KEY, key);
   else sessionStorage.removeItem(KEY);
+  sessionStorage.removeItem(SAVED_REQUEST);
   location.reload();
 }
 

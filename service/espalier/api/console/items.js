@@ -9,9 +9,16 @@ const DETAILS = ["brand", "category", "price"];
 
 const nameAttribute = () => NAMES.find((name) => state.attributes[name] === "text");
 
+/** Three of any, and then those that the request names. */
 function detailAttributes() {
   const others = Object.keys(state.attributes).filter((name) => name !== nameAttribute());
-  return [...new Set([...DETAILS.filter((name) => others.includes(name)), ...others])].slice(0, 3);
+  const usual = [...new Set([...DETAILS.filter((name) => others.includes(name)), ...others])].slice(0, 3);
+  return [...new Set([...usual, ...others.filter((name) => state.named.includes(name))])];
+}
+
+export async function fetchItem(id) {
+  const { answer } = await call(`items/${encodeURIComponent(id)}`);
+  return answer?.id === id ? answer : null; // A browser resolves an ID such as "..", and so asks for something else.
 }
 
 /** The attributes that a row shows. */
@@ -34,13 +41,13 @@ export function describe(item, ...badges) {
   const details = detailAttributes()
     .filter((name) => (item.fields[name] ?? "") !== "")
     .map((name) => (state.attributes[name] === "text" ? "" : `${name} `) + spelled(item.fields[name]));
-  const line = [nameOf(item) !== item.id && item.id, ...details].filter(Boolean).join(" · ");
+  const parts = [nameOf(item) !== item.id && item.id, ...details].filter(Boolean);
   const relation = item.variant_id ? ["On offer: ", item.variant_id] : item.parent && ["Variant of ", item.parent];
   return el(
     "div.item",
     {},
     el("div", {}, el("bdi.name", { title: nameOf(item) }, nameOf(item)), ...badges),
-    el("bdi.muted", { title: line }, line),
+    el("p.muted.details", {}, parts.map((part) => el("bdi", { title: part }, part))),
     relation && el("span.muted.variant", { title: relation.join("") }, relation[0], el("bdi", {}, relation[1])),
   );
 }

@@ -8,8 +8,9 @@ import { startNewExperiment } from "./new-experiment.js";
 import { startReports } from "./reports.js";
 import { startRequest } from "./request.js";
 import { startResults } from "./results.js";
-import { drawStatus, startService } from "./service.js";
+import { drawStatus, healthOf, startService } from "./service.js";
 import { emit, may, state } from "./state.js";
+import { startStored } from "./stored.js";
 import { startViews } from "./views.js";
 import { startWhy } from "./why.js";
 
@@ -24,7 +25,7 @@ function start(scopes) {
   state.scopes = scopes;
   startService();
   if (may("query")) {
-    for (const startPanel of [startCatalog, startRequest, startResults, startWhy]) startPanel();
+    for (const startPanel of [startCatalog, startRequest, startResults, startStored, startWhy]) startPanel();
   } else {
     for (const id of ["catalog", "timings"]) byId(id).hidden = true;
     show(byId("workbench"), note("This key lacks the scope “query”, so it can neither search nor recommend."));
@@ -43,7 +44,7 @@ async function follow(status) {
   state.attributes = answer.attributes;
   const known = schema;
   schema = JSON.stringify(answer.attributes);
-  emit(schema === known ? "request" : "attributes");
+  emit(schema === known ? "catalog" : "attributes");
 }
 
 function showHealth(text, tone) {
@@ -77,7 +78,7 @@ async function watch() {
     showOutage(problem);
   } else {
     if (!started) start(status.scopes);
-    showHealth(...(status.ready ? ["Ready", "good"] : ["Not ready", "warn"]));
+    showHealth(...healthOf(status));
     drawStatus(status);
     await follow(status);
     byId("outage").hidden = seen !== undefined;
@@ -86,6 +87,14 @@ async function watch() {
   setTimeout(() => requestAnimationFrame(watch), POLL_MS); // A hidden tab gets no frames, so it rests.
 }
 
+/** The second click of a double click would act again, or on whatever has moved under the pointer. */
+function ignoreRepeat(event) {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+document.addEventListener("click", ignoreRepeat, { capture: true });
 byId("change-key").addEventListener("click", () => askForKey());
 byId("forget-key").addEventListener("click", () => useKey(null));
 byId("key-form").addEventListener("submit", (event) => {

@@ -1,19 +1,24 @@
 // The request panel: its inputs, the request that they spell, and a refusal shown at its cause.
 
-import { OWN_PLACEMENT } from "./api.js";
-import { button, byId, debounced, el, field, show } from "./dom.js";
+import { OWN_PLACEMENT, SAVED_REQUEST } from "./api.js";
+import { button, byId, debounced, el, field, offer, show } from "./dom.js";
+import { wordsOf } from "./filters.js";
 import { nameOf, shownFields } from "./items.js";
 import { emit, may, on, state } from "./state.js";
+
+const SAVED_FORMAT = 1;
+const SAVED_INPUTS = ["filter", "k", "effort", "user"];
 
 const form = byId("request");
 
 const filterInput = () => el("input.code", { spellcheck: false, autocapitalize: "off" });
 
-function attributeSelect() {
+function offerAttributes(select, chosen) {
   const names = Object.keys(state.attributes).filter((name) => state.attributes[name] !== "list");
-  const options = names.map((name) => new Option(name, name, false, name === "brand"));
-  return el("select", {}, options);
+  return offer(select, names.map((name) => [name, name]), chosen);
 }
+
+const attributeSelect = () => offerAttributes(el("select"), "brand" in state.attributes ? "brand" : "");
 
 // For each kind of rule: its two inputs, the name of the first, and the rule that their values spell.
 const RULES = {
@@ -43,7 +48,10 @@ const RULES = {
   },
 };
 
-function addRule(kind) {
+const inputsOf = (rule) => [...rule.querySelectorAll("input, select")];
+
+/** `values` are for its two inputs, which are returned. */
+export function addRule(kind, values = []) {
   const rule = el("div.inputs", { "data-kind": kind }, RULES[kind].fields());
   const remove = button("Remove", "Remove this rule", "remove", () => {
     rule.remove();
@@ -52,9 +60,32 @@ function addRule(kind) {
   });
   rule.append(remove);
   byId("rules").append(rule);
-  rule.querySelector("input, select").focus();
-  emit("request");
+  const inputs = inputsOf(rule);
+  if (kind === "caps" && values.length) offerAttributes(inputs[0], values[0]);
+  for (const [place, value] of values.entries()) inputs[place].value = value;
+  return inputs;
 }
+
+/** The inputs as typed, faults and all. They last until the tab closes or the key changes. */
+function save() {
+  const saved = {
+    format: SAVED_FORMAT,
+    history: state.history,
+    inputs: Object.fromEntries(SAVED_INPUTS.map((id) => [id, byId(id).value])),
+    rules: [...byId("rules").children].map((rule) => [rule.dataset.kind, inputsOf(rule).map((input) => input.value)]),
+  };
+  sessionStorage.setItem(SAVED_REQUEST, JSON.stringify(saved));
+}
+
+function restore() {
+  const saved = JSON.parse(sessionStorage.getItem(SAVED_REQUEST));
+  if (saved?.format !== SAVED_FORMAT) return;
+  state.history = saved.history;
+  for (const id of SAVED_INPUTS) byId(id).value = saved.inputs[id];
+  for (const [kind, values] of saved.rules) addRule(kind, values);
+}
+
+export const userId = () => byId("user").value.trim();
 
 /** The request, or null while an input holds something that it cannot take. */
 export function readRequest() {
@@ -65,22 +96,23 @@ export function readRequest() {
   }
   const request = {
     history: state.history.map((item) => item.id),
-    user_id: byId("user").value || undefined,
+    user_id: userId() || undefined,
     k: Number(byId("k").value),
     filter: byId("filter").value.trim() ? byId("filter").value : undefined,
     ...JSON.parse(byId("effort").value),
-    fields: shownFields(),
   };
   for (const rule of byId("rules").children) {
     const { kind } = rule.dataset;
-    const [subject, amount] = rule.querySelectorAll("input, select");
+    const [subject, amount] = inputsOf(rule);
     delete subject.dataset.field;
     if (!subject.value.trim()) continue;
     request[kind] ??= [];
     subject.dataset.field = `${kind}[${request[kind].length}].${RULES[kind].subject}`;
     request[kind].push(RULES[kind].read(subject.value, amount.value));
   }
-  return request;
+  const rules = [request, ...Object.keys(RULES).flatMap((kind) => request[kind] ?? [])];
+  state.named = rules.flatMap(({ filter, attribute }) => attribute ?? wordsOf(filter ?? "").names);
+  return { ...request, fields: shownFields() };
 }
 
 /** A request as the console itself sends it. */
@@ -106,7 +138,7 @@ function markFault(input, message, column) {
   input.setAttribute("aria-invalid", true);
   input.setAttribute("aria-errormessage", "fault");
   const fault = el("p.note.bad", { id: "fault", role: "alert" }, column && excerpt(input.value, column), message);
-  input.closest(".inputs").append(fault);
+  (input.matches(".wide > *") ? input.parentElement : input.closest(".inputs").lastElementChild).after(fault);
 }
 
 /** The text, with the word at `column` marked. Columns count code points, from 1. */
@@ -124,7 +156,8 @@ function drawHistory() {
     });
     return el("li.chip", {}, el("bdi.name", {}, nameOf(item)), remove);
   });
-  show(byId("history"), chips.length ? chips : el("li.muted", {}, "Empty, as for a new visitor. Add items from the catalog."));
+  const empty = userId() ? "Nothing is added to the stored history." : "Empty, as for a new visitor.";
+  show(byId("history"), chips.length ? chips : el("li.muted", {}, `${empty} Add items from the catalog.`));
 }
 
 function drawAttributes() {
@@ -134,15 +167,24 @@ function drawAttributes() {
   byId("filter").placeholder = example || "id != 'A'";
   const names = [["id", "text"], ...entries].flatMap(([name, kind]) => [" ", el("code", { title: kind }, name)]);
   show(byId("attributes"), "Filter by", names);
+  for (const select of byId("rules").querySelectorAll("select")) offerAttributes(select);
 }
 
 export function startRequest() {
   byId("user-field").hidden = !may("users");
   form.addEventListener("input", debounced(() => emit("request")));
   for (const add of form.querySelectorAll("[data-rule]")) {
-    add.addEventListener("click", () => addRule(add.dataset.rule));
+    add.addEventListener("click", () => {
+      addRule(add.dataset.rule)[0].focus();
+      emit("request");
+    });
   }
   on("attributes", drawAttributes);
-  on("history", drawHistory);
+  form.addEventListener("input", save);
+  for (const name of ["history", "request"]) {
+    on(name, drawHistory);
+    on(name, save);
+  }
+  restore();
   drawHistory();
 }

@@ -1,10 +1,11 @@
 // The recommendations, their proof and their timings.
 
 import { hasKey, latestOnly } from "./api.js";
-import { badge, byId, el, facts, meter, milliseconds, note, show } from "./dom.js";
+import { badge, byId, el, facts, meter, milliseconds, note, show, toast } from "./dom.js";
+import { otherSpellings } from "./filters.js";
 import { describe, stockButton } from "./items.js";
 import { asTrial, clearFault, readRequest, showFault } from "./request.js";
-import { on } from "./state.js";
+import { emit, on, state } from "./state.js";
 import { whyButton } from "./why.js";
 
 const LEAVING_MS = 450;
@@ -12,25 +13,30 @@ const STAGES = ["queue", "filter", "model", "search"];
 const NOTICES = { history_unavailable: "The stored history could not be read, so only the one above counts." };
 
 const fetchPage = latestOnly();
+let shown; // The page that is drawn.
 
 async function refresh() {
   const request = readRequest();
   byId("results").classList.add("pending");
   if (!request) return;
+  emit("named");
   const result = await fetchPage("recommend", asTrial(request));
   if (!result) return;
   const { answer: page, problem, timing } = result;
   show(byId("curl"), asCurl(request));
   if (problem) {
-    const shown = showFault(problem);
-    if (!shown) clearFault();
-    show(byId("results-notes"), !shown && note(problem.detail, "bad"));
+    const marked = showFault(problem);
+    shown = undefined;
+    if (!marked) clearFault();
+    show(byId("results-notes"), !marked && note(problem.detail, "bad"));
     return;
   }
   clearFault();
   byId("results").classList.remove("pending");
-  drawPage(page, request);
   drawTimings(timing ?? "");
+  drawPage((shown = page), request);
+  const hints = !page.items.length && request.filter && (await otherSpellings(request.filter));
+  if (hints && shown === page) byId("results-notes").append(...hints.map((hint) => note(hint, "warn")));
 }
 
 function drawPage(page, request) {
@@ -41,9 +47,22 @@ function drawPage(page, request) {
   show(
     byId("results-notes"),
     page.exhausted && note(short),
+    page.items.length > 0 && slotNotices(page, request).map((text) => note(text, "warn")),
     page.notices.map((notice) => note(NOTICES[notice] ?? notice, "warn")),
     page.unknown_ids.length > 0 && note(`Unknown IDs: ${page.unknown_ids.slice(0, 10).join(", ")}`, "warn"),
   );
+}
+
+function slotNotices({ items }, { slots = [], k }) {
+  const positions = [...new Set(slots.flatMap((slot) => slot.positions))];
+  const beyond = positions.filter((position) => position > k);
+  // Gaps close up, so only the count is certain. An item with no score is marked as a fallback, even in a slot.
+  const wanted = positions.length - beyond.length;
+  const missing = wanted - items.filter((item) => item.source !== "model").length;
+  return [
+    missing > 0 && `${missing} of ${wanted} slots could not be filled: no more eligible items pass their filter and the caps.`,
+    beyond.length > 0 && `The page has ${k} positions, so there is no slot at ${beyond.join(", ")}.`,
+  ].filter(Boolean);
 }
 
 function proof({ certified, score_tolerance: tolerance }) {
@@ -96,8 +115,21 @@ function asCurl(request) {
   return `curl ${quoted(new URL("v1/recommend", location).href)}${key} -d ${quoted(JSON.stringify(request))}`;
 }
 
+async function copyCurl() {
+  getSelection().selectAllChildren(byId("curl"));
+  try {
+    await navigator.clipboard.writeText(byId("curl").textContent);
+    toast("Copied.");
+  } catch {
+    toast("Selected. Copy it with Ctrl+C or ⌘C."); // Over plain HTTP, only localhost is given the clipboard.
+  }
+}
+
 export function startResults() {
-  for (const name of ["request", "history", "attributes"]) on(name, refresh);
+  for (const name of ["request", "history", "attributes", "catalog", "stored"]) on(name, refresh);
+  on("poll", () => shown?.notices.includes("history_unavailable") && !state.storeDown && refresh());
+  byId("again").addEventListener("click", refresh);
+  byId("copy").addEventListener("click", copyCurl);
   on("stock", ({ id, available }) => {
     const leaving = !available && [...byId("page").children].find((each) => each.dataset.id === id);
     if (leaving) leaving.classList.add("leaving");

@@ -7,6 +7,7 @@ import { emit, may, state } from "./state.js";
 const fetchVersions = latestOnly();
 let listed; // The active version when the list was drawn.
 let building = false;
+let announced; // The version that a note says is live.
 
 export function drawStatus(status) {
   const { latency_ms: latency, feed_lag_seconds: lag } = status;
@@ -30,12 +31,21 @@ export function drawStatus(status) {
   show(byId("counts"), facts(visible.map(([name, value]) => [name, count(value)])));
   show(byId("catalog-size"), Number.isFinite(status.items) && `${count(status.items)} items`);
   show(byId("warnings"), warningsOf(status).map((text) => note(text, "warn")));
+  if (status.active_version > announced) announce();
   if (may("admin") && listed !== status.active_version) drawVersions(status.active_version);
+}
+
+/** The header's word for it, and its tone. */
+export function healthOf(status) {
+  if (!status.ready) return ["Not ready", "warn"];
+  const impaired = !status.feed_connected || status.feed_gap || status.refused_version || state.storeDown;
+  return impaired ? ["Degraded", "warn"] : status.warnings.length ? ["Has warnings", "warn"] : ["Ready", "good"];
 }
 
 function warningsOf(status) {
   return [
     !status.feed_connected && "The feed is out of reach, so stock may be stale.",
+    state.storeDown && "Stored histories cannot be read.",
     status.feed_gap && "Part of the feed was lost. Push the catalog with --replace.",
     status.refused_version && `A version was refused: ${status.refused_version}`,
     ...status.warnings,
@@ -55,10 +65,21 @@ async function drawVersions(active) {
     return show(byId("version-list"), el("li.muted", {}, problem.detail));
   }
   const serving = answer.versions.find((version) => version.active)?.model;
-  byId("rollback").disabled = answer.versions.every((version) => version.model === serving);
+  byId("rollback").disabled = !canRollBack(answer.versions);
   show(byId("version-list"), answer.versions.map((version) => row(version, serving)));
   state.versions = answer.versions;
   emit("versions");
+}
+
+/** A rollback drops the live model for good, and any other change puts a model in front of the earlier ones. */
+function canRollBack(versions) {
+  const models = new Set();
+  let live;
+  for (const { model, reason } of versions.toReversed()) {
+    if (reason === "rollback") models.delete(live);
+    models.add((live = model));
+  }
+  return models.size > 1;
 }
 
 function row({ number, active, model, created, reason }, serving) {
@@ -77,15 +98,20 @@ function row({ number, active, model, created, reason }, serving) {
   );
 }
 
+function announce(notice, version) {
+  announced = version;
+  show(byId("versions-notes"), notice);
+}
+
 async function swap(path, question) {
   const detail = "Every worker will swap to a new version, made of that model and today's catalog. Stock changes stay.";
   if (building || !(await confirmed(question, detail, "Swap"))) return;
   building = true;
-  show(byId("versions-notes"), note("Building the new version…"));
+  announce(note("Building the new version…"));
   const { answer, problem } = await call(path, {});
   building = false;
   const outcome = problem ? note(problem.detail, "bad") : note(`Version ${answer.version.number} is live.`, "good");
-  show(byId("versions-notes"), outcome);
+  announce(outcome, answer?.version.number);
 }
 
 export function startService() {

@@ -1,10 +1,10 @@
 // Why an item is on the page, or is not.
 
-import { call, latestOnly } from "./api.js";
-import { button, byId, el, facts, meter, note, show } from "./dom.js";
-import { labelOf, nameOf, spelled, stockButton } from "./items.js";
-import { asTrial, readRequest } from "./request.js";
-import { on } from "./state.js";
+import { call, paced } from "./api.js";
+import { button, byId, el, facts, meter, note, openDialog, show } from "./dom.js";
+import { fetchItem, labelOf, spelled, stockButton } from "./items.js";
+import { addRule, asTrial, readRequest } from "./request.js";
+import { emit, on } from "./state.js";
 
 const REASONS = {
   unknown: "No item has this ID.",
@@ -17,49 +17,45 @@ const REASONS = {
   disliked: "The user disliked it.",
 };
 
-const fetchExplanation = latestOnly();
 let subject;
-let turns = 0;
+
+const refresh = paced(async () => byId("why").open && explain(subject));
 
 export const whyButton = (item) => button("Why?", `Why? ${labelOf(item)}`, `why ${item.id}`, () => ask(item.id));
 
-async function ask(id) {
+function ask(id) {
   subject = id;
   show(byId("why-title"), id);
   show(byId("why-body"), el("p.muted", {}, "Asking…"));
-  byId("why").showModal();
-  await explain(id);
-}
-
-async function fetchItem(id) {
-  const { answer } = await call(`items/${encodeURIComponent(id)}`);
-  return answer?.id === id ? answer : null; // A browser resolves an ID such as "..", and so asks for something else.
+  openDialog(byId("why"));
+  refresh(true);
+  emit("request"); // So that the page behind agrees with the answer.
 }
 
 async function explain(id) {
-  const turn = ++turns;
   const typed = readRequest();
   if (!typed) return show(byId("why-body"), note("The request has a fault. Mend it, and ask again.", "bad"));
   const request = asTrial(typed);
   const [told, { answer: page, problem }, item] = await Promise.all([
-    fetchExplanation("explain", { ...request, item_id: id }),
+    call("explain", { ...request, item_id: id }),
     call("recommend", request),
     fetchItem(id),
   ]);
-  if (!told) return;
   const place = page?.items.findIndex((each) => each.id === (item?.parent ?? id));
   // A slot may offer another variant than the one that explain names.
   const variant = page?.items[place]?.variant_id ?? told.answer?.variant_id;
-  const [product, offer] = await Promise.all([
+  const [product, offer, boost] = await Promise.all([
     item?.parent && fetchItem(item.parent),
     variant && !item?.parent && fetchItem(variant),
+    told.answer?.eligible && place < 0 && leastBoost(item?.parent ?? id, told.answer, page, request),
   ]);
-  if (turn !== turns) return;
+  if (id !== subject) return;
   if (told.problem ?? problem) return show(byId("why-body"), note((told.problem ?? problem).detail, "bad"));
   show(byId("why-title"), item ? labelOf(item) : id);
   show(
     byId("why-body"),
     told.answer.eligible ? verdict(told.answer, page, request, place, variant) : refusal(told.answer, item, product),
+    boost && advice(boost),
     told.answer.sid.length > 0 && levels(told.answer),
     offer && attributes(offer, "Variant on offer"),
     item && attributes(item, offer ? "Product" : "Attributes"),
@@ -93,12 +89,47 @@ function whyLeftOut(told, page, request) {
   if (told.score === null) return "The model gave it no score.";
   if (page.exhausted) return "A cap keeps it off the page.";
   if (!last) return "Slots take every position.";
-  if (gap > 0) return `It scores ${gap.toPrecision(3)} below the last ranked item. A boost of over ×${factor(gap)} would pass that.`;
+  if (gap > 0) return `It scores ${gap.toPrecision(3)} below the last ranked item.`;
   if (request.caps) return page.certified ? "A cap keeps it off the page." : "A cap keeps it off, or the beam missed it.";
   return page.certified ? "It ties with the last ranked item." : "The beam missed it. An exact search would find it.";
 }
 
-const factor = (gap) => Number(Math.exp(gap).toPrecision(3)).toLocaleString("en");
+/** Three digits, and above `factor` by more than the rounding in scores. */
+function roundedUp(factor) {
+  const unit = 10 ** (Math.floor(Math.log10(factor)) - 2);
+  return Number((Math.ceil((1.001 * factor) / unit) * unit).toPrecision(3));
+}
+
+/**
+ * The least further boost that puts the product `id` on the page, if any does. It must pass some item that is shown,
+ * and caps and slots decide which. So the service is asked, halving those items, and only a tried boost is advised.
+ */
+async function leastBoost(id, told, page, request) {
+  const passing = page.items.map((item) => Math.exp(boosted(item) - boosted(told)));
+  const factors = passing.filter((factor) => factor >= 1 && factor < Infinity).map(roundedUp).sort((a, b) => a - b);
+  const filter = `id = '${id.replaceAll("'", "''")}'`;
+  let found;
+  for (let [low, high] = [0, factors.length], trial = 0; low < high; trial = (low + high) >> 1) {
+    const boost = { filter, factor: factors[trial] };
+    const { answer, problem } = await call("recommend", { ...request, boosts: [...(request.boosts ?? []), boost] });
+    if (problem) return { problem };
+    const place = answer.items.findIndex((item) => item.id === id);
+    if (place < 0) low = trial + 1;
+    else [high, found] = [trial, { ...boost, place }];
+  }
+  return found ?? {};
+}
+
+function advice({ filter, factor, place, problem }) {
+  if (problem) return el("p.muted", {}, `No boost could be tried: ${problem.detail}`);
+  if (!factor) return el("p.muted", {}, "No boost was found that puts it on this page.");
+  const add = button("Add this boost", "Add this boost", `boost ${filter} ${factor}`, () => {
+    addRule("boosts", [filter, factor]);
+    byId("why").close();
+    emit("request");
+  });
+  return el("header", {}, el("p", {}, `A further boost of ×${factor} would put it at position ${place + 1}.`), add);
+}
 
 function levels({ sid, level_scores: scores, score, boost }) {
   const number = (value) => value?.toFixed(3) ?? "none";
@@ -123,7 +154,9 @@ function attributes(item, title) {
 export function startWhy() {
   byId("ask").addEventListener("submit", (event) => {
     event.preventDefault();
-    ask(byId("ask-id").value);
+    const id = byId("ask-id").value.trim();
+    if (id) ask(id);
   });
-  on("stock", () => byId("why").open && explain(subject));
+  on("stock", () => refresh(true));
+  for (const name of ["catalog", "stored"]) on(name, () => refresh());
 }
