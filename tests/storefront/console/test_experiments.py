@@ -2,7 +2,7 @@
 
 import random
 import re
-import uuid
+import zlib
 
 import pytest
 from playwright.sync_api import expect
@@ -14,9 +14,9 @@ from tests.storefront.console.steps import MARKUP, PHONE, fits, press, shows
 
 
 @pytest.fixture
-def name(client):
+def name(client, request):
     """For an experiment or a placement. None is left running."""
-    yield uuid.uuid4().hex[:8]
+    yield f"{zlib.crc32(request.node.name.encode()):x}"
     for experiment in client.experiments():
         if not experiment.stopped:
             client.stop_experiment(experiment.name)
@@ -24,7 +24,7 @@ def name(client):
 
 def shop(client, placement, users, chances):
     """Each of these new users sees a page, and buys its first item with the chance of their arm."""
-    dice, ids = random.Random(0), [uuid.uuid4().hex for _ in range(users)]
+    dice, ids = random.Random(0), [f"{placement}-{user}" for user in users]
     pages = client.recommend_batch([RecommendRequest(user_id=id, placement=placement, k=1) for id in ids])
     client.add_events(
         [
@@ -73,8 +73,8 @@ def test_an_experiment_is_started_followed_and_promoted(visit, client, swap_mode
     expect(page.locator("#plots strong")).to_have_text(["not known yet"] * 3)
     expect(page.locator("#experiment")).not_to_contain_text("Simulated")
 
-    for _ in range(3):
-        shop(client, f"{name}-home", 250, {"control": 0.3, "new": 0.9})
+    for first in (0, 250, 500):
+        shop(client, f"{name}-home", range(first, first + 250), {"control": 0.3, "new": 0.9})
     results = client.experiment(name)
     expect(page.locator(".verdict")).to_have_text(results.verdict)
     expect(page.locator("#outcome")).to_contain_text("Balanced")
@@ -134,7 +134,7 @@ def test_a_refused_start_keeps_the_form_and_a_stop_keeps_the_model(visit, client
 def test_simulated_figures_are_marked_and_names_stay_text_on_a_phone(visit, client, name):
     placement = f"simulated-{MARKUP}"
     client.start_experiment(NewExperiment(name, placement, [Arm(MARKUP), Arm("w" * 64)]))
-    shop(client, placement, 60, {MARKUP: 0.5, "w" * 64: 0.5})
+    shop(client, placement, range(60), {MARKUP: 0.5, "w" * 64: 0.5})
     page = visit(at="#experiments", **PHONE)
     expect(page.locator("#experiment-about")).to_contain_text("Simulated.")
     expect(page.locator("#plots h3")).to_contain_text(MARKUP)
@@ -142,7 +142,7 @@ def test_simulated_figures_are_marked_and_names_stay_text_on_a_phone(visit, clie
 
     go_to(page, "Reports")
     expect(page.locator("#report-notes")).to_contain_text("Simulated.")
-    for users in (0, 40):  # The second lot arrive while it is open.
+    for users in ((), range(60, 100)):  # The second lot arrive while it is open.
         if users:
             shop(client, placement, users, {MARKUP: 1, "w" * 64: 1})
         row = [row for row in client.report().rows if row.placement == placement][-1]

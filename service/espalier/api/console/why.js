@@ -128,7 +128,7 @@ function advice({ filter, factor, place, problem }) {
     byId("why").close();
     emit("request");
   });
-  return el("header", {}, el("p", {}, `A further boost of ×${factor} would put it at position ${place + 1}.`), add);
+  return el("header", {}, el("p", {}, `A further boost of ×${factor} for this item would put it at position ${place + 1}.`), add);
 }
 
 function levels({ sid, level_scores: scores, score, boost }) {
