@@ -74,4 +74,4 @@ async def export_events(service: Service, call: Call, asked: EventExport) -> mes
             write_events(log, path := folder / "events.parquet", since, asked.user)
             return path.read_bytes()
 
-    return messages.Export(await service.in_thread("reports", export))
+    return messages.Export(await service.in_thread("queries", export))
