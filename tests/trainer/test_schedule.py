@@ -152,7 +152,12 @@ def test_stored_records_open_and_newer_or_damaged_ones_are_refused(tmp_path):
     worse, published = Records.read(folder).trainings
     assert (worse.outcome, published.outcome, published.version) == (Outcome.WORSE, Outcome.PUBLISHED, 2)
     assert isinstance(published.figures["seen_filtered"], Figures)
-    for content, cause in (('{"format": 2, "trainings": 1}', "has format 2"), ("{", "may be deleted")):
+    astray = path.read_text().replace(published.model, "../versions")
+    for content, cause in (
+        ('{"format": 2, "trainings": 1}', "has format 2"),
+        ("{", "deleted"),
+        (astray, "model"),
+    ):
         path.write_text(content)
         with pytest.raises(Damaged, match=cause):
             Records.read(folder)

@@ -38,7 +38,8 @@ def command(
     shoppers: Annotated[
         bool,
         typer.Option(
-            "--shoppers", help="Simulate shoppers, retrain on them and run an experiment, in a passing store."
+            "--shoppers",
+            help="Simulate shoppers, retrain on them and run an experiment, in a temporary store.",
         ),
     ] = False,
     http_port: Annotated[int, typer.Option(envvar="ESPALIER_HTTP_PORT", min=0, max=65535)] = 8080,

@@ -54,6 +54,8 @@ def command(
     if every is None and not once:
         raise InvalidInput("give --every, such as --every 24h, or --once")
     period = None if once or every is None else seconds_of(every)
+    if redis is None:
+        _require_embedded_store(data_dir)
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
@@ -71,8 +73,6 @@ def command(
     logs.configure(log_level)
     be_first_to_be_killed()
     settings = TrainerSettings(max_events, choose_device(device))
-    if redis is None:
-        _require_embedded_store(data_dir)
     store = Store(StoreSettings(data_dir, redis, namespace, allow_volatile_redis=allow_volatile_redis))
     with (
         closing(store.feed),

@@ -74,12 +74,12 @@ class Logged:
         listed = live.catalog.to_arrow(attributes=())  # A deleted variant still names its product here.
         events = events.set_column(1, "item", product_ids(events["item"], listed))
         known = pa.chunked_array([*listed["id"].chunks, live.model.ids.cast(pa.string())], pa.string())
-        return cls(events.filter(pc.is_in(events["item"], known)), began and moment(began))
+        return cls(events.filter(pc.is_in(events["item"], known)), began and timestamp(began))
 
 
 def micros(time: datetime) -> int:
     return (time - EPOCH) // timedelta(microseconds=1)
 
 
-def moment(micros: int) -> datetime:
+def timestamp(micros: int) -> datetime:
     return EPOCH + timedelta(microseconds=int(micros))

@@ -3,18 +3,22 @@
 from datetime import datetime, timedelta
 from enum import StrEnum
 from itertools import takewhile
-from typing import Self
+from typing import Annotated, Self, TypeAlias
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from espalier.errors import Damaged
-from espalier.versions.folder import VersionFolder
+from espalier.versions.folder import MODEL_NAME_LENGTH, VersionFolder
 
 FILE = "trainings.json"
 FORMAT = 1
 KEPT = 200  # Trainings.
 RETRY_SECONDS = 60.0
+
+Timestamp: TypeAlias = Annotated[datetime, Meta(tz=True)]
+# It becomes a path that is removed.
+ModelName: TypeAlias = Annotated[str, Meta(pattern=f"^[0-9a-f]{{{MODEL_NAME_LENGTH}}}$")]
 
 
 class Outcome(StrEnum):
@@ -37,15 +41,15 @@ class Figures(Struct, frozen=True):
 
 
 class Training(Struct, omit_defaults=True):
-    started: datetime
+    started: Timestamp
     outcome: Outcome
     live: str  # The model that it refreshes.
     cause: str = ""  # Why nothing was published, unless the figures say it.
     events: int = 0  # Those of the log that it could use.
-    tested_from: datetime | None = None
-    tested_until: datetime | None = None
+    tested_from: Timestamp | None = None
+    tested_until: Timestamp | None = None
     figures: dict[str, Figures] = {}  # At 10 items, for `seen_filtered`, `seen_kept` or both.
-    model: str | None = None  # The new one, once it may be in the store.
+    model: ModelName | None = None  # The new one, once it may be in the store.
     version: int | None = None
     seconds: float = 0.0
 
@@ -74,7 +78,7 @@ class Records(Struct):
     trainings: list[Training] = []  # Oldest first.
     # When the live model was first served, if it does not say how far its events went. Versions would tell,
     # but retention removes them.
-    served_since: dict[str, datetime] = {}
+    served_since: dict[str, Timestamp] = {}
 
     @classmethod
     def read(cls, folder: VersionFolder) -> Self:

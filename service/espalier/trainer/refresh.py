@@ -15,7 +15,7 @@ from espalier.events.log import Log
 from espalier.feed.lease import Busy, Fenced
 from espalier.models.builtin.model import BuiltinModel
 from espalier.trainer.comparison import Comparison, TooFewEvents, is_no_worse
-from espalier.trainer.inputs import Live, Logged, micros, moment
+from espalier.trainer.inputs import Live, Logged, micros, timestamp
 from espalier.trainer.leftovers import scratch_folder, settle
 from espalier.trainer.records import Outcome, Records, Training
 from espalier.trainer.settings import TrainerSettings
@@ -67,7 +67,10 @@ class Refresh:
             except TooFewEvents as error:
                 training.outcome, training.cause = Outcome.WAITING, str(error)
                 return training
-            training.tested_from, training.tested_until = moment(comparison.since), moment(comparison.until)
+            training.tested_from, training.tested_until = (
+                timestamp(comparison.since),
+                timestamp(comparison.until),
+            )
             self.records.trainings.append(training)
             self._record(training)  # A full disk shows now, and not after minutes of work.
             try:
