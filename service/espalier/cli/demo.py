@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from espalier.serving.parent import Main
 
 _KIND = "demo shop"
-_TRAIN_EVERY = "30s"
+_TRAIN_EVERY = "20s"
 _SCOPES = {"storefront": ["query"], "operator": ["query", "users", "write", "admin"]}
 
 

@@ -50,8 +50,8 @@ class Shoppers:
             count = max(1, min(int(_LIKED_SHARE * len(ids)), _MOST_LIKED))
             self.liked[category] = self._random.sample(others, count)
 
-    def visit(self) -> int:
-        """One shopper looks at a page, and then browses alone. Returns how many events that made."""
+    def visit(self) -> None:
+        """One shopper looks at a page, and then browses alone."""
         draw = self._random
         if not self._shoppers or draw.random() < _NEWCOMERS:
             self._shoppers.append(draw.choice(sorted(self.liked)))
@@ -77,4 +77,3 @@ class Shoppers:
             event.time = time.time()
             time.sleep(_STEP_SECONDS)
         self._client.add_events(events)
-        return len(events)

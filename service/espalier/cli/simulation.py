@@ -11,13 +11,15 @@ from espalier.cli.shoppers import PLACEMENT, PREFIX, Shoppers
 from espalier.errors import Conflict
 from espalier.serving.link import Link
 from espalier.serving.parent import stop_signal
+from espalier.trainer.records import Records
+from espalier.versions.folder import VersionFolder
 from espalier.versions.messages import Arm, NewExperiment
 
 EXPERIMENT = f"{PREFIX}retraining"
 SHOPPING_SECONDS = 600.0
-_ROUND_SECONDS = 2.0  # They look at the service's news this often,
-_ROUND_VISITS = 150  # and visit this many times in between, at most.
-_EXPERIMENT_VISITS = 10  # A slower pace, at which the intervals can be watched as they narrow.
+_ROUND_SECONDS = 2.0  # Between two looks at what the trainer and the experiment have come to.
+_RUSH_VISITS = 200  # In a round, until the trainer has enough events.
+_USUAL_VISITS = 20  # This leaves the trainer a core, and lets the intervals be watched as they narrow.
 
 
 def simulate(url: str, store: str, link: Link) -> None:
@@ -28,14 +30,14 @@ def simulate(url: str, store: str, link: Link) -> None:
         if Path(client.versions().data_dir).resolve() != Path(store).resolve():
             raise Conflict(f"{url} is not the demo's own service, so no shoppers are sent there")
         try:
-            _shop(client, stop)
+            _shop(client, VersionFolder(store), stop)
         except Exception:
             if not stop.is_set():  # The worker is told to stop at the same time.
                 raise
     stop.wait()
 
 
-def _shop(client: Client, stop: threading.Event) -> None:
+def _shop(client: Client, folder: VersionFolder, stop: threading.Event) -> None:
     shoppers, old = Shoppers(client), client.versions().versions[-1].model
     started, winner = any(each.name == EXPERIMENT for each in client.experiments()), None
     typer.echo(
@@ -44,7 +46,7 @@ def _shop(client: Client, stop: threading.Event) -> None:
     )
     end = time.monotonic() + SHOPPING_SECONDS
     while (began := time.monotonic()) < end:
-        for _ in range(_EXPERIMENT_VISITS if started else _ROUND_VISITS):
+        for _ in range(_USUAL_VISITS if Records.read(folder).trainings else _RUSH_VISITS):
             shoppers.visit()
         if not started and (new := client.versions().versions[0].model) != old:
             arms = [Arm("old", model=old), Arm("new", model=new)]
