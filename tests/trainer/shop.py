@@ -20,12 +20,13 @@ from tests.inventory.workers import Site
 
 ITEMS = make_shop(items=120, users=1).items
 NOW = datetime.now(UTC)
+END = datetime(2025, 6, 1, tzinfo=UTC)  # Of the events. It is fixed, since times seed the choice of validation.
 OLD_TASTE, NEW_TASTE = range(20), range(60, 80)
 
 
 def events(taste, count, days_ago, user="u"):
     """`count` events within an hour. Each user takes five of the items whose numbers are in `taste`."""
-    rng, start = np.random.default_rng(days_ago), NOW - timedelta(days=days_ago)
+    rng, start = np.random.default_rng(days_ago), END - timedelta(days=days_ago)
     numbers = np.concatenate([rng.choice(taste, 5, replace=False) for _ in range(count // 5)])
     return pa.table(
         {

@@ -13,10 +13,11 @@ from espalier.trainer import refresh
 from espalier.trainer.comparison import Comparison, TooFewEvents
 from espalier.trainer.inputs import Live, Logged, micros
 from espalier.trainer.records import Outcome
+from espalier.training import fit
 from espalier.training.fit import train
 from espalier.training.settings import Settings
 from espalier.versions.messages import Arm, NewExperiment
-from tests.trainer.shop import FILE, ITEMS, NEW_TASTE, NOW, OLD_TASTE, events, first_model
+from tests.trainer.shop import END, FILE, ITEMS, NEW_TASTE, NOW, OLD_TASTE, events, first_model
 
 SHIFTED = events(NEW_TASTE, 1500, days_ago=2)
 
@@ -71,11 +72,12 @@ def test_a_better_model_is_tested_on_unseen_events_and_published_with_all(any_sh
     assert shop.operator.rollback().model == shop.first
 
 
-def test_a_worse_model_is_recorded_and_not_tried_again_on_the_same_events(shop):
+def test_a_worse_model_is_recorded_and_not_tried_again_on_the_same_events(shop, monkeypatch):
+    monkeypatch.setattr(fit, "plan_epochs", lambda *_, **__: 12)
     shop.open().log.add(events(NEW_TASTE, 800, days_ago=3), events(OLD_TASTE, 200, days_ago=2))
     training = shop.trainer().once()
     figures = training.figures["seen_filtered"]
-    assert training.outcome is Outcome.WORSE and figures.new_ndcg < figures.live_ndcg
+    assert training.outcome is Outcome.WORSE and figures.new_ndcg < figures.live_ndcg - 0.05
     assert f"{figures.new_ndcg:.4f}" in training.summary()
     assert shop.stored_models() == {shop.live()} == {shop.first}
     assert "0 events or orders are newer than the last test's" in shop.trainer().once().cause
@@ -121,7 +123,7 @@ def test_a_model_that_cannot_say_what_it_saw_is_tested_from_when_it_was_first_se
     assert "0 events" in shop.trainer().once().cause
     records = shop.records()
     assert records.served_since == {shop.first: shop.versions().history()[0].created}
-    records.served_since[shop.first] = NOW - timedelta(days=10)  # Retention has removed such a version.
+    records.served_since[shop.first] = END - timedelta(days=10)  # Retention has removed such a version.
     records.write(shop.versions())
     assert shop.trainer().once().outcome is Outcome.PUBLISHED
     assert shop.live_model().record["until"] == micros(newest(SHIFTED))
