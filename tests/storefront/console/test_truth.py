@@ -94,6 +94,9 @@ def test_the_catalog_follows_changes_made_elsewhere(visit, client):
 
 def test_a_short_page_says_why_and_rows_show_what_is_filtered(visit, client):
     page = visit()
+    for filter, hint in {"id = item-12": "put it in single quotes", "added > now - 7d": "is now()"}.items():
+        page.locator("#filter").fill(filter)
+        expect(page.locator("#fault")).to_contain_text(hint)
     page.locator("#filter").fill("category = 'Shoes'")
     expect(page.locator("#results-notes")).to_contain_text("The catalog has 'shoes'")
     page.locator("#filter").fill("age_rating = 0 AND title != 'regions'")
