@@ -39,12 +39,20 @@ def batch(number: int) -> tuple[str, dict]:
     return "/v1/recommend/batch", {"requests": [boosts((30 * number + n) % 1000)[1] for n in range(30)]}
 
 
+def middling(_: int) -> tuple[str, dict]:
+    """Each is just too cheap to count as costly."""
+    return "/v1/recommend/batch", {"requests": [{"k": 250, "caps": [{"attribute": "brand", "max": 1}]}] * 256}
+
+
 def rules(number: int) -> tuple[str, dict]:
     slots = [
         {"filter": f"price > {n}.{number}", "positions": list(range(1 + n, 1001, 15))} for n in range(14)
     ]
     caps = [{"attribute": "brand", "max": 20}, {"attribute": "price", "max": 1}]
     return "/v1/recommend", {"k": 1000, "exact": True, "slots": slots, "caps": caps}
+
+
+COSTLY = {"boosts": boosts, "batch": batch, "rules": rules, "middling": middling}
 
 
 def send_until(stop: Event, port: int, costly: Costly, first: int) -> None:
@@ -89,7 +97,7 @@ def measure(port: int, shop: workloads.Workload, rounds: int, seconds: float) ->
     }
     p99: dict[str, list[float]] = {}
     for turn in range(rounds):
-        for name, costly in {"alone": None, "boosts": boosts, "batch": batch, "rules": rules}.items():
+        for name, costly in {"alone": None, **COSTLY}.items():
             with beside(port, costly, 97 * turn):
                 for (kind, each), share in zip(drivers.items(), (1, 0.2), strict=True):
                     run = each.open_loop(PER_SECOND * share, seconds if share == 1 else seconds / 2)
@@ -110,7 +118,7 @@ def main() -> None:
     ratios = {
         f"{kind}_p99_beside_{name}": got[f"{kind}_p99_{name}_ms"] / got[f"{kind}_p99_alone_ms"]
         for kind in ("request", "write")
-        for name in ("boosts", "batch", "rules")
+        for name in COSTLY
     }
     harness.report({"p99": got}, ratios, flags.json)
 

@@ -11,7 +11,7 @@ import pytest
 
 from espalier.api import rpc
 from espalier.api.keys import Keys
-from espalier.events.stores import open_histories
+from espalier.events.stores import open_histories, open_trending
 from espalier.serving.limits import Limits
 from espalier.serving.service import Service
 from espalier.v1.espalier_pb2 import EraseUserRequest, RecommendRequest
@@ -73,7 +73,12 @@ def with_channel(tmp_path):
 
     async def run(use, options):
         histories = open_histories(str(tmp_path), None, "espalier", 200, 60)
-        service = Service(StoreSettings(str(tmp_path)), histories, Limits())
+        service = Service(
+            StoreSettings(str(tmp_path)),
+            histories,
+            open_trending(str(tmp_path), None, "test", False, 60),
+            Limits(),
+        )
         server = rpc.Server(service, Keys())
         port = server.core.bind("127.0.0.1:0")
         server.core.start()

@@ -1,14 +1,19 @@
 """What a request costs: its plan, the scans of the catalog that it causes, and its pauses."""
 
+import pyarrow as pa
 import pytest
 
+from benchmarks.random_model import random_model
+from espalier.catalog import masks
 from espalier.catalog.filters.parser import parse
+from espalier.catalog.table import Catalog
+from espalier.catalog.values import SECOND, format_time, now_micros
 from espalier.engine.explain import explain
 from espalier.engine.plan import Plan, choose_plan
 from espalier.engine.recommend import recommend
 from espalier.models.base import Costs
 from tests.engine.test_pages import make_catalog, make_shop
-from tests.support.engine import ask, change
+from tests.support.engine import ask, change, unsorted
 
 
 @pytest.mark.parametrize(
@@ -76,8 +81,8 @@ def test_an_item_that_changes_during_any_pause_is_never_shown_wrongly(edit):
         )
         best = recommend(snapshot, [request()]).pages[0].items[0].id
 
-        def pause():
-            if len(pauses) == changing_at:
+        def pause(changes=True):
+            if changes and len(pauses) == changing_at:
                 change(snapshot, {"id": best} | edit)
             pauses.append(None)
 
@@ -88,3 +93,45 @@ def test_an_item_that_changes_during_any_pause_is_never_shown_wrongly(edit):
     assert count >= 4
     for changing_at in range(count):
         answer(changing_at)
+
+
+def test_an_offer_whose_time_passes_during_a_pause_is_not_shown():
+    def answer(passing_at):
+        now, pauses = [now_micros() // SECOND * SECOND], []
+        table = pa.table({"id": ["A", "B", "C"], "ends": pa.array([None] * 3, pa.timestamp("us", "UTC"))})
+        snapshot = unsorted(random_model(table["id"]), Catalog.from_arrow(table))
+        snapshot.masks._clock = lambda: now[0]
+        ends = {id: format_time(now[0] + seconds * SECOND) for id, seconds in (("A", 2), ("B", 99))}
+        change(
+            snapshot, *({"id": id.lower(), "_parent": id, "available": True, "ends": ends[id]} for id in ends)
+        )
+        running = parse("ends > now()", None, snapshot.catalog.schema)
+
+        def pause(changes=True):
+            if len(pauses) == passing_at:
+                now[0] += 3 * SECOND
+                recommend(snapshot, [ask(filter=running)])
+            pauses.append(None)
+
+        (page,) = recommend(snapshot, [ask(filter=running, slots=[(running, [1])])], pause).pages
+        return sorted((item.id, item.variant_id) for item in page.items)
+
+    assert answer(None) == [("A", "a"), ("B", "b")]
+    assert [answer(passing_at) for passing_at in range(4)] == [[("B", "b")]] * 4
+
+
+def test_a_long_list_that_names_a_variant_uses_the_filters_mask(monkeypatch):
+    _, snapshot = make_shop(0, 200)
+    change(snapshot, *({"id": size, "_parent": "i1", "available": True, "price": 1.0} for size in "LS"))
+    change(snapshot, {"id": "i1", "available": True})
+    request = {
+        "k": 99,
+        "filter": parse("price < 50", None, snapshot.catalog.schema),
+        "candidates": ["S", "i2", "i3", "i4"],
+    }
+    (tested,) = recommend(snapshot, [ask(**request)]).pages
+    monkeypatch.setattr(masks, "MOST_TESTED", 2)
+    assert recommend(snapshot, [ask(**request)]).pages == [tested] and snapshot.masks.recent(9) == [
+        request["filter"]
+    ]
+    assert "S" in [item.variant_id for item in tested.items]

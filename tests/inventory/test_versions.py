@@ -379,7 +379,10 @@ def test_a_version_serves_two_models_over_one_catalog_through_changes_and_builds
             store,
             holder,
             replace(
-                plan, experiments=(Experiment("e", "home", [Arm("a", model=second)], datetime.now(UTC)),)
+                plan,
+                experiments=(
+                    Experiment("e", "home", [Arm(name, model=second) for name in "ab"], datetime.now(UTC)),
+                ),
             ),
         )
     worker.reach_version(2)

@@ -12,7 +12,7 @@ from espalier.api.keys import Keys
 from espalier.api.ports import Ports
 from espalier.api.server import create_http_server
 from espalier.catalog.masks import MaskCache
-from espalier.events.stores import open_histories
+from espalier.events.stores import open_histories, open_trending
 from espalier.serving import queries
 from espalier.serving.calls import ANYONE, Call
 from espalier.serving.limits import Limits
@@ -27,7 +27,10 @@ def in_service(tmp_path):
         shop = trained_shop()
         settings = StoreSettings(str(tmp_path), model=shop.model_path, items=shop.items_path)
         service = Service(
-            settings, open_histories(str(tmp_path), None, "espalier", 10, 60), Limits(max_queue=2)
+            settings,
+            open_histories(str(tmp_path), None, "espalier", 10, 60),
+            open_trending(str(tmp_path), None, "espalier", False, 60),
+            Limits(max_queue=2),
         )
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(service.close)

@@ -20,7 +20,9 @@ from tests.inventory.workers import Site
 
 ITEMS = make_shop(items=120, users=1).items
 NOW = datetime.now(UTC)
-END = datetime(2025, 6, 1, tzinfo=UTC)  # Of the events. It is fixed, since times seed the choice of validation.
+END = datetime(
+    2025, 6, 1, tzinfo=UTC
+)  # Of the events. It is fixed, since times seed the choice of validation.
 OLD_TASTE, NEW_TASTE = range(20), range(60, 80)
 
 

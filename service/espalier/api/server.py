@@ -22,6 +22,7 @@ from espalier.api.protocol import http_protocol
 from espalier.errors import InvalidInput
 from espalier.events.histories import Histories
 from espalier.events.log import Log
+from espalier.events.trending import Trending
 from espalier.serving.limits import Limits
 from espalier.serving.service import Service
 from espalier.versions.settings import StoreSettings
@@ -49,6 +50,7 @@ class Setup:
 
     settings: StoreSettings
     open_histories: Callable[[], Histories]
+    open_trending: Callable[[], Trending]
     limits: Limits
     keys: Keys
     ports: Ports
@@ -58,7 +60,9 @@ class Setup:
     log_pages: bool = True
 
     def service(self) -> Service:
-        return Service(self.settings, self.open_histories(), self.limits, self.log_pages)
+        return Service(
+            self.settings, self.open_histories(), self.open_trending(), self.limits, self.log_pages
+        )
 
 
 class _Uvicorn(uvicorn.Server):

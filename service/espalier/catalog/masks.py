@@ -21,13 +21,14 @@ from espalier.catalog.values import SECOND, now_micros
 from espalier.index.order import Order
 
 TICK = SECOND // 2  # now() moves in steps of this, so that most requests find their mask current.
+MOST_TESTED = 2000  # Up to so many candidates are tested row by row, and need no filter's mask.
 QUICK_PATCH_ROWS = 1 << 14  # A mask that is further behind is better rebuilt off the engine thread.
 
 
 class MaskCache:
     """Masks in each of `orders`, least recently used first, within a byte budget that always admits one.
 
-    `get` belongs to the thread that changes the table. The other methods are safe on any thread.
+    `get` and `among` belong to the thread that changes the table. The rest are safe on any thread.
     """
 
     def __init__(
@@ -83,7 +84,12 @@ class MaskCache:
 
     def among(self, filter: Filter | None, candidates: Ints) -> Shortlist:
         """In place of the filter's mask, for these rows alone."""
-        return Shortlist(self._bound(filter), self._catalog, candidates, self._now())
+        catalog = self._catalog
+        if catalog.variants and len(candidates) > MOST_TESTED:
+            offers, _ = catalog.offers(candidates, self.get(filter)._offers)
+            return Shortlist(catalog, offers)
+        offers, _ = catalog.offers(candidates)
+        return Shortlist(catalog, offers[self._bound(filter).test(offers, self._now())])
 
     def recent(self, count: int) -> list[Filter | None]:
         """The filters used last, newest first: those worth preparing on the next snapshot."""

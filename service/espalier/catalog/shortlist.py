@@ -1,11 +1,10 @@
-"""A filter's eligible products among a list of candidates, tested row by row and for one request only."""
+"""A filter's eligible products among a list of candidates, for one request only."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from espalier.arrays import Bools, Ints
-from espalier.catalog.filters.evaluate import Predicate
 from espalier.catalog.table import Catalog
 from espalier.index.bitmap import Bitmap
 from espalier.index.order import Order
@@ -14,9 +13,9 @@ from espalier.index.order import Order
 class Shortlist:
     """It answers as a `Mask` does. A candidate that is a variant admits only itself."""
 
-    def __init__(self, predicate: Predicate, catalog: Catalog, candidates: Ints, now: int) -> None:
-        offers, _ = catalog.offers(candidates)
-        passed, products = predicate.test(offers, now) & catalog.available[offers], catalog.products(offers)
+    def __init__(self, catalog: Catalog, offers: Ints) -> None:
+        """`offers` are those of the candidates that pass the filter."""
+        passed, products = catalog.available[offers], catalog.products(offers)
         if catalog.variants:
             passed &= catalog.available[products] & catalog.is_product(products)
         self._catalog, self._offers = catalog, offers[passed]
@@ -34,7 +33,8 @@ class Shortlist:
         return self._bitmaps[order]
 
     def first_offers(self, products: Ints) -> Ints:
-        """The row of each eligible product's first offer by ID."""
+        """The row of each product's first offer by ID, or -1."""
         distinct, places = np.unique(self.products, return_inverse=True)
         firsts = self._catalog.id_column.pool.least(self._offers, places, len(distinct))
-        return firsts[distinct.searchsorted(products)]
+        places = distinct.searchsorted(products)
+        return np.where(np.append(distinct, -1)[places] == products, np.append(firsts, -1)[places], -1)

@@ -115,6 +115,7 @@ def assemble(
     ] = 1000,
     history_days: Annotated[float, flag("history-days", "How long they are kept.", USERS, min=1e-6)] = 90,
     log_days: Annotated[float, flag("log-days", "How long events and pages are logged.", USERS, min=1)] = 400,
+    trending_half_life: Annotated[str, flag("trending-half-life", "How fast a trend fades.", USERS)] = "6h",
     no_page_log: Annotated[bool, flag("no-page-log", "Log only the pages of experiments.", USERS)] = False,
     train_every: Annotated[
         str | None, flag("train-every", "Train from the event log this often, such as 1h.", ENGINE)
@@ -131,7 +132,7 @@ def assemble(
     from espalier.api.ports import Ports
     from espalier.api.server import Setup
     from espalier.cli.trainer import seconds_of
-    from espalier.events.stores import open_histories, open_log
+    from espalier.events.stores import open_histories, open_log, open_trending
     from espalier.serving.devices import choose_device, choose_workers
     from espalier.versions.settings import StoreSettings
 
@@ -169,11 +170,14 @@ def assemble(
         history_purchases,
         log_days,
     )
-    log = functools.partial(open_log, data_dir, history_redis or redis, namespace, allow_volatile_redis)
+    beside_histories = data_dir, history_redis or redis, namespace, allow_volatile_redis
+    log = functools.partial(open_log, *beside_histories)
+    trending = functools.partial(open_trending, *beside_histories, seconds_of(trending_half_life))
     every = None if train_every is None else seconds_of(train_every)
     return Setup(
         settings,
         histories,
+        trending,
         limits,
         known,
         ports,

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import chain
 from time import perf_counter
 from typing import Any
@@ -28,6 +30,10 @@ RERUN = "a batch failed, so its requests are run one at a time"
 logger = logging.getLogger("espalier.engine")
 
 
+class _Outdated(Exception):
+    """An item of the page has changed, or its time has passed, since it was picked."""
+
+
 def recommend(snapshot: Snapshot, requests: Sequence[Request], pause: Pause | None = None) -> Answers:
     """A page or an error for each request. One request's failure never reaches another.
 
@@ -35,7 +41,11 @@ def recommend(snapshot: Snapshot, requests: Sequence[Request], pause: Pause | No
     """
     try:
         with snapshot.turn:
-            return _recommend(snapshot, requests, pause)
+            # Each try lets less happen in its pauses, so that what outdated the last cannot recur.
+            for pausing in (pause, partial(pause, changes=False)) if pause else ():
+                with suppress(_Outdated):
+                    return _recommend(snapshot, requests, pausing)
+            return _recommend(snapshot, requests, None)
     except Exception as error:
         if len(requests) == 1:
             return Answers([error])
@@ -63,7 +73,7 @@ def _recommend(snapshot: Snapshot, requests: Sequence[Request], pause: Pause | N
         in_models += perf_counter() - encoding
         picks = _pick(snapshot, retriever, decoder, list(batch.values()), counts, pause)
         if pause and _is_outdated(catalog, picks, *before):
-            return _recommend(snapshot, requests, None)
+            raise _Outdated
         for owner, (place, request) in enumerate(batch.items()):
             outcomes[place] = _page(snapshot, position, decoder, owner, request, picks[owner])
         in_models += decoder.seconds
@@ -155,6 +165,8 @@ def _page(
         for mask in {mask for _, mask in slotted}:
             places = [place for place, theirs in slotted if theirs is mask]
             offers[places] = mask.first_offers(rows[places])
+        if (offers < 0).any():
+            raise _Outdated
         for item, id in zip(items, catalog.ids(offers), strict=True):
             item.variant_id = None if id == item.id else id
     if asked.fields:

@@ -1,9 +1,9 @@
 """A request inside the service: the caller's message, and what has been worked out from it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import pyarrow.compute as pc
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from espalier.arrays import Ints
 from espalier.catalog.event_types import DISLIKE, usual_name
 from espalier.catalog.filters.tree import Filter, IsNull, all_of, own
+from espalier.catalog.masks import MOST_TESTED
 from espalier.catalog.matches import Matches
 from espalier.catalog.schema import Schema, shown
 from espalier.catalog.table import Catalog
@@ -30,11 +31,13 @@ from espalier.models.base import EARLIEST_DATE, NO_TIME, Context
 if TYPE_CHECKING:
     from espalier.engine.messages import RecommendRequest
 
-Pause: TypeAlias = Callable[[], None]
-"""Lets the engine's thread do other work, which may change the catalog."""
+
+class Pause(Protocol):
+    def __call__(self, changes: bool = True) -> None:
+        """Let the engine's thread answer other requests and, with `changes`, change the catalog."""
+
 
 _NO_ROWS = np.empty(0, np.int64)
-_SHORTLIST = 2000  # Up to so many candidates are tested row by row, and need no filter's mask.
 
 
 @dataclass(slots=True)
@@ -99,7 +102,7 @@ class Request:
     @property
     def is_shortlisted(self) -> bool:
         named = self.asked.candidates
-        return self.asked.shelf == "again" or (named is not None and len(named) <= _SHORTLIST)
+        return self.asked.shelf == "again" or (named is not None and len(named) <= MOST_TESTED)
 
     def bind(self, snapshot: Snapshot, pause: Pause | None = None) -> None:
         asked, catalog, unknown = self.asked, snapshot.catalog, dict[str, None]()

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from time import perf_counter
-from typing import TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from torch import Tensor
 
@@ -23,6 +22,7 @@ from espalier.search.proof import beam_search
 from espalier.search.query import Query, Result
 from espalier.search.scan import scan
 
+T = TypeVar("T")
 Selection: TypeAlias = Mask | MatchedMask | Shortlist
 
 
@@ -43,6 +43,20 @@ class Search:
     floor: float = -math.inf
 
 
+class _Lazy(Generic[T]):
+    """As `cached_property`, which before Python 3.12 holds one lock for all instances.
+
+    The engine would wait on it for another thread's segment, which on a GPU may be waiting for the engine.
+    """
+
+    def __init__(self, make: Callable[[Any], T]) -> None:
+        self._make = make
+
+    def __get__(self, instance: Any, _: type) -> T:
+        value = vars(instance)[self._make.__name__] = self._make(instance)
+        return value
+
+
 class Segment:
     def __init__(
         self,
@@ -57,7 +71,7 @@ class Segment:
         self.order, self._model, self._id_rank = order, model, id_rank
         self._read_sids, self._load_kernel, self._device = sids, load_kernel, device
 
-    @cached_property
+    @_Lazy
     def kernel(self) -> Kernel:
         return self._load_kernel()
 
@@ -75,11 +89,11 @@ class Segment:
             result.items = self.order.rows(result.items).tolist()
         return results, plans
 
-    @cached_property
+    @_Lazy
     def _sids(self) -> Ints:
         return self._read_sids()
 
-    @cached_property
+    @_Lazy
     def _searcher(self) -> Searcher | None:
         return self._model.searcher(self._sids, self._id_rank)
 

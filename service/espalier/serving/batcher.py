@@ -120,8 +120,9 @@ class Batcher:
             self._costly_from = now + (now - started)
         return results, seconds, started
 
-    def _pause(self) -> None:
-        self._do_chores()
+    def _pause(self, changes: bool = True) -> None:
+        if changes:
+            self._do_chores()
         if batch := self.ordinary.take():
             batch[0].future.get_loop().call_soon_threadsafe(self._finish, batch, *self._answer(batch), False)
 

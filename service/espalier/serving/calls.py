@@ -12,6 +12,7 @@ from espalier.catalog.filters.tree import Filter
 from espalier.catalog.schema import Schema
 from espalier.errors import DeadlineExceeded, Forbidden, InvalidInput
 from espalier.serving.allowance import Allowances
+from espalier.serving.share import Share
 
 Scope: TypeAlias = Literal["query", "users", "write", "admin"]
 
@@ -65,6 +66,7 @@ class Call:
     caller: Caller
     timeout: float | None = None  # In seconds, where the transport carries a deadline of its own.
     seconds: dict[str, float] | None = None  # By stage, once the engine has answered.
+    share: Share | None = None  # For the requests of a batch call.
     admitted: bool = False  # Whether one of its requests has had a place in the engine's queue.
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from espalier.catalog.filters.parser import is_known
@@ -18,10 +19,12 @@ from espalier.serving.calls import Call
 from espalier.serving.lane import Answerer
 from espalier.serving.messages import from_values
 from espalier.serving.service import Service
+from espalier.serving.share import Share
 
 # A comparison costs as much as this many rows more than it tests. Up to this many tests, a filter's first use
 # costs the engine less than a trip to another thread would.
 _ROWS_A_COMPARISON, _QUICK_SCAN = 5000, 150_000
+_NO_SHARE: AbstractAsyncContextManager[None] = nullcontext()
 _QUICK_PARSE = 400  # Characters of new filters, or values of parameters, that take the event loop under 1 ms.
 
 
@@ -29,7 +32,12 @@ async def recommend(service: Service, call: Call, asked: RecommendRequest, among
     """`among` is the number of requests in the call."""
     async with service.deadline(call, asked.timeout_ms) as deadline:
         request, notices = await _prepare(service, call, asked, deadline.seconds, among)
-        page: Page = await _submit(service, service.run_batch, request, cost_of(request), call)
+        cost, share = cost_of(request), _NO_SHARE
+        if among > 1:
+            call.share = call.share or Share(service.limits.max_batch)
+            share = call.share.taking(cost)
+        async with share:
+            page: Page = await _submit(service, service.run_batch, request, cost, call)
     page.notices += notices
     service.metrics.record_page(page)
     service.pages.add(request, page, service.inventory.version.model)
@@ -100,6 +108,8 @@ async def _prepare(
         running = service.assignments.at(asked.placement, experiments, snapshot.catalog.schema)
         if running and running.covers(asked) and service.pages.can_expose(running.name, asked.user_id):
             running.enrol(request, asked.user_id)
+    if request.asked.shelf == "trending":
+        request.trends = await service.trending.read(seconds / 2)
     tests = (len(snapshot.catalog) + _ROWS_A_COMPARISON) * max(request.comparisons, 1)
     if tests * among > _QUICK_SCAN and not request.is_shortlisted:
         for filter in request.filters(snapshot.catalog):

@@ -12,6 +12,7 @@ from espalier.engine.recommend import recommend
 from espalier.engine.request import Request
 from espalier.errors import Overloaded, StoreUnavailable
 from espalier.events.histories import Histories
+from espalier.events.trending import Trending
 from espalier.experiments.assignment import Assignments
 from espalier.experiments.gauges import ReportGauges
 from espalier.serving.batcher import Batcher
@@ -40,10 +41,15 @@ class Service:
     """One event loop makes all calls to it. Until `start` returns, calls raise NotReady."""
 
     def __init__(
-        self, settings: StoreSettings, histories: Histories, limits: Limits, log_pages: bool = True
+        self,
+        settings: StoreSettings,
+        histories: Histories,
+        trending: Trending,
+        limits: Limits,
+        log_pages: bool = True,
     ) -> None:
         self.limits = limits
-        self.histories = histories
+        self.histories, self.trending = histories, trending
         self.metrics = Metrics()
         self.batcher = Batcher(limits, self.metrics)
         self.inventory = Inventory(settings, self.batcher.on_engine, self.metrics.record_event)
@@ -62,10 +68,11 @@ class Service:
         await asyncio.to_thread(self.inventory.start)
         self.histories.start(self.metrics.record_event)
         self.pages.start()
+        self.trending.start(lambda trends: trends.listing(self.inventory.snapshot.catalog))
 
     async def close(self) -> None:
         await asyncio.to_thread(self.inventory.close)
-        await self.pages.close()
+        await asyncio.gather(self.pages.close(), self.trending.close())
         await asyncio.to_thread(self._sales.close)
         await self.histories.close()
         for pool in self._pools.values():

@@ -1,8 +1,10 @@
 """The calls about users and their events."""
 
+from contextlib import suppress
+
 from espalier.catalog.values import format_time
 from espalier.engine.moments import micros_of
-from espalier.errors import InvalidInput
+from espalier.errors import InvalidInput, NotReady
 from espalier.events.export import write_events
 from espalier.events.incoming import UNDATED
 from espalier.events.messages import EventExport, History, KeptEvent, Merge, UserQuery, Users
@@ -18,6 +20,10 @@ async def add_events(service: Service, call: Call, added: messages.Events) -> me
     async with service.deadline(call):
         with service.waiting_for("histories"):
             await service.histories.append(added.events)
+    items = [event.item_id for event in added.events]
+    with suppress(NotReady):  # Events are taken before there is a catalog.
+        items = service.products(items)
+    service.trending.add(added.events, items)
     return messages.Accepted(len(added.events))
 
 
