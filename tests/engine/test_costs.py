@@ -110,10 +110,10 @@ def test_an_offer_whose_time_passes_during_a_pause_is_not_shown():
         def pause(changes=True):
             if len(pauses) == passing_at:
                 now[0] += 3 * SECOND
-                recommend(snapshot, [ask(filter=running)])
+                recommend(snapshot, [ask(filter=running, slots=[(running, [1])])])
             pauses.append(None)
 
-        (page,) = recommend(snapshot, [ask(filter=running, slots=[(running, [1])])], pause).pages
+        (page,) = recommend(snapshot, [ask(filter=running, slots=[(running, [1, 2])])], pause).pages
         return sorted((item.id, item.variant_id) for item in page.items)
 
     assert answer(None) == [("A", "a"), ("B", "b")]

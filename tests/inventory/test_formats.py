@@ -10,6 +10,7 @@ import pytest
 
 from espalier.events.messages import Event
 from espalier.events.stores import open_histories
+from espalier.events.trend_stores import SqliteTrends
 from espalier.versions.folder import VersionFolder
 from espalier.versions.seen import Seen, seen_items
 from espalier.versions.settings import BuildPolicy, StoreSettings
@@ -114,3 +115,16 @@ def test_a_format_2_store_knows_its_histories_and_its_erasure(store_2, monkeypat
         return found
 
     assert [list(timeline.items) for timeline in asyncio.run(read())] == [["item-3", "item-6"], []]
+
+
+def test_a_format_3_store_has_its_experiment_its_words_and_its_trends(tmp_path):
+    store = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-3", tmp_path / "store")
+    with closing(Worker(StoreSettings(str(store)))) as worker:
+        worker.start()
+        (experiment,) = worker.experiments()
+        assert (experiment.name, [arm.name for arm in experiment.arms]) == ("sale", ["control", "boosted"])
+        assert experiment.arms[1].boosts[0].filter == "price < 10"
+        assert worker.snapshot.catalog.word_index("title")
+        assert "item-7" in worker.served(query=worker.catalog()["item-7"]["title"]) != worker.served()
+    with closing(SqliteTrends(store / "trends.sqlite", 366 * 86_400)) as trends:
+        assert trends.top() == (["item-7"], [56.0])
