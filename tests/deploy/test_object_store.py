@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import fsspec
@@ -14,6 +15,7 @@ import s3fs
 
 from espalier import RecommendRequest
 from espalier.errors import Damaged, StoreUnavailable
+from espalier.training import fit
 from espalier.versions.folder import VersionFolder
 from espalier.versions.settings import BuildPolicy
 from loadtest.stack import free_ports, program, wait_until
@@ -21,6 +23,7 @@ from tests.inventory.workers import Site
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 from tests.support.shop import trained_shop
+from tests.trainer.shop import NEW_TASTE, Shop, events
 
 USER, PASSWORD = "dummy-user", "dummy-password"
 STORE = "s3://espalier/store"
@@ -143,3 +146,13 @@ def test_no_request_has_a_checksum_header(s3):
     events.unregister("before-send.s3", note)
     assert {method for method, _ in sent} >= {"PUT", "GET", "DELETE"}
     assert not any(headers for _, headers in sent) and not s3.find("espalier/plain")
+
+
+def test_the_trainer_publishes_and_keeps_its_records_there(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit, "plan_epochs", lambda *_, **__: 1)
+    with RedisServer(tmp_path / "redis", durable=False) as redis, Shop(tmp_path, redis) as shop:
+        shop.settings = replace(shop.settings, data_dir="s3://espalier/trained")
+        shop.open().log.add(events(NEW_TASTE, 600, days_ago=2))
+        training = shop.trainer().once()
+        assert shop.first != shop.live() == training.model and shop.records().trainings == [training]
+        shop.operator.reach_version(training.version)

@@ -4,6 +4,7 @@ import threading
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import cache
+from unittest import mock
 
 import duckdb
 import numpy as np
@@ -13,7 +14,7 @@ from prometheus_client import CollectorRegistry
 from espalier.trainer.records import Records
 from espalier.trainer.schedule import Trainer
 from espalier.trainer.settings import TrainerSettings
-from espalier.training.fit import train
+from espalier.training import fit
 from espalier.training.settings import Settings
 from espalier.training.synthetic import make_shop
 from tests.inventory.workers import Site
@@ -44,7 +45,8 @@ FILE = events(OLD_TASTE, 1000, days_ago=30)
 
 @cache
 def first_model():
-    return train(FILE, ITEMS, Settings(epochs=3))
+    with mock.patch.object(fit, "plan_batch", lambda *_: 128):
+        return fit.train(FILE, ITEMS, Settings(epochs=3))
 
 
 class TableLog:
@@ -97,7 +99,8 @@ class Shop(Site):
     def stored_models(self):
         return {path.name for path in (self.folder / "data/models").iterdir()}
 
-    def favourites(self):
-        """The numbers of the ten items that a new shopper is shown."""
+    def liked(self):
+        """How many of the ten items that are served after a few of the new taste are of that taste too."""
         self.operator.reach_version(self.versions().history()[-1].number)
-        return {int(item.id.removeprefix("item-")) for item in self.operator.page().items[:10]}
+        page = self.operator.page(history=["item-60", "item-67", "item-74"])
+        return sum(int(item.id.removeprefix("item-")) in NEW_TASTE for item in page.items[:10])

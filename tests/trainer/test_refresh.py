@@ -49,12 +49,12 @@ def test_a_model_records_how_far_its_events_went():
     assert untimed.record["until"] is train(older, ITEMS, once, origin=untimed).record["until"] is None
 
 
-def test_a_better_model_is_tested_on_unseen_events_and_published_with_all(any_shop, trained_on):
-    shop = any_shop.open()
+def test_a_better_model_is_tested_on_unseen_events_and_published_with_all(shop, trained_on):
+    shop.open()
     late = events(NEW_TASTE, 5, days_ago=1)
     shop.log.add(FILE, SHIFTED)
     shop.log.on_reading = lambda number: number == 2 and shop.log.add(late)
-    assert shop.favourites() <= set(OLD_TASTE)
+    before = shop.liked()
 
     training = shop.trainer().once()
 
@@ -65,7 +65,7 @@ def test_a_better_model_is_tested_on_unseen_events_and_published_with_all(any_sh
     assert shop.live_model().record["until"] == micros(newest(late))
     (figures,) = training.figures.values()
     assert figures.cases == 300 and figures.new_ndcg > figures.live_ndcg + 0.05
-    assert len(shop.favourites() & set(NEW_TASTE)) >= 5
+    assert shop.liked() >= before + 4
     assert shop.records().trainings == [training]
     assert shop.registry.get_sample_value("espalier_trainings_total", {"outcome": "published"}) == 1
     assert shop.trainer().once().outcome is Outcome.WAITING
@@ -155,8 +155,8 @@ def test_only_the_newest_events_are_read_from_a_long_log(shop):
     assert read["item"].to_pylist() == SHIFTED["item"][-1000:].to_pylist()
 
 
-def test_a_change_of_model_during_the_training_stands(any_shop):
-    shop = any_shop.open()
+def test_a_change_of_model_during_the_training_stands(shop):
+    shop.open()
     with_record(note="another").save(shop.folder / "other")
     other = shop.versions().add_model(shop.folder / "other")
     shop.operator.publish(other)
