@@ -153,6 +153,7 @@ def test_the_trainer_publishes_and_keeps_its_records_there(s3, tmp_path, monkeyp
     with RedisServer(tmp_path / "redis", durable=False) as redis, Shop(tmp_path, redis) as shop:
         shop.settings = replace(shop.settings, data_dir="s3://espalier/trained")
         shop.open().log.add(events(NEW_TASTE, 600, days_ago=2))
+        shop.operator.close()  # In this process, it would fetch versions into the trainer's scratch folder.
         training = shop.trainer().once()
         assert shop.first != shop.live() == training.model and shop.records().trainings == [training]
-        shop.operator.reach_version(training.version)
+        assert shop.worker(model=None, items=None).snapshot.version == training.version

@@ -16,6 +16,7 @@ def scratch_folder(store: Store) -> Iterator[Path]:
     """A folder that takes all of this process's temporary files, such as fetched versions and DuckDB's.
 
     It is named for the store, so the next training on this host finds it if this one is killed.
+    So a trainer needs a process of its own: other threads would lose their temporary files as it ends.
     """
     prefix = f"espalier-trainer-{hashlib.sha256(store.folder.location.encode()).hexdigest()[:16]}-"
     usual = tempfile.gettempdir()
