@@ -4,6 +4,7 @@ import json
 import secrets
 import shlex
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -89,6 +90,9 @@ def _history(shop: Path) -> list[str]:
 
 
 def _setup(shop: Path, store: str, http_port: int, grpc_port: int, train_every: str | None = None) -> "Setup":
+    from espalier.api import storefront
+    from espalier.api.keys import Keys
+
     typer.echo("Starting the service. The first start compiles its kernels.", err=True)
     setup: Setup = assemble(
         model=shop / "model",
@@ -100,7 +104,7 @@ def _setup(shop: Path, store: str, http_port: int, grpc_port: int, train_every: 
         train_every=train_every,
         log_level=LogLevel.WARNING,
     )
-    return setup
+    return replace(setup, keys=Keys(storefront=storefront.new_key()))
 
 
 def _make_shop(path: Path, size: int, epochs: int) -> None:
@@ -148,6 +152,7 @@ Espalier is serving. Paste this into another terminal:
 
   curl {url}/v1/recommend -d {shlex.quote(json.dumps(request))}
 
+  Shop     {url}/shop/
   Console  {url}/
   API      {url}/docs
   Files    {shop}
