@@ -80,6 +80,8 @@ def build(given: Mapping[str, Any]) -> Any:
         raise InvalidInput("set ESPALIER_KEYS: Ray's proxy may be open to other machines")
     if variables.get("ESPALIER_TLS_CERT"):
         raise InvalidInput("unset ESPALIER_TLS_CERT: it cannot encrypt Ray's proxy, so set up TLS there")
+    if variables.get("ESPALIER_TRAIN_EVERY"):
+        raise InvalidInput("unset ESPALIER_TRAIN_EVERY: a replica runs no trainer, so run `espalier trainer`")
     deployment = serve.deployment(
         serve.ingress()(RayWorker),
         name="worker",

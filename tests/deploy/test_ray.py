@@ -164,9 +164,10 @@ def test_bad_arguments_are_refused(settings, arguments):
         build(arguments)
 
 
-def test_a_certificate_that_would_be_ignored_is_refused(settings):
-    settings.setenv("ESPALIER_TLS_CERT", "cert.pem")
-    with pytest.raises(InvalidInput, match="ESPALIER_TLS_CERT"):
+@pytest.mark.parametrize("variable", ["ESPALIER_TLS_CERT", "ESPALIER_TRAIN_EVERY"])
+def test_a_setting_that_would_be_ignored_is_refused(settings, variable):
+    settings.setenv(variable, "1h")
+    with pytest.raises(InvalidInput, match=variable):
         build({})
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pytest
 
 from espalier.errors import Conflict, Damaged, InvalidInput, NotFound
+from espalier.experiments import lifecycle
 from espalier.feed.base import Position
 from espalier.feed.cursor import Cursor
 from espalier.feed.lease import Busy, Fenced
@@ -20,7 +21,7 @@ from espalier.folders import write_manifest
 from espalier.models.builtin.model import BuiltinModel
 from espalier.versions.build import Plan, build, building
 from espalier.versions.folder import Version
-from espalier.versions.messages import Arm, Experiment
+from espalier.versions.messages import Arm, Experiment, NewExperiment
 from espalier.versions.replica import Replica
 from espalier.versions.retention import retained
 from espalier.versions.seed import unindexed
@@ -412,3 +413,18 @@ def test_a_model_with_a_prior_serves_new_items_but_not_another_shops_catalog(tmp
             worker.publish(versions.add_model(with_prior("AB")))
         assert worker.publish(versions.add_model(with_prior("ABCDE"))).unplaced == 0
         assert worker.served() == ALL
+
+
+@pytest.mark.parametrize("repair", ["builder", "publish"])
+def test_the_repair_of_a_damaged_version_keeps_its_start_of_an_experiment(on_redis, repair):
+    worker, second = on_redis.worker(), on_redis.add_model(1)
+    new = NewExperiment("e", "home", [Arm("a"), Arm("b", model=second)])
+    worker.switch(lambda active: lifecycle.started(new, active), "start")
+    worker.close()
+    (on_redis.version_path(2) / "items.arrow").write_bytes(b"damaged")
+    worker = on_redis.worker()
+    on_redis.builder().step() if repair == "builder" else worker.activate(1)
+    worker.reach_version(3)
+    assert [each.name for each in worker.version.experiments] == ["e"] and worker.served(
+        retriever=second
+    ) == ALL

@@ -88,10 +88,11 @@ async def _results(service: Service, experiment: Experiment) -> messages.Results
         return _read_final(stored, f"{folder.location}/{key}")
     products, since = service.products, results_read_from(experiment)
     results = await _from_log(service, since, lambda db: results_of(db, experiment, now_micros(), products))
-    if experiment.stopped:
-        await service.in_thread(
-            "browsing", folder.write_file, key, msgspec.json.encode(_Final(FORMAT, results))
-        )
+    with suppress(StoreUnavailable):  # On a full disk, a later look stores them.
+        if experiment.stopped:
+            await service.in_thread(
+                "browsing", folder.write_file, key, msgspec.json.encode(_Final(FORMAT, results))
+            )
     return results
 
 

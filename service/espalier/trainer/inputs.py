@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from espalier.catalog.event_types import NEGATIVE_TYPES
 from espalier.catalog.table import Catalog
 from espalier.errors import InvalidInput, NotReady
+from espalier.events.export import in_sequence
 from espalier.events.log import Log
 from espalier.files.matching import product_ids
 from espalier.files.variants import products_alone
@@ -26,9 +27,9 @@ _USABLE = (
     "FROM events WHERE time <= make_timestamp($now) AND NOT list_contains($negative, coalesce(type, ''))"
 )
 _SIZE = f"SELECT count(*), epoch_us(min(received)) {_USABLE}"
-_OLDEST = f"SELECT epoch_us(time) {_USABLE} ORDER BY time DESC LIMIT 1 OFFSET $newer"
-_EVENTS = f"""SELECT user_id AS "user", item_id AS item, time, type {_USABLE} AND epoch_us(time) >= $oldest
-ORDER BY time, user_id, item_id, type"""
+_OLDEST = f"SELECT micros FROM {in_sequence(_USABLE)} ORDER BY micros DESC LIMIT 1 OFFSET $newer"
+_EVENTS = f"""SELECT user_id AS "user", item_id AS item, make_timestamp(micros) AS time, type
+FROM {in_sequence(_USABLE)} WHERE micros >= $oldest ORDER BY micros, user_id, item_id, type"""
 
 
 @dataclass(frozen=True)

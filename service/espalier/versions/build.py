@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
@@ -115,11 +115,16 @@ def switch(
     with building(store, observe) as holder:
         active = store.reconcile()
         base = Replica.load_sound(store, active)
-        models, experiments = choose(base.version)
+        models, experiments = choose(_with_experiments(base.version, base.newest_experiments(active), store))
         new = {models[0], *pinned(experiments)} - base.version.served.keys()
         base.catch_up()
         check = partial(_require_most_placed, set() if force else new)
         return build(store, holder, Plan(base, active, models, reason, experiments, check)).version
+
+
+def _with_experiments(version: Version, experiments: tuple[Experiment, ...], store: Store) -> Version:
+    beside = {name: store.model(name).sid_map for name in pinned(experiments) - {version.model}}
+    return replace(version, experiments=experiments, beside=beside)
 
 
 def _publish(store: Store, holder: str, plan: Plan, version: Version, built: Snapshot) -> Replica:

@@ -110,7 +110,7 @@ class Builder:
         self._parent, self._models, self._experiments = (
             active,
             loaded.version.models,
-            loaded.version.experiments,
+            loaded.newest_experiments(active),
         )
         self._replica = own
         return own

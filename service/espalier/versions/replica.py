@@ -3,6 +3,7 @@
 import operator
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -20,7 +21,8 @@ from espalier.errors import Damaged
 from espalier.feed.base import CHUNK_ENTRIES, START, Chunk, Entry, Mark, Position
 from espalier.feed.cursor import Cursor
 from espalier.feed.entries import CHANGES_AN_ENTRY, EPOCH, Update, batch, parse_chunk
-from espalier.versions.folder import Version
+from espalier.versions.folder import Version, pinned
+from espalier.versions.messages import Experiment
 from espalier.versions.store import Store
 
 OnEngine = Callable[[Callable[[], None]], object]
@@ -81,6 +83,15 @@ class Replica:
                 except Damaged as earlier:
                     logger.error("an earlier version is damaged", cause=str(earlier))
             raise
+
+    def newest_experiments(self, active: str) -> tuple[Experiment, ...]:
+        """If this stands in for a damaged active version, that one's manifest still says what is running."""
+        for version in reversed(self.store.folder.history()) if self.version.name < active else ():
+            with suppress(Damaged):
+                for name in pinned(version.experiments):
+                    self.store.model(name)
+                return version.experiments
+        return self.version.experiments
 
     def read(self, most: int = CHUNK_ENTRIES) -> Update:
         """The next chunk of the feed. If the feed has lost its pointer or its end, that is repaired first."""
