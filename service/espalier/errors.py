@@ -68,6 +68,12 @@ class Overloaded(EspalierError):
     code = "overloaded"
 
 
+class RateLimited(EspalierError):
+    """One caller is over an allowance of their own, whatever the load."""
+
+    code = "rate_limited"
+
+
 class NotReady(EspalierError):
     code = "not_ready"
 

@@ -14,7 +14,7 @@ import pytest
 from espalier.api.keys import KeyEntry, Keys
 from espalier.api.routes import ROUTES
 from espalier.catalog.schema import Schema
-from espalier.errors import InvalidInput, LimitExceeded, Overloaded, Unauthenticated
+from espalier.errors import InvalidInput, LimitExceeded, RateLimited, Unauthenticated
 from espalier.serving.allowance import Allowances
 from espalier.serving.calls import view_of
 from tests.support.server import Server
@@ -240,7 +240,7 @@ def test_an_allowance_refills_evenly_and_its_memory_is_bounded():
         for count in range(1000):
             try:
                 allowances.spend("u", 1, 7)
-            except Overloaded:
+            except RateLimited:
                 return count
         raise AssertionError("there is no limit")
 

@@ -81,7 +81,7 @@ def log_call(
     transport: str, method: str, status: str, call: Call | None, seconds: float, cause: str = ""
 ) -> None:
     """An error's `cause` may quote the request, so it is logged only if it is about the store."""
-    routine = status == "overloaded" or (status == "ok" and method in _ROUTINE)
+    routine = status in ("overloaded", "rate_limited") or (status == "ok" and method in _ROUTINE)
     level = logging.DEBUG if routine else logging.INFO
     if _calls.isEnabledFor(level):
         fields = {"transport": transport, "method": method, "status": status, "ms": round(1e3 * seconds, 3)}

@@ -32,6 +32,7 @@ TABLE = {
         Row(errors.Damaged, 409, "FAILED_PRECONDITION"),
         Row(errors.TooLarge, 413, "RESOURCE_EXHAUSTED"),
         Row(errors.Overloaded, 429, "RESOURCE_EXHAUSTED"),
+        Row(errors.RateLimited, 429, "RESOURCE_EXHAUSTED"),
         Row(errors.EspalierError, 500, "INTERNAL"),
         Row(errors.NotReady, 503, "UNAVAILABLE"),
         Row(errors.StoreUnavailable, 503, "UNAVAILABLE"),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from cachetools import TTLCache
 
-from espalier.errors import LimitExceeded, Overloaded
+from espalier.errors import LimitExceeded, RateLimited
 from espalier.events.store import hash_of
 
 MINUTE = 60.0
@@ -33,5 +33,5 @@ class Allowances:
         now, key = self._clock(), hash_of(user)
         refill = max(self._full_at.get(key, now) - now, 0.0) + MINUTE * events / per_minute
         if refill > MINUTE + 1e-6:  # The sum of many shares is rounded.
-            raise Overloaded(f"this user's events are over {limit}")
+            raise RateLimited(f"this user's events are over {limit}")
         self._full_at[key] = now + refill
