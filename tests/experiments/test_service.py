@@ -153,6 +153,7 @@ def test_users_keep_their_arms_and_arms_their_models_until_one_is_promoted(fleet
         ({"name": "other"}, "conflict", "is running on the placement"),
         ({"name": "TAKEN", "placement": "x"}, "conflict", "choose another name"),
         ({"name": "../up"}, "invalid", "name"),
+        ({"name": "other", "placement": "console"}, "invalid", "the console's own"),
         ({"arms": [Arm("a")]}, "invalid", "arms"),
         ({"arms": [Arm("a"), Arm("a")]}, "invalid", "one name"),
         ({"arms": [Arm("a"), Arm("b", 0)]}, "invalid", "weight"),

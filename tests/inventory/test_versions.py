@@ -114,6 +114,7 @@ def test_rollbacks_walk_back_through_models_and_keep_the_catalog(site):
     assert len({first, second, third}) == 3 and worker.page().items != scores
     worker.change({"id": "A", "price": 50})
     assert [worker.rollback().model, worker.rollback().model] == [second, first]
+    assert [version.can_roll_back for version in worker.versions()] == [False, True, True, True, False]
     assert worker.page().items == scores and worker.served("price = 50") == {"A"}
     with pytest.raises(Conflict, match="no earlier model"):
         worker.rollback()

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from espalier import Event, PastEvent, RecommendRequest
 from espalier.cli.main import build_app
 from espalier.errors import Forbidden, InvalidInput, LimitExceeded
+from tests.inventory.workers import eventually
 from tests.support.transports import Grpc, Http, ids, refusal
 
 HISTORY = ["item-3", "item-40", "item-7"]
@@ -174,7 +175,11 @@ def test_histories_keep_off_the_feeds_redis(on_redis, user):
 
 @pytest.mark.parametrize("fault", ["down", "stalled"])
 def test_without_its_store_a_request_is_answered_from_its_own_history(on_redis, transport, user, fault):
+    def unreadable():
+        return any("histories cannot be read" in each for each in api.call("get_status")["warnings"])
+
     def check_outage():
+        assert unreadable()  # Before any request has found out.
         page = api.call("recommend", user_id=user, history=HISTORY[2:])
         assert page["notices"] == ["history_unavailable"]
         assert ids(page) == ids(api.call("recommend", history=HISTORY[2:]))
@@ -195,6 +200,7 @@ def test_without_its_store_a_request_is_answered_from_its_own_history(on_redis, 
             finally:
                 on_redis.histories.start()
         assert ids(by_user(api, user, history=HISTORY[2:])) == ids(api.call("recommend", history=HISTORY))
+        eventually(lambda: not unreadable())
 
 
 def ranking(api):

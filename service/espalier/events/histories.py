@@ -53,6 +53,14 @@ class Histories:
         stuck = [f"the event log cannot be archived: {cause}"] if (cause := self.archiver.failure) else []
         return [*(self._store.warnings() or failing), *stuck, *self._risks]
 
+    async def probe(self) -> list[str]:
+        """A warning if a request's read would fail now. It tries one, since an idle worker would not know."""
+        try:
+            await self._reader.get("", math.inf)  # No user has this ID.
+        except StoreUnavailable as error:
+            return [f"histories cannot be read: {error}"]
+        return []
+
     async def read(self, user_id: str, seconds: float = math.inf) -> Timeline:
         """The events, oldest first. `seconds` can shorten the wait, for a request with a near deadline."""
         record = await self._reader.get(user_id, seconds)

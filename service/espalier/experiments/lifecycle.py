@@ -11,6 +11,8 @@ from espalier.versions.edits import in_front
 from espalier.versions.folder import Version
 from espalier.versions.messages import Experiment, NewExperiment
 
+CONSOLE_PLACEMENT = "console"  # An experiment there would count an operator's trials as shoppers' pages.
+
 
 def find(experiments: tuple[Experiment, ...], name: str) -> Experiment:
     for experiment in experiments:
@@ -20,6 +22,8 @@ def find(experiments: tuple[Experiment, ...], name: str) -> Experiment:
 
 
 def started(new: NewExperiment, active: Version) -> Served:
+    if new.placement == CONSOLE_PLACEMENT:
+        raise InvalidInput(f"{shown(new.placement)} is the console's own; choose another").at("placement")
     if len({arm.name for arm in new.arms}) < len(new.arms):
         raise InvalidInput("two arms have one name").at("arms")
     for other in active.experiments:

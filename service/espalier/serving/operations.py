@@ -163,7 +163,7 @@ async def get_status(service: Service, call: Call, _: messages.Nothing) -> Statu
     if call.caller.restricted or not call.caller.scopes & {"write", "admin"}:
         status.recent_rejections = []
     if call.caller.is_operator:
-        status.warnings += service.histories.warnings()
+        status.warnings += service.histories.warnings() + await service.histories.probe()
     else:
         status.warnings, status.refused_version = [], None
     return status

@@ -24,13 +24,14 @@ from espalier.versions.inventory import Inventory
 from espalier.versions.settings import StoreSettings
 
 T = TypeVar("T")
-Pool = Literal["parsing", "filters", "browsing", "writes", "versions", "queries"]
+Pool = Literal["parsing", "filters", "browsing", "users", "writes", "versions", "queries"]
 
 # Each kind of slow work has its own threads and its own queue, so that a build delays no stock change.
 _THREADS: dict[Pool, int] = {
     "parsing": 1,
     "filters": 2,
     "browsing": 1,
+    "users": 2,
     "writes": 4,
     "versions": 2,
     "queries": 1,

@@ -38,13 +38,13 @@ async def list_users(service: Service, call: Call, query: UserQuery) -> Users:
     call.caller.require("admin")
     service.limits.check("max_changes", "limit", query.limit)
     async with service.deadline(call):
-        return Users(*await service.in_thread("browsing", service.histories.users, query.cursor, query.limit))
+        return Users(*await service.in_thread("users", service.histories.users, query.cursor, query.limit))
 
 
 async def get_user(service: Service, call: Call, user: messages.ById) -> History:
     """An unknown user has no events. A key with a filter gets only those of the items that it sees."""
     async with service.deadline(call):
-        events = await service.in_thread("browsing", service.histories.events, user.id)
+        events = await service.in_thread("users", service.histories.events, user.id)
     if (key_filter := service.view(call).key_filter) is not None:
         snapshot = service.inventory.snapshot
         rows = snapshot.visible_rows([event.item for event in events], key_filter).tolist()

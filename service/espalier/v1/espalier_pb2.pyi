@@ -708,7 +708,7 @@ class ListVersionsResponse(_message.Message):
     def __init__(self, versions: _Optional[_Iterable[_Union[Version, _Mapping]]] = ..., data_dir: _Optional[str] = ...) -> None: ...
 
 class Version(_message.Message):
-    __slots__ = ("number", "active", "model", "created", "reason", "items", "indexed", "unplaced", "feed_position", "feed_gap")
+    __slots__ = ("number", "active", "model", "created", "reason", "items", "indexed", "unplaced", "feed_position", "feed_gap", "can_roll_back")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ACTIVE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -719,6 +719,7 @@ class Version(_message.Message):
     UNPLACED_FIELD_NUMBER: _ClassVar[int]
     FEED_POSITION_FIELD_NUMBER: _ClassVar[int]
     FEED_GAP_FIELD_NUMBER: _ClassVar[int]
+    CAN_ROLL_BACK_FIELD_NUMBER: _ClassVar[int]
     number: int
     active: bool
     model: str
@@ -729,7 +730,8 @@ class Version(_message.Message):
     unplaced: int
     feed_position: str
     feed_gap: bool
-    def __init__(self, number: _Optional[int] = ..., active: _Optional[bool] = ..., model: _Optional[str] = ..., created: _Optional[str] = ..., reason: _Optional[str] = ..., items: _Optional[int] = ..., indexed: _Optional[int] = ..., unplaced: _Optional[int] = ..., feed_position: _Optional[str] = ..., feed_gap: _Optional[bool] = ...) -> None: ...
+    can_roll_back: bool
+    def __init__(self, number: _Optional[int] = ..., active: _Optional[bool] = ..., model: _Optional[str] = ..., created: _Optional[str] = ..., reason: _Optional[str] = ..., items: _Optional[int] = ..., indexed: _Optional[int] = ..., unplaced: _Optional[int] = ..., feed_position: _Optional[str] = ..., feed_gap: _Optional[bool] = ..., can_roll_back: _Optional[bool] = ...) -> None: ...
 
 class PublishModelRequest(_message.Message):
     __slots__ = ("model", "force")

@@ -52,6 +52,7 @@ class Version(Struct):
     unplaced: int
     feed_position: str
     feed_gap: bool
+    can_roll_back: bool = False  # While this version is active, a rollback has an earlier model to return to.
 
 
 class Latency(Struct):

@@ -51,6 +51,7 @@ def listed(version: Version, active: str) -> messages.Version:
         unplaced=version.items - version.indexed,
         feed_position=str(version.cursor.position),
         feed_gap=bool(version.cursor.gaps),
+        can_roll_back=len(version.models) > 1,
     )
 
 
