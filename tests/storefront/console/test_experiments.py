@@ -55,6 +55,7 @@ def test_an_experiment_is_started_followed_and_promoted(visit, client, swap_mode
     live, page = client.status().model, visit()
     press(page, "+ Boost")
     page.get_by_label("Boost items where").fill("on_sale")
+    page.locator("#shelf").select_option("trending")
     go_to(page, "Experiments")
     second = page.get_by_role("group", name="Arm 2")
     second.get_by_label("Weight").fill("60")
@@ -63,7 +64,8 @@ def test_an_experiment_is_started_followed_and_promoted(visit, client, swap_mode
     start(page, name, f"{name}-home")
     expect(page.locator("#experiment-title")).to_have_text(name)
     control, new = client.experiments()[0].arms
-    assert control == Arm("control", 50, live)
+    assert control == Arm("control", 50, live) and new.shelf == "trending"
+    expect(page.locator("#arms")).to_contain_text("shelf trending")
     assert (new.weight, new.model, [(b.filter, b.factor) for b in new.boosts]) == (
         60,
         other,

@@ -10,7 +10,7 @@ def test_the_keyboard_passes_the_catalog_quickly_and_copies_the_command(visit, c
     page = visit(permissions=["clipboard-read", "clipboard-write"])
     expect(page.locator("#found li")).to_have_count(30)
     page.get_by_label("Search the catalog").focus()
-    for _ in range(7):
+    for _ in range(9):
         page.keyboard.press("Tab")
     expect(page.locator("#filter")).to_be_focused()
     page.get_by_label("Search the catalog").focus()

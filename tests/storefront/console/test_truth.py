@@ -69,6 +69,8 @@ def test_redis_going_down_shows_in_the_header_and_the_page_recovers(visit, on_re
             redis.kill()
             try:
                 if redis is on_redis.histories:
+                    expect(page.locator("#warnings")).to_contain_text("histories cannot be read")
+                    expect(page.locator("#health")).to_have_class("badge warn")
                     page.get_by_label("User ID").fill(user)
                     expect(page.locator("#results-notes")).to_contain_text("could not be read")
                 expect(page.locator("#health")).to_have_text("Degraded")
@@ -98,7 +100,7 @@ def test_a_short_page_says_why_and_rows_show_what_is_filtered(visit, client):
         page.locator("#filter").fill(filter)
         expect(page.locator("#fault")).to_contain_text(hint)
     page.locator("#filter").fill("category = 'Shoes'")
-    expect(page.locator("#results-notes")).to_contain_text("The catalog has 'shoes'")
+    expect(page.locator("#results-notes")).to_contain_text("Did you mean category = 'shoes'?")
     page.locator("#filter").fill("age_rating = 0 AND title != 'regions'")
     for rows in ("#page li", "#found li"):
         expect(page.locator(rows).first).to_contain_text("age_rating")

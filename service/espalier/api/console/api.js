@@ -34,7 +34,7 @@ export const poll = (path, seconds = 10) => call(path, undefined, AbortSignal.ti
 
 export const QUERY_SECONDS = 600; // For a query of the event log.
 
-/** The placement of the console's own pages. It keeps them out of experiments, and apart from a shop's. */
+/** The placement of the console's own pages. No experiment may have it, and it keeps them apart from a shop's. */
 export const OWN_PLACEMENT = "console";
 
 const REST = 4; // Times as long as a run took.

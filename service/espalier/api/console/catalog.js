@@ -2,8 +2,8 @@
 
 import { paced, poll } from "./api.js";
 import { badge, byId, debounced, el, show } from "./dom.js";
-import { addButton, describe } from "./items.js";
-import { on } from "./state.js";
+import { addButton, anchorButton, describe } from "./items.js";
+import { on, state } from "./state.js";
 import { whyButton } from "./why.js";
 
 const STEP = 30;
@@ -47,7 +47,8 @@ function draw() {
 
 function row(item) {
   const marks = [!item.available && badge("sold out", "bad"), item.state !== "indexed" && badge(item.state, "warn")];
-  return el("li", {}, describe(item, ...marks), el("div.actions", {}, addButton(item), whyButton(item)));
+  const actions = [state.anchored && anchorButton(item), addButton(item), whyButton(item)];
+  return el("li", {}, describe(item, ...marks), el("div.actions", {}, actions));
 }
 
 function markStop(rows) {
@@ -78,7 +79,7 @@ export function startCatalog() {
   byId("found").addEventListener("keydown", moveFocus);
   on("attributes", () => load(true));
   on("catalog", () => load());
-  on("named", draw);
+  for (const name of ["named", "request"]) on(name, draw);
   on("stock", ({ id, available }) => {
     found = found.map((item) => (item.id === id ? { ...item, available } : item));
     draw();

@@ -105,7 +105,8 @@ function drawResults({ started, arms, balanced, winner, verdict, looks }, experi
 }
 
 /** The rules of an arm or a request, each in a few words. */
-export const rulesInWords = ({ boosts = [], slots = [], caps = [], goal }) => [
+export const rulesInWords = ({ shelf, boosts = [], slots = [], caps = [], goal }) => [
+  ...(shelf ? [`shelf ${shelf}`] : []),
   ...boosts.map(({ filter, factor }) => `boost ×${factor} where ${filter}`),
   ...slots.map(({ filter, positions }) => `slots ${positions.join(", ")} where ${filter}`),
   ...caps.map(({ attribute, max }) => `at most ${max} per ${attribute}`),

@@ -55,7 +55,14 @@ export function describe(item, ...badges) {
 export function addButton(item) {
   return button("Add", `Add to history: ${labelOf(item)}`, `add ${item.id}`, () => {
     state.history.push(item);
-    emit("history");
+    emit("picked");
+  });
+}
+
+export function anchorButton(item) {
+  return button("Anchor", `Anchor on: ${labelOf(item)}`, `anchor ${item.id}`, () => {
+    if (!state.anchors.some(({ id }) => id === item.id)) state.anchors.push(item);
+    emit("picked");
   });
 }
 

@@ -1,6 +1,6 @@
 // The form that starts an experiment.
 
-import { call, OWN_PLACEMENT } from "./api.js";
+import { call } from "./api.js";
 import { button, byId, el, field, note, offer, show } from "./dom.js";
 import { rulesInWords } from "./experiments.js";
 import { readRequest } from "./request.js";
@@ -36,10 +36,10 @@ function addArm(name) {
   return row;
 }
 
-/** The boosts, slots and caps of the request being edited, or null while it has a fault. */
+/** The shelf, boosts, slots and caps of the request being edited, or null while it has a fault. */
 function requestRules() {
   const request = may("query") ? readRequest() : {};
-  return request && { boosts: request.boosts, slots: request.slots, caps: request.caps };
+  return request && { shelf: request.shelf, boosts: request.boosts, slots: request.slots, caps: request.caps };
 }
 
 function draw() {
@@ -54,7 +54,7 @@ function draw() {
     offer(row.querySelector("select"), models());
   }
   byId("add-arm").disabled = rows.length >= MOST_ARMS;
-  const none = rules ? "To test boosts, slots or caps, add them under Requests." : "The request has a fault, so its rules cannot be used.";
+  const none = rules ? "To test a shelf, boosts, slots or caps, set them under Requests." : "The request has a fault, so its rules cannot be used.";
   show(byId("new-rules"), words.length ? `The request's rules: ${words.join(" · ")}` : may("query") && none);
 }
 
@@ -66,7 +66,6 @@ function readArm(row) {
 
 async function start() {
   const [name, placement] = ["new-name", "new-placement"].map((id) => byId(id).value.trim());
-  if (placement === OWN_PLACEMENT) return show(byId("new-notes"), note("That placement is the console's own. Choose another.", "bad"));
   starting = true;
   show(byId("new-notes"), note("Starting…"));
   const { problem } = await call("experiments", { name, placement, arms: armRows().map(readArm) });

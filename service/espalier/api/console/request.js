@@ -2,12 +2,12 @@
 
 import { OWN_PLACEMENT, SAVED_REQUEST } from "./api.js";
 import { button, byId, debounced, el, field, offer, show } from "./dom.js";
-import { wordsOf } from "./filters.js";
+import { attributesIn } from "./filters.js";
 import { nameOf, shownFields } from "./items.js";
 import { emit, may, on, state } from "./state.js";
 
-const SAVED_FORMAT = 1;
-const SAVED_INPUTS = ["filter", "k", "effort", "user"];
+const SAVED_FORMAT = 2;
+const SAVED_INPUTS = ["shelf", "query", "filter", "k", "effort", "user"];
 
 const form = byId("request");
 
@@ -71,6 +71,7 @@ function save() {
   const saved = {
     format: SAVED_FORMAT,
     history: state.history,
+    anchors: state.anchors,
     inputs: Object.fromEntries(SAVED_INPUTS.map((id) => [id, byId(id).value])),
     rules: [...byId("rules").children].map((rule) => [rule.dataset.kind, inputsOf(rule).map((input) => input.value)]),
   };
@@ -80,7 +81,7 @@ function save() {
 function restore() {
   const saved = JSON.parse(sessionStorage.getItem(SAVED_REQUEST));
   if (saved?.format !== SAVED_FORMAT) return;
-  state.history = saved.history;
+  [state.history, state.anchors] = [saved.history, saved.anchors];
   for (const id of SAVED_INPUTS) byId(id).value = saved.inputs[id];
   for (const [kind, values] of saved.rules) addRule(kind, values);
 }
@@ -95,6 +96,9 @@ export function readRequest() {
     return null;
   }
   const request = {
+    shelf: byId("shelf").value || undefined,
+    anchors: state.anchored ? state.anchors.map((item) => item.id) : undefined,
+    query: byId("query").value.trim() || undefined,
     history: state.history.map((item) => item.id),
     user_id: userId() || undefined,
     k: Number(byId("k").value),
@@ -111,7 +115,7 @@ export function readRequest() {
     request[kind].push(RULES[kind].read(subject.value, amount.value));
   }
   const rules = [request, ...Object.keys(RULES).flatMap((kind) => request[kind] ?? [])];
-  state.named = rules.flatMap(({ filter, attribute }) => attribute ?? wordsOf(filter ?? "").names);
+  state.named = rules.flatMap(({ filter, attribute }) => attribute ?? attributesIn(filter ?? ""));
   return { ...request, fields: shownFields() };
 }
 
@@ -148,16 +152,24 @@ function excerpt(text, column) {
   return el("code", {}, characters.slice(0, column - 1).join(""), el("mark", {}, word || " "), rest);
 }
 
-function drawHistory() {
-  const chips = state.history.map((item, place) => {
-    const remove = button("×", `Remove from history: ${nameOf(item)}`, `remove ${place} ${item.id}`, () => {
-      state.history.splice(place, 1);
-      emit("history");
+/** `list` is "history" or "anchors". */
+function drawChips(list, empty) {
+  const chips = state[list].map((item, place) => {
+    const remove = button("×", `Remove from ${list}: ${nameOf(item)}`, `remove ${place} ${item.id}`, () => {
+      state[list].splice(place, 1);
+      emit("picked");
     });
     return el("li.chip", {}, el("bdi.name", {}, nameOf(item)), remove);
   });
+  show(byId(list), chips.length ? chips : el("li.muted", {}, empty));
+}
+
+function drawPicked() {
+  state.anchored = byId("shelf").selectedOptions[0].hasAttribute("data-anchored");
+  byId("anchors-field").hidden = !state.anchored;
+  drawChips("anchors", "Press Anchor on an item of the catalog.");
   const empty = userId() ? "Nothing is added to the stored history." : "Empty, as for a new visitor.";
-  show(byId("history"), chips.length ? chips : el("li.muted", {}, `${empty} Add items from the catalog.`));
+  drawChips("history", `${empty} Add items from the catalog.`);
 }
 
 function drawAttributes() {
@@ -181,10 +193,11 @@ export function startRequest() {
   }
   on("attributes", drawAttributes);
   form.addEventListener("input", save);
-  for (const name of ["history", "request"]) {
-    on(name, drawHistory);
+  byId("shelf").addEventListener("input", drawPicked);
+  for (const name of ["picked", "request"]) {
+    on(name, drawPicked);
     on(name, save);
   }
   restore();
-  drawHistory();
+  drawPicked();
 }

@@ -2,7 +2,6 @@
 
 import { hasKey, latestOnly } from "./api.js";
 import { badge, byId, el, facts, meter, milliseconds, note, show, toast } from "./dom.js";
-import { otherSpellings } from "./filters.js";
 import { describe, stockButton } from "./items.js";
 import { asTrial, clearFault, readRequest, showFault } from "./request.js";
 import { emit, on, state } from "./state.js";
@@ -35,20 +34,18 @@ async function refresh() {
   byId("results").classList.remove("pending");
   drawTimings(timing ?? "");
   drawPage((shown = page), request);
-  const hints = !page.items.length && request.filter && (await otherSpellings(request.filter));
-  if (hints && shown === page) byId("results-notes").append(...hints.map((hint) => note(hint, "warn")));
 }
 
 function drawPage(page, request) {
   const best = Math.max(...page.items.map((item) => item.score ?? -Infinity));
-  show(byId("page"), page.items.map((item) => row(item, best)));
+  show(byId("page"), page.items.map((item) => row(item, best, request)));
   show(byId("verdict"), proof(page), badge(`version ${page.version}`));
   const short = page.items.length ? `Only ${page.items.length} of ${request.k} places can be filled.` : "No item is eligible.";
   show(
     byId("results-notes"),
     page.exhausted && note(short),
     page.items.length > 0 && slotNotices(page, request).map((text) => note(text, "warn")),
-    page.notices.map((notice) => note(NOTICES[notice] ?? notice, "warn")),
+    page.notices.map((notice) => note(NOTICES[notice] ?? notice.replace(/^did_you_mean: (.*)/s, "Did you mean $1?"), "warn")),
     page.unknown_ids.length > 0 && note(`Unknown IDs: ${page.unknown_ids.slice(0, 10).join(", ")}`, "warn"),
   );
 }
@@ -73,7 +70,7 @@ function proof({ certified, score_tolerance: tolerance }) {
   return node;
 }
 
-function row(item, best) {
+function row(item, best, { shelf }) {
   const scored = item.score !== null;
   return el(
     "li",
@@ -85,7 +82,7 @@ function row(item, best) {
     ),
     el(
       "div.score",
-      { title: "The model's log-probability, before boosts" },
+      { title: `${shelf ? "The shelf's score" : "The model's log-probability"}, before boosts` },
       scored ? item.score.toFixed(2) : "no score",
       meter(scored ? Math.exp(item.score - best) : 0),
     ),
@@ -126,7 +123,7 @@ async function copyCurl() {
 }
 
 export function startResults() {
-  for (const name of ["request", "history", "attributes", "catalog", "stored"]) on(name, refresh);
+  for (const name of ["request", "picked", "attributes", "catalog", "stored"]) on(name, refresh);
   on("poll", () => shown?.notices.includes("history_unavailable") && !state.storeDown && refresh());
   byId("again").addEventListener("click", refresh);
   byId("copy").addEventListener("click", copyCurl);

@@ -45,7 +45,7 @@ export function healthOf(status) {
 function warningsOf(status) {
   return [
     !status.feed_connected && "The feed is out of reach, so stock may be stale.",
-    state.storeDown && "Stored histories cannot be read.",
+    state.storeDown && !status.warnings.length && "Stored histories cannot be read.", // Not every key gets warnings.
     status.feed_gap && "Part of the feed was lost. Push the catalog with --replace.",
     status.refused_version && `A version was refused: ${status.refused_version}`,
     ...status.warnings,
@@ -64,22 +64,11 @@ async function drawVersions(active) {
     listed = undefined;
     return show(byId("version-list"), el("li.muted", {}, problem.detail));
   }
-  const serving = answer.versions.find((version) => version.active)?.model;
-  byId("rollback").disabled = !canRollBack(answer.versions);
-  show(byId("version-list"), answer.versions.map((version) => row(version, serving)));
+  const live = answer.versions.find((version) => version.active);
+  byId("rollback").disabled = !live?.can_roll_back;
+  show(byId("version-list"), answer.versions.map((version) => row(version, live?.model)));
   state.versions = answer.versions;
   emit("versions");
-}
-
-/** A rollback drops the live model for good, and any other change puts a model in front of the earlier ones. */
-function canRollBack(versions) {
-  const models = new Set();
-  let live;
-  for (const { model, reason } of versions.toReversed()) {
-    if (reason === "rollback") models.delete(live);
-    models.add((live = model));
-  }
-  return models.size > 1;
 }
 
 function row({ number, active, model, created, reason }, serving) {

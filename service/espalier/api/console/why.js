@@ -13,8 +13,16 @@ const REASONS = {
   pending: "It is new, and waits for the next version.",
   unplaced: "The model has no Semantic ID for it.",
   filtered: "It does not pass the filter.",
+  unmatched: "It lacks a word of the query.",
+  anchor: "It is an anchor.",
+  not_bought: "The user has not bought it, or has returned it.",
   in_history: "It is in the history.",
   disliked: "The user disliked it.",
+};
+
+const PLANS = {
+  beam: "The page's plan is beam: the search opens the best prefixes of Semantic IDs.",
+  scan: "The page's plan is scan: the search goes through the eligible items.",
 };
 
 let subject;
@@ -56,13 +64,16 @@ async function explain(id) {
     byId("why-body"),
     told.answer.eligible ? verdict(told.answer, page, request, place, variant) : refusal(told.answer, item, product),
     boost && advice(boost),
-    told.answer.sid.length > 0 && levels(told.answer),
+    told.answer.sid.length > 0 && scoring(told.answer),
+    el("p.muted", {}, PLANS[told.answer.plan]),
     offer && attributes(offer, "Variant on offer"),
     item && attributes(item, offer ? "Product" : "Attributes"),
   );
 }
 
 const boosted = ({ score, boost }) => (score ?? -Infinity) + Math.log(boost);
+
+const boostInWords = (boost) => `boost ×${Number(boost.toPrecision(3))}`;
 
 /** An item that is itself in stock is unavailable through its product or its variants. */
 function refusal(told, item, product) {
@@ -131,6 +142,15 @@ function advice({ filter, factor, place, problem }) {
   return el("header", {}, el("p", {}, `A further boost of ×${factor} for this item would put it at position ${place + 1}.`), add);
 }
 
+/** A shelf scores the items that it lists, and lowers the model's scores of the rest so that they follow. */
+function scoring(told) {
+  const { level_scores: scores, score, boost } = told;
+  if (!scores.length) return el("p", {}, `The shelf gives it a score of its own: ${score.toFixed(3)}`, boost === 1 ? "." : `, before its ${boostInWords(boost)}.`);
+  const sum = scores.reduce((total, each) => total + each, 0);
+  if (score === null || Math.abs(score - sum) < 1e-3) return levels(told);
+  return [el("p", {}, `The shelf does not list it, so it follows by the model, with the score ${score.toFixed(3)}.`), levels({ ...told, score: sum })];
+}
+
 function levels({ sid, level_scores: scores, score, boost }) {
   const number = (value) => value?.toFixed(3) ?? "none";
   const line = (...cells) => el("tr", {}, cells.map((cell) => el("td", {}, cell)));
@@ -140,7 +160,7 @@ function levels({ sid, level_scores: scores, score, boost }) {
     {},
     el("thead", {}, el("tr", {}, ["Level", "Code", "Score", "Probability"].map((name) => el("th", {}, name)))),
     el("tbody", {}, sid.map((code, level) => line(level + 1, code, number(scores[level]), chance(scores[level])))),
-    el("tfoot", {}, line("Item", boost === 1 ? "" : `boost ×${Number(boost.toPrecision(3))}`, number(score), chance(score))),
+    el("tfoot", {}, line("Item", boost === 1 ? "" : boostInWords(boost), number(score), chance(score))),
   );
 }
 
