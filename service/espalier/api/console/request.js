@@ -192,6 +192,7 @@ export function startRequest() {
     });
   }
   on("attributes", drawAttributes);
+  on("attributes", drawPicked); // They say which one names an item.
   form.addEventListener("input", save);
   byId("shelf").addEventListener("input", drawPicked);
   for (const name of ["picked", "request"]) {
