@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +14,13 @@ from espalier.catalog.filters.parser import parse
 from espalier.catalog.table import Catalog
 from espalier.engine.explain import explain
 from espalier.engine.recommend import recommend
+from espalier.engine.shelves import LEAST_STRENGTH
 from espalier.engine.trends import Trends
 from espalier.models.base import Context
 from espalier.search.scan import level_scores
 from tests.engine.catalogs import TableModel, snapshot_of
-from tests.models.test_builtin import SHOP, model_of
+from tests.engine.related import strengths_of, with_random_companions
+from tests.models.test_builtin import KNOWN, SHOP
 from tests.support.engine import ask, change, unsorted
 from tests.support.tables import TableDecoder
 
@@ -48,9 +51,12 @@ def make_catalog(seed, size):
 
 
 def make_shop(seed, size):
-    """The built-in model over the same items, of which a third come after the index."""
+    """The built-in model over the same items, of which it knows some. A third come after the index."""
     items, _ = make_catalog(seed, size)
-    random, model = np.random.default_rng(seed), model_of("every part")
+    random, model = (
+        np.random.default_rng(seed),
+        with_random_companions(tuple(f"i{2 * n}" for n in range(KNOWN))),
+    )
     for item, title in zip(items, SHOP["title"].take(random.integers(len(SHOP), size=size)), strict=True):
         item["title"] = title.as_py()
     first = size - size // 3
@@ -63,11 +69,15 @@ def scores_of(items, snapshot, asked):
     retriever = snapshot.default
     if isinstance(model := retriever.model, TableModel):
         return model.decoder.score([model.sids[item["id"]] for item in items], min(3, len(asked["history"])))
-    decoder = retriever.encode([Context(snapshot.catalog.rows(asked["history"]))])
+    rows = snapshot.catalog.rows(asked["history"])
+    timing = {"times": np.ones(len(rows), np.int64), "at": 1} if asked["anchored"] else {}
+    decoder = retriever.encode([Context(rows, **timing)])
     sids = retriever.sids(snapshot.catalog.rows([item["id"] for item in items]))
     scores = level_scores(decoder, np.zeros(len(sids), int), sids, "cpu").sum(1)
     # Many of these scores tie, and then the search's own rounding decides their order.
-    (page,) = recommend(snapshot, [ask(asked["history"], len(items))]).pages
+    request = ask(asked["history"], len(items))
+    with mock.patch.object(type(request), "history_context", lambda _: Context(rows, **timing)):
+        (page,) = recommend(snapshot, [request]).pages
     rounded = {item.id: item.score for item in page.items}
     ours = [rounded.get(item["id"], score) for item, score in zip(items, scores, strict=True)]
     assert np.allclose(ours, scores, rtol=0, atol=1e-5)
@@ -76,8 +86,15 @@ def scores_of(items, snapshot, asked):
 
 def reference_page(items, snapshot, asked):
     """(ID, source, score, boost) for each place, and the IDs that are eligible."""
-    scores = scores_of(items, snapshot, asked | {"history": []} if asked["counts"] else asked)
-    if asked["counts"]:
+    shelf, anchors = asked["anchored"] or (None, [])
+    read = sorted(set(anchors)) if shelf or asked["counts"] else asked["history"]
+    scores = scores_of(items, snapshot, asked | {"history": read})
+    if shelf:
+        scores = [
+            math.log(strength) if strength > LEAST_STRENGTH else score + math.log(LEAST_STRENGTH)
+            for strength, score in zip(strengths_of(snapshot, shelf, read, items), scores, strict=True)
+        ]
+    elif asked["counts"]:
         counts = [asked["counts"].get(item["id"]) for item in items]
         scores = [
             math.log(count) if count else score + math.log(0.01)
@@ -91,7 +108,7 @@ def reference_page(items, snapshot, asked):
         }
         for item, score in zip(items, scores, strict=True)
         if item["available"]
-        and item["id"] not in asked["history"]
+        and item["id"] not in asked["history"] + anchors
         and (asked["candidates"] is None or item["id"] in asked["candidates"])
         and (asked["filter"] is None or FILTERS[asked["filter"]](item))
     ]
@@ -128,6 +145,7 @@ asks = st.fixed_dictionaries(
         "history": st.lists(st.sampled_from(["i0", "i1", "i2", "i3"]), max_size=5),
         "k": st.sampled_from([1, 4, 12, 30]),
         "filter": st.none() | filters,
+        "anchored": st.none(),
         "counts": st.sampled_from(
             [None, None, *({f"i{n}": 0.02 + n % 7 for n in range(0, 200, step)} for step in (3, 40))]
         ),
@@ -144,9 +162,18 @@ asks = st.fixed_dictionaries(
 )
 
 
+anchored = st.tuples(
+    st.sampled_from(["similar", "together"]),
+    st.lists(st.sampled_from(["i0", "i1", "i2", "i3", "i4"]), min_size=1, max_size=4),
+)
+any_asks = asks | st.builds(lambda asked, anchored: asked | {"anchored": anchored}, asks, anchored)
+
+
 def request_for(asked, schema):
+    shelf, anchors = asked["anchored"] or (asked["counts"] and "trending", [])
     request = ask(
-        shelf=asked["counts"] and "trending",
+        shelf=shelf,
+        anchors=anchors,
         history=asked["history"],
         k=asked["k"],
         filter=asked["filter"] and parse(asked["filter"], None, schema),
@@ -161,12 +188,13 @@ def request_for(asked, schema):
     return request
 
 
-@pytest.mark.parametrize("make", [make_catalog, make_shop])
-@settings(max_examples=200)
-@given(
-    st.integers(0, 999), st.sampled_from([5, 40, 200]), st.lists(asks, min_size=1, max_size=3), st.booleans()
+@pytest.mark.parametrize(
+    ("make", "kinds"), [(make_catalog, asks), (make_shop, any_asks)], ids=["table", "shop"]
 )
-def test_a_certified_page_is_the_reference_page(make, seed, size, batch, pausing):
+@settings(max_examples=200)
+@given(st.integers(0, 999), st.sampled_from([5, 40, 200]), st.data(), st.booleans())
+def test_a_certified_page_is_the_reference_page(make, kinds, seed, size, data, pausing):
+    batch = data.draw(st.lists(kinds, min_size=1, max_size=3))
     items, snapshot = make(seed, size)
     requests = [request_for(asked, snapshot.catalog.schema) for asked in batch]
     for asked, page in zip(
@@ -206,3 +234,14 @@ def test_explain_agrees_with_the_page(seed, asked):
         if told.eligible:
             expected = eligible[item["id"]]
             assert (told.score, told.boost) == pytest.approx((expected["score"], expected["boost"]), abs=1e-4)
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 999), asks, anchored)
+def test_explain_agrees_with_a_page_that_starts_from_anchors(seed, asked, anchored):
+    asked, (items, snapshot) = asked | {"anchored": anchored}, make_shop(seed, 12)
+    _, eligible = reference_page(items, snapshot, asked)
+    for id in (item["id"] for item in items):
+        told = explain(snapshot, request_for(asked, snapshot.catalog.schema), id)
+        assert (told.eligible, "anchor" in told.reasons) == (id in eligible, id in anchored[1])
+        assert not told.eligible or told.score == pytest.approx(eligible[id]["score"], abs=1e-4)

@@ -61,6 +61,11 @@ def test_all_of_its_files_have_the_usual_permissions():
         ("content", "starts", lambda array: array[::-1]),
         ("content", "weights", lambda array: 0 * array),
         ("content", "directions", lambda array: np.ones((3, 3), np.float32)),
+        ("companions", "items", lambda array: array + 10**6),
+        ("companions", "starts", lambda array: array[::-1]),
+        ("companions", "weights", lambda array: np.nan * array),
+        ("companions", "weights", lambda array: array.astype(np.float64)),
+        ("companions", "baskets", lambda array: array[1:]),
         ("network", "code_output.weight", lambda array: array[1:]),
     ],
 )
@@ -90,4 +95,12 @@ def test_a_format_2_model_gives_the_scores_that_it_gave():
     )
     (page,) = recommend(unsorted(model, Catalog.from_arrow(pa.table({"id": model.ids}))), [request]).pages
     scores = {"item-7": -1.981, "item-3": -1.999, "item-1": -2.194, "item-8": -3.274}
+    assert {item.id: item.score for item in page.items} == pytest.approx(scores, abs=2e-3)
+
+
+def test_a_format_3_model_gives_the_companions_that_it_gave():
+    model = load_model(Path(__file__).parents[1] / "fixtures/model-format-3")
+    request = ask(k=3, shelf="together", anchors=["item-3", "item-7"])
+    (page,) = recommend(unsorted(model, Catalog.from_arrow(pa.table({"id": model.ids}))), [request]).pages
+    scores = {"item-0": -0.912, "item-6": -0.968, "item-2": -1.018}
     assert {item.id: item.score for item in page.items} == pytest.approx(scores, abs=2e-3)

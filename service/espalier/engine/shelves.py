@@ -1,18 +1,21 @@
 """The shelves. Each decides only how items are scored: masks, rules, explain and the proof are shared."""
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from espalier.arrays import Ints
+from espalier.arrays import Floats, Ints
 from espalier.catalog.event_types import PURCHASE, RETURN
 from espalier.catalog.table import Catalog
 from espalier.engine.listing import Listing
 from espalier.errors import InvalidInput
-from espalier.models.base import Context
+from espalier.models.base import Context, Related
 
 if TYPE_CHECKING:
     from espalier.engine.request import Request
+
+LEAST_STRENGTH = 1e-4  # An item that is no more strongly related to the anchors is not listed.
 
 
 class ForYou:
@@ -45,11 +48,8 @@ class Again(ForYou):
         timeline, bought = request.timeline, dict[int, bool]()
         rows, types = request.history.tolist(), timeline.types or [None] * len(timeline)
         for place in timeline.in_time_order():
-            if types[place] in (
-                PURCHASE,
-                RETURN,
-                None,
-            ):  # What was sent back is not due, until it is bought anew.
+            # What was sent back is not due, until it is bought anew.
+            if types[place] in (PURCHASE, RETURN, None):
                 bought[rows[place]] = types[place] != RETURN
         return np.array([row for row, kept in bought.items() if kept and row >= 0], np.int64)
 
@@ -76,14 +76,46 @@ class Anchored(ForYou):
         return Context(rows, times=np.ones(len(rows), np.int64), at=1) if len(rows) else Context(rows)
 
     def listing(self, request: "Request", catalog: Catalog) -> Listing | None:
-        raise InvalidInput("this model cannot serve it").at("shelf")
+        retriever, anchors = request.retriever, request.anchors
+        admitted = retriever._admitted
+        related = (
+            admitted.newcomers.related if admitted else retriever.model.related(retriever.index.placement)
+        )
+        try:
+            if related is None:
+                raise InvalidInput(
+                    f"{request.asked.shelf} needs a model from espalier train, and this one is imported. "
+                    "Send the anchors as a history instead"
+                )
+            rows, strengths = self.strengths(related, anchors[retriever.are_placed(anchors)])
+        except InvalidInput as error:
+            raise error.at("shelf") from None
+        listed = strengths > LEAST_STRENGTH
+        return Listing(rows[listed], np.log(strengths[listed]), math.log(LEAST_STRENGTH))
+
+    def strengths(self, related: Related, anchors: Ints) -> tuple[Ints, Floats]:
+        raise NotImplementedError
+
+
+class Similar(Anchored):
+    """The log of how alike an item's content is to the anchors'."""
+
+    def strengths(self, related: Related, anchors: Ints) -> tuple[Ints, Floats]:
+        return related.similar(anchors)
+
+
+class Together(Anchored):
+    """The log of how much the anchors speak for an item being in the same order."""
+
+    def strengths(self, related: Related, anchors: Ints) -> tuple[Ints, Floats]:
+        return related.together(anchors)
 
 
 SHELVES: dict[str | None, ForYou] = {
     None: ForYou(),
     "for_you": ForYou(),
-    "similar": Anchored(),
-    "together": Anchored(),
+    "similar": Similar(),
+    "together": Together(),
     "trending": Trending(),
     "again": Again(),
 }

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from espalier.arrays import Bools, Ints, read_array, spread
+from espalier.arrays import Bools, Floats, Ints, read_array, spread
 from espalier.errors import Damaged
 from espalier.search.decoder import Decoder
 from espalier.search.query import Query, Result
@@ -86,11 +86,27 @@ class Searcher(ABC):
         """As `beam_search`. `scans` says for which of the queries the plan is a scan."""
 
 
+class Related(ABC):
+    """What a model knows of pairs of items. Each method gives distinct rows, and a strength for each.
+
+    `anchors` are distinct rows that are placed. A method raises InvalidInput if the model cannot say.
+    """
+
+    @abstractmethod
+    def similar(self, anchors: Ints) -> tuple[Ints, Floats]:
+        """Alternatives to the anchors."""
+
+    @abstractmethod
+    def together(self, anchors: Ints) -> tuple[Ints, Floats]:
+        """Items that go with the anchors."""
+
+
 class Newcomers(ABC):
     """Items that have been placed since a placement was made. They change no other item's SID."""
 
     rows: Ints  # int64, ascending.
     sids: Ints  # int32 [rows, depth]
+    related: Related  # Among these and the placement's items.
 
     @abstractmethod
     def encode(self, contexts: Sequence[Context]) -> Decoder:
@@ -140,6 +156,10 @@ class Model(ABC):
 
     def placer(self, placement: Placement) -> Placer | None:
         """None if new items must wait for the next placement."""
+        return None
+
+    def related(self, placement: Placement) -> Related | None:
+        """None if it knows nothing of pairs of items."""
         return None
 
     def searcher(self, sids: Ints, tie_ranks: Ints) -> Searcher | None:

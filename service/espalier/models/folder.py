@@ -8,7 +8,7 @@ from espalier.folders import read_manifest
 from espalier.models.base import Model
 
 KIND = "model"
-FORMAT = 2
+FORMAT = 3
 
 # Each module has `load(path, manifest, device, half)`. They load on demand, since one needs an extra.
 _FAMILIES = {"builtin": "espalier.models.builtin.model", "huggingface": "espalier.models.hf.model"}

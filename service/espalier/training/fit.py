@@ -16,6 +16,7 @@ from espalier.models.builtin.model import BuiltinModel
 from espalier.training import overlap
 from espalier.training.batches import batches
 from espalier.training.cases import Cases
+from espalier.training.companions import with_companions
 from espalier.training.events import EventLog, divide, newest_items
 from espalier.training.inheritance import carried_over, inherit_items
 from espalier.training.learner import Learner
@@ -66,6 +67,8 @@ def train(
             everything = EventLog.of(events, items)
             training, cases = _hold_out(everything, settings)
         start = begin(training, settings, origin, content_of or earlier)
+        if events is not None:
+            start = with_companions(start, earlier)
         # Events that the earlier model trained on would overrate it, and every epoch that starts from it.
         untrained = overlap.untrained(learned, everything.fingerprints[cases.cuts])
         if earlier and everything.times is not None and earlier.record.get("until") is not None:

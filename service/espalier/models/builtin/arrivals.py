@@ -108,6 +108,12 @@ def profile(content: Content, terms: SparseRows) -> tuple[Floats, Ints]:
     return profiles.view(np.float32).reshape(-1, PROFILE_WIDTH), anchors
 
 
+def terms_of(profiles: np.ndarray) -> SparseRows:
+    filled = profiles["weights"] > 0
+    starts = np.append(0, filled.sum(1).cumsum())
+    return SparseRows(starts, profiles["terms"][filled], profiles["weights"][filled])
+
+
 def used_spares(known: KnownItems, sids: Ints) -> set[bytes]:
     return {sid.tobytes() for sid in sids[sids[:, -1] >= known.stride].astype(np.int32)}
 
@@ -157,11 +163,7 @@ def _pairs(profiles: np.ndarray, content: Content, known: int) -> tuple[Ints, In
     """(item, new item, cosine) for each new item with its nearest known items, and its nearest new ones."""
     if not len(profiles):
         return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32)
-    filled = profiles["weights"] > 0
-    terms = SparseRows(
-        np.append(0, filled.sum(1).cumsum()), profiles["terms"][filled], profiles["weights"][filled]
-    )
-    others, their_cosines = replace(content, known=terms).lookalikes(_NEW_LOOKALIKES)
+    others, their_cosines = replace(content, known=terms_of(profiles)).lookalikes(_NEW_LOOKALIKES)
     own = np.arange(len(profiles))
     sources = np.concatenate([profiles["neighbours"].ravel(), known + own.repeat(_NEW_LOOKALIKES)])
     targets = np.concatenate([own.repeat(LOOKALIKES), others.ravel()])

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from espalier.arrays import Floats, Ints
+from espalier.models.builtin.companions import Companions
 from espalier.models.builtin.inputs import HABITS
 from espalier.models.builtin.shape import Shape
 
@@ -32,6 +33,7 @@ class KnownItems:
     similarity: Floats  # float32 [items, count]: on the scale of a cosine, with 0 for a blank.
     # float32 [items, HABITS], or no rows in a model with no repeat term.
     habits: Floats = field(default_factory=lambda: np.zeros((0, HABITS), np.float32))
+    companions: Companions = field(default_factory=Companions.none)
 
     @cached_property
     def stride(self) -> int:
@@ -73,6 +75,7 @@ class KnownItems:
             raise ValueError("the SIDs do not fit the network")
         if (np.diff(self.groups(shape.group_codes)[1]) <= 0).any():
             raise ValueError("the items are not in SID order")
+        self.companions.check(size)
 
     def groups(self, group_codes: tuple[int, ...]) -> tuple[Ints, Ints]:
         """Each group's key, ascending, and the rows at which groups start, with one more for the end.

@@ -29,6 +29,7 @@ from espalier.models.builtin.arrivals import (
     spare_sids,
     used_spares,
 )
+from espalier.models.builtin.companions import Companions
 from espalier.models.builtin.content import Content, ContentColumns, SparseRows
 from espalier.models.builtin.cpu_decoder import CpuDecoder, HeadWeights
 from espalier.models.builtin.cpu_groups import Groups, find_centres
@@ -37,7 +38,7 @@ from espalier.models.builtin.cpu_search import CpuSearcher
 from espalier.models.builtin.histories import Requests, pack_contexts, read_requests
 from espalier.models.builtin.items import SPARE_SHARES, KnownItems
 from espalier.models.builtin.network import Network, weights_of_format_1
-from espalier.models.builtin.newcomers import BuiltinPlacer
+from espalier.models.builtin.related import BuiltinRelated, RelatingPlacer
 from espalier.models.builtin.shape import Shape
 from espalier.models.builtin.tensor_decoder import TensorDecoder, TensorWeights, pack_histories
 from espalier.models.folder import FORMAT, KIND
@@ -72,6 +73,7 @@ class BuiltinModel(Model):
         middle = known.sids[:, len(group_codes) : -1].max(0) + 1
         self.vocab_sizes = (*group_codes, *middle.tolist(), known.stride * (1 + len(SPARE_SHARES)))
         self._links: WeakKeyDictionary[Placement, Links] = WeakKeyDictionary()
+        self._related: WeakKeyDictionary[Placement, BuiltinRelated] = WeakKeyDictionary()
 
     def on(self, device: str, *, half: bool) -> Self:
         return type(self)(self.network, self.known, self.content, self.sid_map, self.record, device, half)
@@ -126,7 +128,7 @@ class BuiltinModel(Model):
 
     def placer(self, placement: Placement) -> Placer:
         assert isinstance(placement, BuiltinPlacement)
-        return BuiltinPlacer(self, placement)
+        return RelatingPlacer(self, placement)
 
     def searcher(self, sids: Ints, tie_ranks: Ints) -> Searcher | None:
         if not self._compiled or not len(sids):
@@ -169,6 +171,14 @@ class BuiltinModel(Model):
             links = self._links[placement] = link(placement, self.known, self.content, self.network)
         return links
 
+    def related(self, placement: Placement) -> BuiltinRelated:
+        """As `links`. A placer's warm-up makes it, so that no request has to."""
+        if (related := self._related.get(placement)) is None:
+            assert isinstance(placement, BuiltinPlacement)
+            related = BuiltinRelated(self.known, self.content, float(self.network.sharpness), placement)
+            self._related[placement] = related
+        return related
+
     @cached_property
     def _encoder(self) -> Encoder:
         weights = TensorWeights(self.network, self.known, self.vocab_sizes, self.device, self.half)
@@ -191,6 +201,7 @@ class BuiltinModel(Model):
         files = {
             "network": {name: tensor.numpy() for name, tensor in self.network.state_dict().items()},
             "items": {name: getattr(self.known, name) for name in _ITEM_ARRAYS} | _pack(self.known.ids),
+            "companions": self.known.companions._asdict(),
             "content": {"directions": content.directions, "rarity": content.idf}
             | content.known._asdict()
             | _pack(content.vocabulary),
@@ -214,7 +225,10 @@ def load(path: Path, manifest: Mapping[str, Any], device: str, half: bool) -> Bu
         network = Network(Shape.of(manifest["shape"]))
         tensors = {name: torch.from_numpy(array) for name, array in weights.items()}
         network.load_state_dict(weights_of_format_1(tensors) if manifest["format"] == 1 else tensors)
-        known = KnownItems(_unpack(items), **{name: items[name] for name in _ITEM_ARRAYS if name in items})
+        arrays: dict[str, Any] = {name: items[name] for name in _ITEM_ARRAYS if name in items}
+        if manifest["format"] >= 3:
+            arrays["companions"] = Companions(**map_tensors(path / "companions.safetensors"))
+        known = KnownItems(_unpack(items), **arrays)
         rows = SparseRows(*(terms[name] for name in SparseRows._fields))
         content = Content(
             ContentColumns(**manifest["content"]), terms["directions"], _unpack(terms), terms["rarity"], rows
@@ -223,7 +237,7 @@ def load(path: Path, manifest: Mapping[str, Any], device: str, half: bool) -> Bu
         known.check(network.shape)
         content.check(len(known.ids))
         return BuiltinModel(network, known, content, manifest["sid_map"], record, device, half)
-    except (LookupError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
+    except (LookupError, TypeError, ValueError, RuntimeError, FileNotFoundError, SafetensorError) as error:
         raise Damaged(f"{path} is not a consistent model: {' '.join(str(error).split())}") from error
 
 
