@@ -14,6 +14,7 @@ import pytest
 
 from espalier.errors import Conflict, Damaged, InvalidInput, NotFound
 from espalier.experiments import lifecycle
+from espalier.experiments.assignment import Assignment
 from espalier.feed.base import Position
 from espalier.feed.cursor import Cursor
 from espalier.feed.lease import Busy, Fenced
@@ -27,6 +28,7 @@ from espalier.versions.retention import retained
 from espalier.versions.seed import unindexed
 from espalier.versions.settings import BuildPolicy
 from tests.inventory.workers import ALL, Site, eventually, model, new_item
+from tests.support.engine import ask
 from tests.support.shop import trained_shop
 
 
@@ -429,3 +431,21 @@ def test_the_repair_of_a_damaged_version_keeps_its_start_of_an_experiment(on_red
     assert [each.name for each in worker.version.experiments] == ["e"] and worker.served(
         retriever=second
     ) == ALL
+
+
+def test_no_user_is_put_in_an_arm_whose_model_cannot_serve_their_shelf(on_redis):
+    def start(name, shelf):
+        new = NewExperiment(name, name, [Arm("a"), Arm("b", shelf=shelf)])
+        return worker.switch(lambda active: lifecycle.started(new, active), "start").experiments[-1]
+
+    worker = on_redis.worker()  # Its model has no content.
+    with pytest.raises(InvalidInput, match="this model has none"):
+        start("first", "similar")
+    running = Assignment(start("second", "together"), worker.snapshot.catalog.schema)
+    asked = [{"anchors": ["A"]}, {}, {"anchors": ["A"], "shelf": "similar"}, {"shelf": "trending"}]
+    assert [running.covers(ask(**each).asked, worker.snapshot) for each in asked] == [
+        True,
+        False,
+        False,
+        True,
+    ]

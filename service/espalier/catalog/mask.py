@@ -39,9 +39,9 @@ class Mask:
         by_offer = self._variants is not None and not self._own
         scanned = slice(0, len(catalog) if by_offer else max(order.span for order in orders))
         eligible = self._offered(scanned)
-        self._offers = np.zeros(0, np.uint8)  # A bit for each row as an offer, if there are variants.
+        self.offers = np.zeros(0, np.uint8)  # A bit for each row as an offer, if there are variants.
         if self._variants and not self._own:
-            self._offers = np.packbits(eligible, bitorder="little")
+            self.offers = np.packbits(eligible, bitorder="little")
             eligible = self._variants.any_offer(eligible) & catalog.available[scanned]
         self.bitmaps = {order: Bitmap(order.permute(eligible)) for order in orders}
         self._later: WeakKeyDictionary[Order, Bitmap] = WeakKeyDictionary()
@@ -50,12 +50,12 @@ class Mask:
     @property
     def nbytes(self) -> int:
         overhead = 2048 + 16 * len(self.filter.key if self.filter else "")  # The tree and its closures.
-        arrays = [*(bitmap.words for bitmap in self.bitmaps.values()), *self.upcoming, self._offers]
+        arrays = [*(bitmap.words for bitmap in self.bitmaps.values()), *self.upcoming, self.offers]
         return sum(array.nbytes for array in arrays) + overhead
 
     def first_offers(self, products: Ints) -> Ints:
         """The row of each product's first offer by ID that is available and passes, or -1."""
-        offers, places = self._catalog.offers(products, self._offers)
+        offers, places = self._catalog.offers(products, self.offers)
         return self._catalog.id_column.pool.least(offers, places, len(products))
 
     def bitmap(self, order: Order) -> Bitmap:
@@ -108,9 +108,9 @@ class Mask:
             return self._offered(rows)
         offers, places = catalog.offers(rows)
         offered = self._offered(offers)
-        if 8 * len(self._offers) < len(catalog):
-            self._offers = with_room(self._offers, len(catalog) // 8)
-        _set_bits(self._offers, offers, offered)
+        if 8 * len(self.offers) < len(catalog):
+            self.offers = with_room(self.offers, len(catalog) // 8)
+        set_bits(self.offers, offers, offered)
         eligible = np.bincount(places[offered], minlength=len(rows)) > 0
         return np.asarray(eligible & catalog.available[rows] & catalog.is_product(rows))
 
@@ -131,6 +131,6 @@ class Mask:
 
 
 @brief_kernel
-def _set_bits(bits: Ints, rows: Ints, flags: Bools) -> None:
+def set_bits(bits: Ints, rows: Ints, flags: Bools) -> None:
     for i, row in enumerate(rows):
         bits[row >> 3] = bits[row >> 3] & ~(1 << (row & 7)) | flags[i] << (row & 7)

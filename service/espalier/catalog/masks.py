@@ -86,7 +86,7 @@ class MaskCache:
         """In place of the filter's mask, for these rows alone."""
         catalog = self._catalog
         if catalog.variants and len(candidates) > MOST_TESTED:
-            offers, _ = catalog.offers(candidates, self.get(filter)._offers)
+            offers, _ = catalog.offers(candidates, self.get(filter).offers)
             return Shortlist(catalog, offers)
         offers, _ = catalog.offers(candidates)
         return Shortlist(catalog, offers[self._bound(filter).test(offers, self._now())])

@@ -9,7 +9,7 @@ import numpy as np
 
 from espalier.arrays import Bools, Ints
 from espalier.catalog import bits
-from espalier.catalog.mask import Mask, _set_bits
+from espalier.catalog.mask import Mask, set_bits
 from espalier.catalog.schema import PARENT
 from espalier.catalog.shortlist import Shortlist
 from espalier.catalog.table import Catalog
@@ -92,7 +92,7 @@ class Matches:
         for index in indexes:
             lists, common = index.find(term)
             for rows in lists:  # Unlike `bits.of`, this leaves the model's weights in the processor's cache.
-                _set_bits(result, rows.astype(np.int64), np.ones(len(rows), np.bool_))
+                set_bits(result, rows.astype(np.int64), np.ones(len(rows), np.bool_))
             if common is not None:
                 result[: len(common)] |= common
         return result
@@ -103,7 +103,7 @@ class MatchedMask:
 
     def __init__(self, mask: Mask, matches: Matches, catalog: Catalog) -> None:
         self._mask, self._matches, self._catalog = mask, matches, catalog
-        self._products = matches.products(mask._offers)
+        self._products = matches.products(mask.offers)
         self._bitmaps: dict[Order, Bitmap] = {}
 
     def bitmap(self, order: Order) -> Bitmap:
@@ -113,7 +113,7 @@ class MatchedMask:
 
     def first_offers(self, products: Ints) -> Ints:
         """The row of each eligible product's first offer by ID."""
-        offers, places = self._catalog.offers(products, self._mask._offers)
+        offers, places = self._catalog.offers(products, self._mask.offers)
         held = self._matches.holds(offers)
         return self._catalog.id_column.pool.least(offers[held], places[held], len(products))
 

@@ -23,7 +23,7 @@ from espalier.engine.segment import Search, Segment, Selection
 from espalier.index.bitmap import Bitmap
 from espalier.index.build import build_trie
 from espalier.index.order import Order
-from espalier.models.base import Context
+from espalier.models.base import Context, Related
 from espalier.search.beam import Kernel
 from espalier.search.cpu import CpuKernel
 from espalier.search.decoder import Decoder
@@ -79,6 +79,12 @@ class Retriever:
     def admitted_rows(self) -> Ints:
         """Ascending."""
         return np.zeros(0, np.int64) if self._admitted is None else self._admitted.rows
+
+    @property
+    def related(self) -> Related | None:
+        return (
+            self._admitted.newcomers.related if self._admitted else self.model.related(self.index.placement)
+        )
 
     def holds(self, row: int) -> bool:
         """Whether a page can have the item."""

@@ -1,6 +1,7 @@
 """The shelves. Each decides only how items are scored: masks, rules, explain and the proof are shared."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +10,7 @@ from espalier.arrays import Floats, Ints
 from espalier.catalog.event_types import PURCHASE, RETURN
 from espalier.catalog.table import Catalog
 from espalier.engine.listing import Listing
+from espalier.engine.retriever import Retriever
 from espalier.errors import InvalidInput
 from espalier.models.base import Context, Related
 
@@ -36,6 +38,9 @@ class ForYou:
     def only(self, request: "Request") -> Ints | None:
         """The products that it is limited to."""
         return None
+
+    def check(self, retriever: Retriever) -> None:
+        """Raise InvalidInput if its model cannot serve this shelf."""
 
 
 class Again(ForYou):
@@ -65,7 +70,7 @@ class Trending(ForYou):
         return listing if len(listing.rows) else None
 
 
-class Anchored(ForYou):
+class Anchored(ForYou, ABC):
     """A shelf that starts from a set of items. Those that it does not list follow, by the model."""
 
     needs_anchors = True
@@ -76,25 +81,27 @@ class Anchored(ForYou):
         return Context(rows, times=np.ones(len(rows), np.int64), at=1) if len(rows) else Context(rows)
 
     def listing(self, request: "Request", catalog: Catalog) -> Listing | None:
-        retriever, anchors = request.retriever, request.anchors
-        admitted = retriever._admitted
-        related = (
-            admitted.newcomers.related if admitted else retriever.model.related(retriever.index.placement)
-        )
-        try:
-            if related is None:
-                raise InvalidInput(
-                    f"{request.asked.shelf} needs a model from espalier train, and this one is imported. "
-                    "Send the anchors as a history instead"
-                )
-            rows, strengths = self.strengths(related, anchors[retriever.are_placed(anchors)])
-        except InvalidInput as error:
-            raise error.at("shelf") from None
+        anchors = request.anchors
+        rows, strengths = self._from(request.retriever, anchors[request.retriever.are_placed(anchors)])
         listed = strengths > LEAST_STRENGTH
         return Listing(rows[listed], np.log(strengths[listed]), math.log(LEAST_STRENGTH))
 
-    def strengths(self, related: Related, anchors: Ints) -> tuple[Ints, Floats]:
-        raise NotImplementedError
+    def check(self, retriever: Retriever) -> None:
+        self._from(retriever, np.zeros(0, np.int64))
+
+    @abstractmethod
+    def strengths(self, related: Related, anchors: Ints) -> tuple[Ints, Floats]: ...
+
+    def _from(self, retriever: Retriever, anchors: Ints) -> tuple[Ints, Floats]:
+        try:
+            if (related := retriever.related) is None:
+                raise InvalidInput(
+                    "it needs a model from espalier train, and this one is imported. "
+                    "Send the anchors as a history instead"
+                )
+            return self.strengths(related, anchors)
+        except InvalidInput as error:
+            raise error.at("shelf") from None
 
 
 class Similar(Anchored):

@@ -12,7 +12,8 @@ from espalier.catalog.schema import Schema
 from espalier.engine.messages import RecommendRequest
 from espalier.engine.request import Request
 from espalier.engine.resolve import resolve
-from espalier.engine.shelves import SHELVES
+from espalier.engine.shelves import SHELVES, ForYou
+from espalier.engine.snapshot import Snapshot
 from espalier.errors import InvalidInput
 from espalier.versions.messages import Arm, Experiment
 
@@ -27,13 +28,23 @@ class Assignment:
     def __init__(self, experiment: Experiment, schema: Schema) -> None:
         self.name, self._arms = experiment.name, experiment.arms
         self._rules = [resolve(rules_of(arm), schema) for arm in experiment.arms]
-        self._needs_anchors = any(SHELVES[arm.shelf].needs_anchors for arm in experiment.arms)
+        self._servable: set[tuple[str | None, ForYou]] = set()  # Pairs of a model and a shelf.
         *ends, total = accumulate(arm.weight for arm in experiment.arms)
         self._ends = [round(end / total * 2**64) for end in ends]
 
-    def covers(self, asked: RecommendRequest) -> bool:
+    def covers(self, asked: RecommendRequest, snapshot: Snapshot) -> bool:
         """A request that one arm would have to refuse gets none, so that the arms stay comparable."""
-        return bool(asked.shelf or asked.anchors or not self._needs_anchors)
+        for arm in self._arms:
+            if (shelf := SHELVES[asked.shelf or arm.shelf]).needs_anchors:
+                if not asked.anchors or arm.model not in snapshot.retrievers:
+                    return False
+                if (arm.model, shelf) not in self._servable:
+                    try:
+                        shelf.check(snapshot.retriever(arm.model))
+                    except InvalidInput:
+                        return False
+                    self._servable.add((arm.model, shelf))
+        return True
 
     def arm_of(self, user_id: str) -> int:
         """It follows from the two names alone, so every worker agrees, and experiments are independent."""

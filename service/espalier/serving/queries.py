@@ -106,7 +106,11 @@ async def _prepare(
     if asked.user_id is not None and asked.placement is not None:
         experiments = service.inventory.version.experiments
         running = service.assignments.at(asked.placement, experiments, snapshot.catalog.schema)
-        if running and running.covers(asked) and service.pages.can_expose(running.name, asked.user_id):
+        if (
+            running
+            and running.covers(asked, snapshot)
+            and service.pages.can_expose(running.name, asked.user_id)
+        ):
             running.enrol(request, asked.user_id)
     if request.asked.shelf == "trending":
         request.trends = await service.trending.read(seconds / 2)

@@ -16,6 +16,7 @@ from espalier.arrays import Bools
 from espalier.catalog.stored import save_catalog
 from espalier.engine.index import Index
 from espalier.engine.retriever import Retriever, Runtime
+from espalier.engine.shelves import SHELVES
 from espalier.engine.snapshot import Snapshot
 from espalier.errors import Conflict, StoreUnavailable
 from espalier.feed import entries
@@ -118,7 +119,8 @@ def switch(
         models, experiments = choose(_with_experiments(base.version, base.newest_experiments(active), store))
         new = {models[0], *pinned(experiments)} - base.version.served.keys()
         base.catch_up()
-        check = partial(_require_most_placed, set() if force else new)
+        started = [each for each in experiments if not each.stopped and each not in base.version.experiments]
+        check = partial(_check_switch, started, set() if force else new)
         return build(store, holder, Plan(base, active, models, reason, experiments, check)).version
 
 
@@ -192,12 +194,16 @@ def _require_servable(retriever: Retriever) -> None:
         raise Conflict(f"the model failed a trial request: {' '.join(str(error).split())}") from error
 
 
-def _require_most_placed(models: set[str], built: Snapshot) -> None:
+def _check_switch(started: list[Experiment], models: set[str], built: Snapshot) -> None:
+    for arm in (arm for experiment in started for arm in experiment.arms):
+        SHELVES[arm.shelf].check(built.retriever(arm.model))
     for name in sorted(models):
-        _require_fit(built.retrievers[name].index, built.catalog.available & built.catalog.live_products)
+        _require_most_placed(
+            built.retrievers[name].index, built.catalog.available & built.catalog.live_products
+        )
 
 
-def _require_fit(index: Index, available: Bools) -> None:
+def _require_most_placed(index: Index, available: Bools) -> None:
     total, unplaced = np.count_nonzero(available), np.count_nonzero(available[index.unplaced])
     if unplaced > MOST_UNPLACED * total:
         raise Conflict(

@@ -38,7 +38,8 @@ from espalier.models.builtin.cpu_search import CpuSearcher
 from espalier.models.builtin.histories import Requests, pack_contexts, read_requests
 from espalier.models.builtin.items import SPARE_SHARES, KnownItems
 from espalier.models.builtin.network import Network, weights_of_format_1
-from espalier.models.builtin.related import BuiltinRelated, RelatingPlacer
+from espalier.models.builtin.newcomers import BuiltinPlacer
+from espalier.models.builtin.related import BuiltinRelated
 from espalier.models.builtin.shape import Shape
 from espalier.models.builtin.tensor_decoder import TensorDecoder, TensorWeights, pack_histories
 from espalier.models.folder import FORMAT, KIND
@@ -128,7 +129,7 @@ class BuiltinModel(Model):
 
     def placer(self, placement: Placement) -> Placer:
         assert isinstance(placement, BuiltinPlacement)
-        return RelatingPlacer(self, placement)
+        return BuiltinPlacer(self, placement)
 
     def searcher(self, sids: Ints, tie_ranks: Ints) -> Searcher | None:
         if not self._compiled or not len(sids):

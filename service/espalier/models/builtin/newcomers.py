@@ -15,7 +15,7 @@ import torch
 
 from espalier.arrays import Floats, Ints, frozen
 from espalier.jit import brief_kernel
-from espalier.models.base import Context, Newcomers, Placement, Placer
+from espalier.models.base import Context, Newcomers, Placement, Placer, Related
 from espalier.models.builtin.arrivals import BuiltinPlacement, Links, used_spares
 from espalier.models.builtin.histories import pack_contexts
 from espalier.models.builtin.items import LOOKALIKES
@@ -32,7 +32,6 @@ class BuiltinPlacer(Placer):
 
     def warm_up(self) -> None:
         model, none = self._model, np.zeros(0, np.int64)
-        model.content.take(np.zeros(1, np.int64)).lookalikes(1)
         given = np.zeros((0, len(model.vocab_sizes)), np.int32)
         self.place(none, self.describe(pa.table({"id": model.ids[:0]}), given)).encode([Context(none)])
 
@@ -45,7 +44,9 @@ class BuiltinPlacer(Placer):
         assert isinstance(described, BuiltinPlacement)
         placed = self._model.with_spares(described, self._used, closest_first=False)
         kept = np.flatnonzero(placed.placed)
-        return _Newcomers(self._model, self._model.links(self._placement), rows[kept], placed.take(kept))
+        model, rows, placed = self._model, rows[kept], placed.take(kept)
+        related = model.related(self._placement).admitting(rows, placed)
+        return _Newcomers(model, model.links(self._placement), rows, placed, related)
 
     @cached_property
     def _absent(self) -> tuple[Ints, pa.Array]:
@@ -70,8 +71,11 @@ class _Added(NamedTuple):
 
 
 class _Newcomers(Newcomers):
-    def __init__(self, model: "BuiltinModel", links: Links, rows: Ints, placed: BuiltinPlacement) -> None:
+    def __init__(
+        self, model: "BuiltinModel", links: Links, rows: Ints, placed: BuiltinPlacement, related: Related
+    ) -> None:
         self._model, self._links, self.rows, self.sids = model, links, rows, placed.sids
+        self.related = related
         items, alike = placed.inputs.copy(), np.flatnonzero(placed.inputs <= -2)
         profiles = placed.profiles(alike)
         items[alike] = profiles["neighbours"][:, 0]

@@ -8,11 +8,10 @@ import numpy as np
 
 from espalier.arrays import Floats, Ints
 from espalier.errors import InvalidInput
-from espalier.models.base import Newcomers, Placement, Related
+from espalier.models.base import Related
 from espalier.models.builtin.arrivals import BuiltinPlacement, terms_of
 from espalier.models.builtin.content import Content, SparseRows
 from espalier.models.builtin.items import LOOKALIKES, KnownItems
-from espalier.models.builtin.newcomers import BuiltinPlacer
 
 _ALIKE = 100  # The nearest items that the anchors list between them. Each lists at least LOOKALIKES.
 # An anchor with no companions has its lookalikes, at this share of their likeness.
@@ -139,17 +138,6 @@ class BuiltinRelated(Related):
             back = np.isin(inputs, items[rows < 0])
             rows[items.searchsorted(inputs[back])] = self._newcomers[back]
         return rows[rows >= 0], values[rows >= 0]
-
-
-class RelatingPlacer(BuiltinPlacer):
-    """Its newcomers can be anchors, and can be found from others."""
-
-    def place(self, rows: Ints, described: Placement) -> Newcomers:
-        assert isinstance(described, BuiltinPlacement)
-        newcomers = super().place(rows, described)
-        kept = described.take(rows.searchsorted(newcomers.rows))
-        newcomers.related = self._model.related(self._placement).admitting(newcomers.rows, kept)
-        return newcomers
 
 
 def _prepare(content: Content) -> None:
