@@ -117,7 +117,7 @@ def test_a_gain_on_repeats_cannot_hide_a_loss_on_other_items():
     assert {filtered: len(cases) for filtered, cases in tests.items()} == {True: 300, False: 600}
 
 
-@pytest.mark.parametrize("until", [None, micros(NOW + timedelta(days=9000))])
+@pytest.mark.parametrize("until", [None, micros(NOW + timedelta(days=9000))], ids=["missing", "future"])
 def test_a_model_that_cannot_say_what_it_saw_is_tested_from_when_it_was_first_served(shop, until):
     shop.open(with_record(until=until)).log.add(FILE, SHIFTED)
     assert "0 events" in shop.trainer().once().cause
