@@ -140,7 +140,8 @@ def test_a_key_sees_only_the_variants_that_pass_and_their_products(api):
     api.key = "medium"
     page = api.call("recommend", fields=["price"])
     assert [(item["variant_id"], item["fields"]) for item in page["items"]] == [("ZQ-M", {"price": 42})]
-    assert api.call("recommend", user_id=user, fields=["price"]) == page
+    own = api.call("recommend", user_id=user, fields=["price"])
+    assert own | {"recommendation_id": page["recommendation_id"]} == page
     for name in ("history", "exclude", "candidates"):
         assert api.call("recommend", **{name: [*hidden, "ZQ-M", SMOCK]})["unknown_ids"] == hidden
     assert ids(api.call("list_items")) == ["ZQ-M", SMOCK] and ids(api.call("list_items", q="zq-l")) == []
