@@ -56,6 +56,7 @@ def s3(tmp_path_factory):
             yield files
         finally:
             server.kill()
+            s3fs.S3FileSystem.clear_instance_cache()  # Its instances would go on calling this server.
 
 
 def mapped_copies(pid):

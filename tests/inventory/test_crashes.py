@@ -124,10 +124,11 @@ def test_a_builder_that_cannot_write_and_is_then_killed_in_mid_build_loses_nothi
         with file_size_limit(process, 20_000):
             worker.change(new_item("H", kind="x" * 50_000), hide("A"))
             eventually(lambda: builds("failed") >= 2)
-            assert worker.versions()[0].number == 2 and worker.served() == set("BCDEFG")
-            assert on_redis.store().feed.state().removed == removed
+            assert worker.versions()[0].number == 2 and worker.served() == set("BCDEFGH")
+            assert worker.status().newcomers == 1 and on_redis.store().feed.state().removed == removed
             eventually(lambda: not unpublished(on_redis))
-        eventually(lambda: worker.served() == set("BCDEFGH"))
+        worker.reach_version(3)
+        assert worker.served() == set("BCDEFGH") and worker.status().newcomers == 0
 
         with Shopkeeper(worker.write) as shopkeeper:
             shopkeeper.adds(20)

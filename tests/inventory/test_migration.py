@@ -114,7 +114,7 @@ def test_the_store_opens_whole_and_the_release_can_no_longer_publish(site, relea
     assert not release.reconciles() and not release.publishes()
     worker.change(hide("item-0"))
     assert worker.activate(2).number == 3 and not release.publishes()
-    assert json.loads((site.version_path(3) / "manifest.json").read_text())["format"] == 2
+    assert json.loads((site.version_path(3) / "manifest.json").read_text())["format"] == 3
     assert worker.served() == site.worker().served() and worker.served("size = 'XL'") == {"item-5"}
 
 
