@@ -34,7 +34,7 @@ def test_the_client_needs_no_torch():
 
 
 def test_the_manuals_search_example_runs():
-    *_, example = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
+    *_, example = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)
     assert "assert" in example
     exec(example, {})
 

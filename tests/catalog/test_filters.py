@@ -223,8 +223,8 @@ def test_any_text_is_evaluated_or_refused_in_one_line():
 
 
 def test_the_manuals_examples_parse():
-    page = (Path(__file__).parents[2] / "docs" / "filters.md").read_text()
-    examples = re.findall(r"^\| `([^`]+)` \|", page.split("## Conditions")[1].split("\n## ")[0], re.MULTILINE)
+    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    examples = re.findall(r"^\| `([^`]+)` \|", page.split("## Conditions")[1].split("\n#")[0], re.MULTILINE)
     kinds = {"price": "number", "list_price": "number", "brand": "text", "on_sale": "boolean"}
     schema = Schema(kinds | {"added": "time", "regions": "list"})
     assert len({parse(example, {"ids": ["A"]}, schema) for example in examples}) >= 10

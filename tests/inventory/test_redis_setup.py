@@ -118,7 +118,7 @@ def test_a_worker_runs_under_the_usual_acl(own_redis):
 
 def test_the_documented_acl_is_enough_for_the_feed_and_for_histories(own_redis, tmp_path, monkeypatch):
     monkeypatch.setattr("espalier.events.reader.STALL_SECONDS", 60)
-    page = (Path(__file__).parents[2] / "docs/redis.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/operations.md").read_text()
     own_redis.client.execute_command(*re.search(r"ACL SETUSER[^`]+", page)[0].split())
     url = f"redis://espalier:PASSWORD@127.0.0.1:{own_redis.redis.port}/1"
     own_redis.settings = own_redis.store(redis=url, namespace="espalier").settings

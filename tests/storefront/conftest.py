@@ -26,10 +26,13 @@ KEYS = [
 
 @pytest.fixture(scope="session")
 def blocks():
-    """`blocks(page, language)` is the code on a page of the docs."""
-    return lambda page, language: re.findall(
-        rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.MULTILINE | re.DOTALL
-    )
+    """`blocks(section, language)` is the code in one section of docs/storefront.md."""
+
+    def blocks(section, language):
+        text = (DOCS / "storefront.md").read_text().split(f"\n## {section}\n")[1].split("\n## ")[0]
+        return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+    return blocks
 
 
 @pytest.fixture
@@ -63,7 +66,7 @@ def connect(run, tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def flags(blocks, tmp_path_factory):
     keys = tmp_path_factory.mktemp("keys") / "keys.json"
-    keys.write_text(json.dumps([*KEYS, *map(json.loads, blocks("recipes.md", "json"))]))
+    keys.write_text(json.dumps([*KEYS, *map(json.loads, blocks("Recipes", "json"))]))
     return "--keys", keys, "--history-items", 50
 
 

@@ -1,4 +1,4 @@
-"""The code of docs/recipes.md, run as it stands."""
+"""The recipes of docs/storefront.md, run as they stand."""
 
 import time
 import uuid
@@ -21,7 +21,7 @@ def recipes(embedded, blocks, monkeypatch):
     monkeypatch.setenv("ESPALIER_URL", embedded.url)
     monkeypatch.setenv("ESPALIER_KEY", "root-secret")
     names = {}
-    exec("\n".join(blocks("recipes.md", "python")), names)
+    exec("\n".join(blocks("Recipes", "python")), names)
     with names["client"], names["children"]:
         yield names
 

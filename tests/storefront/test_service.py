@@ -268,7 +268,7 @@ def test_a_cap_fills_the_page_from_beyond_one_beam(api):
 
 
 def test_the_requests_in_the_docs_are_answered(http, blocks):
-    requests = [json.loads(block) for block in blocks("storefront.md", "json")]
+    requests = [json.loads(block) for block in blocks("Merchandising rules", "json")]
     assert requests and all(len(ids(http.call("recommend", **request))) == 10 for request in requests)
 
 

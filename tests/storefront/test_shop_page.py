@@ -218,7 +218,8 @@ def test_each_error_says_what_went_wrong(script, site, user):
 
 
 def test_the_manuals_examples_work(blocks, script, server, root, user, monkeypatch):
-    (key,), (signing,), (using,) = (blocks("browsers.md", kind) for kind in ("json", "python", "js"))
+    section = "Calling from a browser"
+    (key,), (signing,), (using,) = (blocks(section, kind) for kind in ("json", "python", "js"))
     assert KeyEntry(**json.loads(key)).name == "web"
     monkeypatch.setenv("TOKEN_SECRET", SECRET)
     exec(signing, names := {})

@@ -1,4 +1,4 @@
-// Espalier from a browser: pages and events for the user of one token. docs/browsers.md is the manual.
+// Espalier from a browser: pages and events for the user of one token. docs/storefront.md is the manual.
 
 const RESEND_MS = 60_000; // An event takes the server's time, so an older one would be misdated.
 const EVENTS_WAIT_MS = 500; // How long a request for a page waits for the events that were sent before it.

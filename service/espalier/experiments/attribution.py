@@ -1,4 +1,4 @@
-"""Which page an event counts for, and the report that follows from that. docs/results.md states the rules.
+"""Which page an event counts for, and the report that follows from that. docs/experiments.md has the rules.
 
 The queries read the two views of `Log.reading`, and leave temporary tables on that connection. Times are
 microseconds since 1970. Callers' text reaches a query only as data.
