@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import inspect
 import json
 import random
 import time
@@ -65,9 +66,10 @@ def causal_recipe(data: Path) -> Recipe:
 
 
 def checkpoint_for(recipe: Recipe, cache: Path, *, trained: bool) -> Path:
-    """The recipe's checkpoint, made once. A change to the recipe or its data makes another."""
-    made_from = repr(replace(recipe, sids=Path())).encode() + recipe.sids.read_bytes()
-    version = hashlib.sha256(made_from).hexdigest()[:8]
+    """The recipe's checkpoint, made once. A change to its settings, data, code or library makes another."""
+    code = [inspect.getsource(part) for part in (Recipe, _make, _train)]
+    made_from = repr((replace(recipe, sids=Path()), code, transformers.__version__))
+    version = hashlib.sha256(made_from.encode() + recipe.sids.read_bytes()).hexdigest()[:8]
     folder = cache / f"{recipe.name}-{'trained' if trained else 'untrained'}-{version}"
     if not folder.exists():
         draft = folder.with_suffix(".draft")
@@ -87,7 +89,9 @@ def _make(recipe: Recipe, folder: Path, *, trained: bool) -> None:
         model = transformers.T5ForConditionalGeneration(config)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(source)
-        model.resize_token_embeddings(len(tokenizer))
+        # By default every new row starts at the mean of the old ones. Only training tells such rows apart,
+        # so without it they are drawn at random, or all items would tie.
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=trained)
     if trained:
         _train(recipe, model, tokenizer)
     tokenizer.save_pretrained(folder)
