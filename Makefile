@@ -36,6 +36,9 @@ pins:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
 
 $(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' || { \
+		echo "Espalier needs Python 3.11 to 3.14, and $(PYTHON) is not one of them." >&2; \
+		echo "Name one, as in: make $(MAKECMDGOALS) PYTHON=python3.13" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/.runtime: pyproject.toml constraints.txt | $(BIN)/pip

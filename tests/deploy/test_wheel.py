@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 from importlib import metadata
@@ -54,6 +55,19 @@ def install(wheel, home):
     subprocess.run([*pip, "install", "--quiet", "--no-index", "--no-compile", wheel], check=True)
 
 
+@pytest.mark.parametrize("minor", [10, 11, 14, 15])
+def test_make_takes_the_pythons_that_the_wheel_does(tmp_path, minor):
+    allowed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.version_info = (3, {minor}, 0)")
+    (tmp_path / "venv.py").write_text("print('made')")
+    command = ["make", "-f", ROOT / "Makefile", ".venv/bin/pip", f"PYTHON={sys.executable}"]
+    variables = os.environ | {"PYTHONPATH": str(tmp_path)}
+    made = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    fits = Requirement(f"python{allowed}").specifier.contains(f"3.{minor}")
+    assert (made.returncode == 0, "made" in made.stdout) == (fits, fits)
+    assert ("needs Python 3.11 to 3.14" in made.stderr) != fits
+
+
 def test_the_wheel_holds_every_file_of_the_package(wheel):
     source = ROOT / "service"
     files = [path for path in source.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
@@ -80,7 +94,8 @@ def test_the_installed_demo_answers_on_both_transports(wheel, tmp_path):
                 )
             assert len(over_http) == 3
             assert [item["id"] for item in over_http] == [item.id for item in over_grpc]
-            assert "<html" in httpx.get(url.removesuffix("v1/recommend")).text
+            for page in ("", "shop/"):
+                assert "<html" in httpx.get(url.removesuffix("v1/recommend") + page).text
         finally:
             demo.terminate()
         assert demo.wait(60) == 0
