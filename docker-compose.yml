@@ -12,19 +12,21 @@ x-espalier: &espalier
   build: {context: ., target: cpu}
 
 x-store: &store
-  ESPALIER_REDIS: redis://redis:6379/0
+  ESPALIER_REDIS: unix:///feed/redis.sock
   ESPALIER_DATA_DIR: /data
 
 services:
+  # Redis has no network, since any user of the host can reach a container's address, even an internal one.
+  # Its socket is in the volume `feed`, so only a container that mounts that can connect.
   redis:
     <<: *confined
     image: redis:7.4-alpine
     user: redis
     command: >-
-      redis-server --bind 0.0.0.0 --port 6379 --protected-mode no --dir /data
+      redis-server --bind 127.0.0.1 --port 6379 --unixsocket /data/redis.sock --unixsocketperm 666 --dir /data
       --appendonly yes --appendfsync always --maxmemory-policy noeviction
     volumes: ["feed:/data"]
-    networks: [store]
+    network_mode: none
     healthcheck:
       test: [CMD, redis-cli, -p, "6379", -e, ping]
       interval: 2s
@@ -43,8 +45,7 @@ services:
     <<: *espalier
     command: builder --metrics-port 9100
     environment: *store
-    volumes: ["versions:/data", "cache:/cache"]
-    networks: [default, store]
+    volumes: ["feed:/feed:ro", "versions:/data", "cache:/cache"]
     depends_on:
       redis: {condition: service_healthy}
     healthcheck:
@@ -56,8 +57,7 @@ services:
     <<: *espalier
     command: trainer --every 24h --metrics-port 9102
     environment: *store
-    volumes: ["versions:/data", "cache:/cache"]
-    networks: [default, store]
+    volumes: ["feed:/feed:ro", "versions:/data", "cache:/cache"]
     cpu_shares: 102  # A tenth of the worker's, when both want a core.
     depends_on:
       redis: {condition: service_healthy}
@@ -74,8 +74,7 @@ services:
       ESPALIER_HTTP_PORT: "8080"
       ESPALIER_GRPC_PORT: "50051"
       ESPALIER_METRICS_PORT: "9101"  # It needs no key, so it is not published.
-    volumes: ["versions:/data", "demo:/demo:ro", "cache:/cache"]
-    networks: [default, store]
+    volumes: ["feed:/feed:ro", "versions:/data", "demo:/demo:ro", "cache:/cache"]
     ports: ["127.0.0.1:8080:8080", "127.0.0.1:50051:50051"]
     depends_on:
       redis: {condition: service_healthy}
@@ -116,8 +115,5 @@ services:
     network_mode: service:worker
     depends_on:
       worker: {condition: service_healthy}
-
-networks:
-  store: {internal: true}
 
 volumes: {feed: {}, versions: {}, demo: {}, cache: {}, metrics: {}, grafana: {}}

@@ -134,11 +134,11 @@ class Container:
         )
 
     def _local(self, text: str) -> str:
-        text = text.replace("0.0.0.0", "127.0.0.1").replace("//redis:", "//127.0.0.1:")
+        text = text.replace("0.0.0.0", "127.0.0.1")
         text = re.sub(r"\b\d{4,5}\b", lambda port: str(self.ports.get(int(port[0]), port[0])), text)
         for target, folder in self._folders.items():
             folder.mkdir(exist_ok=True)
-            if re.match(rf"([\w.-]+=)?{target}(/|$)", text):
+            if re.match(rf"([\w.-]+=|unix://)?{target}(/|$)", text):
                 return text.replace(target, str(folder), 1)
         return text
 

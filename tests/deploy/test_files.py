@@ -68,9 +68,23 @@ def test_compose_publishes_only_on_loopback_and_never_redis():
         if "ports" in each
     }
     assert published == {name: {"127.0.0.1"} for name in ("worker", "prometheus", "grafana")}
-    assert list(services["redis"]["networks"]) == ["store"]
+    assert services["redis"]["network_mode"] == "none"
     assert all(each["read_only"] for each in services.values())
     assert [name for name, each in services.items() if "profiles" in each] == ["locust"]
+
+
+def test_only_the_services_that_use_redis_mount_its_socket():
+    services = compose_services()
+    mounts = {
+        name: volume
+        for name, each in services.items()
+        for volume in each["volumes"]
+        if volume["source"] == "feed" and name != "redis"
+    }
+    assert mounts.keys() == {"worker", "builder", "trainer"}
+    for name, volume in mounts.items():
+        assert volume["read_only"]
+        assert services[name]["environment"]["ESPALIER_REDIS"] == f"unix://{volume['target']}/redis.sock"
 
 
 def test_the_gpu_override_changes_only_the_worker():
