@@ -17,13 +17,13 @@ from pathlib import Path
 from time import perf_counter
 
 import numpy as np
-import psutil
 import pyarrow.parquet as pq
 import structlog
 import uvloop
 
 from benchmarks import harness, variants, workloads
 from benchmarks.stock_traffic import Traffic, Window, after
+from benchmarks.workers import own_mib
 from espalier.catalog.table import Catalog
 from espalier.feed.redis_client import RedisClient
 from espalier.feed.redis_feed import RedisFeed
@@ -100,7 +100,7 @@ def swaps(
     traffic: Traffic,
     run: Callable,
     settings: StoreSettings,
-    worker: psutil.Process,
+    worker_pid: int,
     rate: float,
     count: int,
     seconds: float,
@@ -117,7 +117,7 @@ def swaps(
             raise AssertionError(f"version {number} was not published")
         swapping.append(run(traffic.steady(rate, lambda: traffic.version >= number)))
         swapping.append(run(traffic.steady(rate, after(FREEING_SECONDS))))
-        memory.append(worker.memory_info().rss / 2**20)
+        memory.append(own_mib(worker_pid))
 
     store = Store(replace(settings, build=ON_DEMAND))
     store.feed.close()
@@ -181,8 +181,8 @@ def live(size: int, count: int, quick: bool) -> Figures:
             traffic, run = Traffic(int(server.url.rpartition(":")[2]), redis.url, requests, K), runner.run
             gc.disable()  # A collection in the driver would pass for a slow answer.
             figures = throughput(traffic, run, *((3, 0.4) if quick else (7, 1.0)))
-            worker, rate = psutil.Process(server.process.pid), figures["steady_per_second"]
-            figures |= swaps(traffic, run, settings, worker, rate, count, 0.06 if quick else 0.4)
+            rate = figures["steady_per_second"]
+            figures |= swaps(traffic, run, settings, server.process.pid, rate, count, 0.06 if quick else 0.4)
             gc.enable()
             figures |= time_to_new_item(traffic, run, shop.model, 9 if quick else 31)
             run(traffic.close())

@@ -9,7 +9,7 @@ import msgspec
 import psutil
 
 from benchmarks import harness, workloads
-from benchmarks.load import HttpDriver, http_request
+from benchmarks.load import OK, HttpDriver, http_request
 from espalier import Arm, Event, NewExperiment
 from espalier.versions.folder import VersionFolder
 from tests.support.server import Server
@@ -58,7 +58,7 @@ def measure(
                 other.resume()
                 driver.close()
                 rates[name].append(run.per_second)
-                answered += run.statuses[200] * (name == "logged")
+                answered += run.statuses[OK] * (name == "logged")
         if (logged := sum(arm.pages for arm in client.experiment("benchmark").arms)) != answered:
             raise AssertionError(f"{answered:,} pages were answered, and {logged:,} logged")
     # The mean, since the log is archived in only some of the turns.

@@ -24,13 +24,12 @@ from typing import TypeVar
 import httpx
 import msgspec
 import numpy as np
-import psutil
 import pyarrow.parquet as pq
 
 from benchmarks import harness, logged, workloads
 from benchmarks.grpc_load import GrpcDriver
 from benchmarks.load import OK, OVERLOADED, Driver, HttpDriver, Run, http_request
-from benchmarks.workers import CORES, Host, measure_host, serving
+from benchmarks.workers import CORES, Host, measure_host, own_mib, serving
 from espalier.catalog.filters.parser import parse
 from espalier.engine.recommend import recommend
 from espalier.engine.snapshot import Snapshot
@@ -160,7 +159,7 @@ def under_load(server: Server, crowd: Driver, rounds: int, seconds: float) -> Fi
         flooded.append(crowd.open_loop(3 * peak, 2 * seconds))
         shares.append((flooded[-1].per_second / peak, flooded[-1].statuses.total() / (2 * seconds * peak)))
         sleep(REST_SECONDS)
-        memory.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
+        memory.append(own_mib(server.process.pid))
     answered, sent = np.median(shares, 0).tolist()
     if others := {status for run in half + flooded for status in run.statuses} - {OK, OVERLOADED}:
         raise AssertionError(f"under load the service answered {others}")

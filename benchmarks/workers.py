@@ -43,5 +43,11 @@ def measure_host(server: Server, connect: Callable[[int, int], Driver], callers:
     return Host(run.per_second, run.statuses[OK] / spent, pss / 2**20)
 
 
+def own_mib(pid: int) -> float:
+    """Resident memory without the pages of files, which the OS may drop at any time and so hide a leak."""
+    memory = psutil.Process(pid).memory_info()
+    return (memory.rss - memory.shared) / 2**20
+
+
 def _cpu_seconds(processes: list[psutil.Process]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)

@@ -15,8 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from benchmarks.workers import own_mib
 from espalier import Client
 from loadtest.stack import Stack, program
 
@@ -57,7 +56,7 @@ class Soak:
                 print(f"{share * seconds:4.0f} s: {action.__name__}", file=sys.stderr, flush=True)
                 action()
                 self._done[action.__name__] += 1
-            memory.append((share, {name: _mib(each.process.pid) for name, each in self._watched.items()}))
+            memory.append((share, {name: own_mib(each.process.pid) for name, each in self._watched.items()}))
             time.sleep(1)
         if locust.wait(120):
             print(locust.log.read_text(), file=sys.stderr)
@@ -100,12 +99,6 @@ class Soak:
             if late > MOST_GROWTH * early:
                 self._faults.append(f"{name} grew from {early} to {late} MiB")
         return medians
-
-
-def _mib(pid: int) -> float:
-    """Without the pages of files, which the OS may drop at any time and so hide a leak."""
-    memory = psutil.Process(pid).memory_info()
-    return (memory.rss - memory.shared) / 2**20
 
 
 def _espalier(*arguments: str) -> None:
