@@ -1,5 +1,6 @@
 """`serve --workers N` or `--train-every`: which processes a host runs, and the order in which they start."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import partial
 import structlog
 
 from espalier.api.ports import reserved
-from espalier.api.server import Setup, run_worker
+from espalier.api.server import Setup, Where, run_worker
 from espalier.serving.link import Link
 from espalier.serving.metrics import Metrics
 from espalier.serving.parent import WORKER, Main, Parent, stop_signal
@@ -58,7 +59,12 @@ def _work(setup: Setup, joining: bool, link: Link) -> None:
     settings = replace(setup.settings, embeds_builder=False, fetched=link.folder / "fetched")
     service = replace(setup, settings=settings).service()
     link.registry, service.metrics.of_host = service.metrics.registry, link.all_metrics
-    run_worker(service, setup.keys, setup.ports, lambda where: link.ready(**where), joining)
+
+    def ready(where: Where) -> None:
+        link.loop = asyncio.get_running_loop()
+        link.ready(**where)
+
+    run_worker(service, setup.keys, setup.ports, ready, joining)
 
 
 def _build(setup: Setup, link: Link) -> None:

@@ -1,5 +1,6 @@
 """A child process's line to its parent: readiness, metrics, and the news that the parent is gone."""
 
+import asyncio
 import os
 import shutil
 import threading
@@ -21,6 +22,7 @@ class Topic(Enum):
     FAILED = auto()  # From a child, with the cause.
     OWN_METRICS = auto()  # The parent asks, and a child answers with its metric families.
     ALL_METRICS = auto()  # A child asks, and the parent answers with the text for /metrics.
+    PING = auto()  # The parent asks, and a child's event loop answers.
 
 
 class Link:
@@ -29,6 +31,7 @@ class Link:
     def __init__(self, connection: Connection, folder: Path) -> None:
         self.folder = folder
         self.registry = CollectorRegistry()  # A child that has metrics puts its own here.
+        self.loop: asyncio.AbstractEventLoop | None = None  # A worker puts its own here, before `ready`.
         self._connection, self._sending = connection, threading.Lock()
         self._wanted: list[Future[bytes]] = []
         threading.Thread(target=self._listen, name="parent", daemon=True).start()
@@ -62,6 +65,9 @@ class Link:
                 os._exit(1)
             if topic is Topic.OWN_METRICS:
                 self.send_metrics()
+            if topic is Topic.PING and self.loop:
+                with suppress(RuntimeError):  # The loop has closed, and the process is about to end.
+                    self.loop.call_soon_threadsafe(self.send, Topic.PING)
             while topic is Topic.ALL_METRICS and self._wanted:
                 if (future := self._wanted.pop(0)).set_running_or_notify_cancel():
                     future.set_result(value)

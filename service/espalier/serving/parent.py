@@ -1,4 +1,4 @@
-"""The parent of a host's processes. It starts them, replaces those that end, and merges their metrics.
+"""The parent of a host's processes: it starts them, replaces any that end or hang, and merges their metrics.
 
 Children are forked, so they share the 200 MiB that importing torch and numba takes. That is safe only because
 the parent starts no thread, opens no store and never starts gRPC. Whatever needs those runs as a child.
@@ -39,6 +39,8 @@ Main: TypeAlias = Callable[[Link], None]
 WORKER = "worker"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 METRICS_SECONDS = 1.0  # A child that has not answered by then is counted as it last was.
+# A worker that is silent for so many checks is killed. They are counted, so a host that slept kills none.
+CHECK_SECONDS, MOST_SILENT_CHECKS = 5.0, 12
 # A replacement waits while its place keeps failing: twice as long each time, until one has lasted.
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, LASTING_SECONDS = 0.1, 10.0, 10.0
 
@@ -63,8 +65,9 @@ class _Child:
     ready: dict[str, Any] | None = None  # What it said as it turned ready.
     failure: str | None = None
     families: list[Metric] = field(default_factory=list)
-    asked: bool = False  # For its metrics, with no answer yet.
-    asking: bool = False  # For everyone's.
+    metrics_due: float = 0.0  # While it owes its metrics, when the wait for them ends.
+    asking: bool = False  # Whether it waits for everyone's metrics.
+    silent_checks: int = 0  # Since the ping that it has yet to answer.
 
 
 class Parent:
@@ -76,7 +79,6 @@ class Parent:
         self._children: dict[Connection, _Child] = {}
         self._ended: list[Metric] = []  # The counts of children that have ended, so that no total falls.
         self._replaced = Counter[str]()
-        self._metrics_due = 0.0
         self._stopping = False
 
     def __enter__(self) -> Self:
@@ -125,15 +127,30 @@ class Parent:
 
     def keep_running(self) -> None:
         """Until a signal to stop."""
+        check_due = 0.0
         while not self._stopping:
+            if check_due <= monotonic():
+                self._check_workers()
+                check_due = monotonic() + CHECK_SECONDS
             for place in self._places:
                 if place.due <= monotonic():
                     self._replace(place)
-            for child in self._step(min(place.due for place in self._places)):
+            for child in self._step(min(check_due, *(place.due for place in self._places))):
                 place, cause = child.place, child.failure or f"it {_ending(child)}"
                 logger.error("replacing a process", role=place.role, pid=child.process.pid, cause=cause)
                 lasted = child.ready is not None and monotonic() > child.started + LASTING_SECONDS
                 _put_off(place, afresh=lasted)
+
+    def _check_workers(self) -> None:
+        """The system goes on dealing connections to a hung worker, for as long as it holds the ports."""
+        for connection, child in self._children.items():
+            if child.place.role == WORKER and child.ready is not None:
+                if not child.silent_checks:
+                    _send(connection, Topic.PING)
+                elif child.silent_checks >= MOST_SILENT_CHECKS:
+                    child.failure = f"it gave no answer for {MOST_SILENT_CHECKS * CHECK_SECONDS:g} s"
+                    child.process.kill()
+                child.silent_checks += 1
 
     def _replace(self, place: _Place) -> None:
         try:
@@ -162,8 +179,7 @@ class Parent:
 
     def _step(self, deadline: float) -> list[_Child]:
         """Wait for a message, a signal or `deadline`. Returns the children that have ended unbidden."""
-        if self._metrics_due > monotonic():
-            deadline = min(deadline, self._metrics_due)
+        deadline = min(deadline, self._send_metrics())
         timeout = None if deadline == math.inf else max(0.0, deadline - monotonic())
         readable, ended = wait([self._woken, *self._children], timeout), []
         if self._woken in readable:
@@ -178,7 +194,6 @@ class Parent:
                 child.process.join()
                 self._ended = merged([*self._ended, *without_gauges(child.families)])
                 ended.append(child)
-        self._send_metrics()
         return [] if self._stopping else ended
 
     def _hear(self, child: _Child, topic: Topic, value: Any) -> None:
@@ -189,22 +204,26 @@ class Parent:
             case Topic.FAILED:
                 child.failure = value
             case Topic.OWN_METRICS:
-                child.families, child.asked = value or child.families, False
+                child.families, child.metrics_due = value or child.families, 0.0
+            case Topic.PING:
+                child.silent_checks = 0
             case Topic.ALL_METRICS:
-                child.asking, self._metrics_due = True, monotonic() + METRICS_SECONDS
+                child.asking = True
                 for connection, each in self._children.items():
-                    if not each.asked:
-                        each.asked = True
+                    if not each.metrics_due:
+                        each.metrics_due = monotonic() + METRICS_SECONDS
                         _send(connection, Topic.OWN_METRICS)
 
-    def _send_metrics(self) -> None:
-        """Never to a child that owes an answer. Each end could then wait for the other to read."""
-        if monotonic() < self._metrics_due and any(child.asked for child in self._children.values()):
-            return
+    def _send_metrics(self) -> float:
+        """Answer the children that ask, or else return when the wait for the others' metrics ends."""
+        if (due := max((child.metrics_due for child in self._children.values()), default=0.0)) > monotonic():
+            return due
         for connection, child in self._children.items():
-            if child.asking and not child.asked:
+            # Never to one that owes an answer, or each end could wait for the other to read.
+            if child.asking and not child.metrics_due:
                 child.asking = False
                 _send(connection, Topic.ALL_METRICS, generate_latest(self))
+        return math.inf
 
     def collect(self) -> Iterable[Metric]:
         """As a Prometheus collector. A replacement has no gauges until it serves."""
