@@ -58,6 +58,13 @@ def test_a_call_ends_when_its_caller_leaves(api, server):
     eventually(lambda: calls(server, api.name, "cancelled") == before + 1)
 
 
+def test_a_message_that_grpc_itself_refuses_counts_as_too_large(server):
+    before = calls(server, "grpc", "too_large")
+    with closing(Grpc(server, "root-secret")) as api:
+        assert refusal(api, "recommend", history=["x" * (9 << 20)]).status == "RESOURCE_EXHAUSTED"
+    eventually(lambda: calls(server, "grpc", "too_large") == before + 1)
+
+
 def test_what_the_queue_cannot_hold_is_refused_and_the_rest_answered(open_api):
     responses = open_api.call("recommend_batch", requests=[{"timeout_ms": 60_000}] * 10)["responses"]
     assert [len(ids(page)) for page in responses[:4]] == [10] * 4

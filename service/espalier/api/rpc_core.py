@@ -21,6 +21,8 @@ import grpc
 import structlog
 from grpc._cython import cygrpc
 
+from espalier.errors import TooLarge
+
 Handler: TypeAlias = Callable[["Exchange"], Coroutine[Any, Any, None]]
 Trailers: TypeAlias = tuple[tuple[str, str], ...]
 
@@ -56,9 +58,11 @@ class Exchange:
         self._reading = self._start(cygrpc.ReceiveMessageOperation(0))
 
     async def read(self) -> bytes | None:
-        """The next message, or None if the caller sends no more."""
+        """The next message, or None if the caller sends no more. Raises TooLarge past the core's limit."""
         reading, self._reading = self._reading or self._start(cygrpc.ReceiveMessageOperation(0)), None
-        message: bytes | None = (await reading).message()
+        if not (event := await reading).success:  # The read succeeds even if the caller has left.
+            raise TooLarge("the message is far over the limit max_body_bytes")
+        message: bytes | None = event.batch_operations[0].message()
         return message
 
     async def write(self, message: bytes) -> None:
@@ -101,7 +105,7 @@ class Exchange:
         return [] if headed else [cygrpc.SendInitialMetadataOperation(None, 0)]
 
     def _start(self, *operations: Any) -> asyncio.Future[Any]:
-        """The future gives the last operation, once all are done."""
+        """The future gives the event that reports them all done."""
         future = asyncio.get_running_loop().create_future()
         self._call.start_server_batch(operations, partial(_complete, future))
         return future
@@ -109,7 +113,7 @@ class Exchange:
 
 def _complete(future: asyncio.Future[Any], event: Any) -> None:
     if not future.cancelled():
-        future.set_result(event.batch_operations[-1])
+        future.set_result(event)
 
 
 class Core:

@@ -10,6 +10,7 @@ from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from espalier.api.rpc_core import Exchange, Handler
+from espalier.errors import TooLarge
 
 
 class _Aborted(Exception):
@@ -51,7 +52,7 @@ def _each_message(takes: Any, answer: Callable[[Any, _Context], Awaitable[Any]])
 
     async def handle(exchange: Exchange) -> None:
         context = _Context(exchange)
-        with suppress(_Aborted):
+        with suppress(_Aborted, TooLarge):
             while (data := await exchange.read()) is not None:
                 try:
                     request = takes.FromString(data)
