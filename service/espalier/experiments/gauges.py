@@ -10,7 +10,8 @@ import structlog
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from espalier.catalog.values import DAY
+from espalier.catalog.values import DAY, now_micros
+from espalier.errors import NotReady
 from espalier.events.log import Log
 from espalier.experiments.attribution import OTHER_PLACEMENTS, Products, tally, tally_reads_from
 from espalier.experiments.messages import ReportRow
@@ -79,15 +80,18 @@ class ReportGauges(Collector):
                 self._thread.start()
 
     def _refresh(self) -> None:
-        began, now = time.monotonic(), time.time_ns() // 1000
+        began, now = time.monotonic(), now_micros()
+        rest = REFRESH_SECONDS
         try:
             lower_priority()
             with self._log.reading(tally_reads_from(now - DAY)) as db:
                 self._db = db
                 self._latest = began, tally(db, now - DAY, now, self._products, MOST_PLACEMENTS)
+        except NotReady:  # The worker has no catalog yet, so the next scrape tries again.
+            rest = 0.0
         except Exception as error:  # The figures grow old, which their age shows.
             if not self._closed:
                 logger.warning("cannot refresh the report's gauges", cause=str(error))
         finally:
             self._db = None
-            self._due = began + max(REFRESH_SECONDS, _REST_PER_WORK * (time.monotonic() - began))
+            self._due = began + max(rest, _REST_PER_WORK * (time.monotonic() - began))

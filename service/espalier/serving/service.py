@@ -55,8 +55,8 @@ class Service:
         self.batcher = Batcher(limits, self.metrics)
         self.inventory = Inventory(settings, self.batcher.on_engine, self.metrics.record_event)
         self.metrics.registry.register(Gauges(self.inventory, settings.device, self.batcher.__len__))
-        self._sales = ReportGauges(histories.log, self.products)
-        self.metrics.registry.register(self._sales)
+        self._report = ReportGauges(histories.log, self.products)
+        self.metrics.registry.register(self._report)
         self.assignments, self.pages = Assignments(), PageLog(histories.log, self.metrics, log_pages)
         self.draining = False
         self._pools = {name: ThreadPoolExecutor(count, name) for name, count in _THREADS.items()}
@@ -72,9 +72,9 @@ class Service:
         self.trending.start(lambda trends: trends.listing(self.inventory.snapshot.catalog))
 
     async def close(self) -> None:
+        await asyncio.to_thread(self._report.close)  # First, or a refresh could fail and warn meanwhile.
         await asyncio.to_thread(self.inventory.close)
         await asyncio.gather(self.pages.close(), self.trending.close())
-        await asyncio.to_thread(self._sales.close)
         await self.histories.close()
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
