@@ -112,6 +112,21 @@ def test_the_loop_counts_a_failure_and_goes_on(shop, monkeypatch):
     shop.trainer(lambda _: shop.stop.set()).run(0.01)
     for outcome in ("failed", "waiting"):
         assert shop.registry.get_sample_value("espalier_trainings_total", {"outcome": outcome}) == 1
+    assert shop.registry.get_sample_value("espalier_failed_trainings") == 0
+
+
+def test_failures_in_a_row_include_those_that_killed_an_earlier_trainer(shop):
+    def on_reading(number):
+        seen.append(shop.registry.get_sample_value("espalier_failed_trainings"))
+        if number == 2:
+            shop.stop.set()
+        raise StoreUnavailable("Redis is away")
+
+    seen, shop.open().log.on_reading = [], on_reading
+    killed = Training(NOW - timedelta(days=1), Outcome.UNFINISHED, "model")
+    Records(trainings=[killed] * 3).write(shop.versions())
+    shop.trainer().run(0.01)
+    assert seen == [3, 4]
 
 
 @pytest.mark.parametrize("published", [False, True])

@@ -142,3 +142,16 @@ tests:
           - exp_labels: {severity: ticket, instance: a, outcome: failed}
             exp_annotations: {summary: a failed to archive the event log.}
       - {eval_time: 40m, alertname: EspalierArchiveFailed}
+
+  - name: a trainer that keeps failing alerts, through its restarts, until one training ends
+    interval: 1m
+    input_series:
+      - {series: 'espalier_failed_trainings{instance="a"}', values: 2x40 3x10 stale _x3 4x30 0x20}
+    alert_rule_test:
+      - {eval_time: 40m, alertname: EspalierTrainingFailed}
+      - eval_time: 75m
+        alertname: EspalierTrainingFailed
+        exp_alerts:
+          - exp_labels: {severity: ticket}
+            exp_annotations: {summary: The last three trainings failed or were killed.}
+      - {eval_time: 100m, alertname: EspalierTrainingFailed}

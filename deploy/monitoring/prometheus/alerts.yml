@@ -82,3 +82,10 @@ groups:
         expr: increase(espalier_archives_total{outcome="failed"}[15m]) > 0
         labels: {severity: ticket}
         annotations: {summary: "{{ $labels.instance }} failed to archive the event log."}
+
+      # A trainer that is killed again and again is often missing from a scrape.
+      - alert: EspalierTrainingFailed
+        expr: max(max_over_time(espalier_failed_trainings[10m])) >= 3
+        for: 30m
+        labels: {severity: ticket}
+        annotations: {summary: The last three trainings failed or were killed.}

@@ -96,6 +96,12 @@ class Records(Struct):
         del self.trainings[:-KEPT]
         folder.write_file(FILE, msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")
 
+    @property
+    def failures(self) -> int:
+        """How many of the newest trainings in a row failed or broke off."""
+        undone = (Outcome.FAILED, Outcome.UNFINISHED)
+        return len(list(takewhile(lambda each: each.outcome in undone, reversed(self.trainings))))
+
     def seconds_until_due(self, every: float, now: datetime) -> float:
         """A period runs from the start of the last training, so a restart neither postpones nor adds one.
 
@@ -103,7 +109,6 @@ class Records(Struct):
         """
         if not self.trainings or (last := self.trainings[-1].started) > now + timedelta(seconds=every):
             return 0.0  # The latter was written under a wrong clock.
-        undone = (Outcome.FAILED, Outcome.UNFINISHED)
-        if tries := len(list(takewhile(lambda each: each.outcome in undone, reversed(self.trainings)))):
-            every = min(every, RETRY_SECONDS * (2 ** (tries - 1) - 1))
+        if self.failures:
+            every = min(every, RETRY_SECONDS * (2 ** (self.failures - 1) - 1))
         return max(0.0, every - (now - last).total_seconds())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 import structlog
-from prometheus_client import CollectorRegistry, Counter
+from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from espalier.errors import EspalierError, InvalidInput, NotReady
 from espalier.events.log import Log
@@ -43,6 +43,10 @@ class Trainer:
             "espalier_trainings", "Trainings from the event log", ["outcome"], registry=registry
         )
         self._counts = {each.value: trainings.labels(each) for each in Outcome if each != Outcome.UNFINISHED}
+        # The records also know of trainings that were killed, but not of failures to begin one.
+        self._failures = 0
+        meaning = "The latest trainings in a row that failed or were killed"
+        Gauge("espalier_failed_trainings", meaning, registry=registry).set_function(lambda: self._failures)
 
     def once(self) -> Training:
         """Train now, due or not. Raises Busy if another is at work, and Stopped once `stop` is set."""
@@ -62,6 +66,7 @@ class Trainer:
                 logger.debug("not training", cause=str(error))
             except Exception as error:
                 self._counts[Outcome.FAILED].inc()
+                self._failures += 1
                 pause = every if isinstance(error, InvalidInput) else min(every, RETRY_SECONDS)
                 expected = isinstance(error, EspalierError | OSError)
                 logger.error("cannot train", cause=str(error), exc_info=not expected)
@@ -72,12 +77,15 @@ class Trainer:
         with sole_trainer(self._store):
             records = Records.read(self._store.folder)
             if seconds := records.seconds_until_due(every, datetime.now(UTC)):
+                self._failures = records.failures
                 return seconds
+            self._failures = max(self._failures, records.failures)
             return max(0.0, every - self._train(records).seconds)
 
     def _train(self, records: Records) -> Training:
         training = Refresh(self._store, self._log, self._settings, records, self._stop).run()
         self._counts[training.outcome].inc()
+        self._failures = records.failures
         logger.info("training", **msgspec.to_builtins(training))
         self._on_training(training)
         return training
