@@ -9,7 +9,7 @@ import numpy as np
 from espalier.catalog import bits
 from espalier.catalog.filters import tree
 from espalier.catalog.matches import MOST_UNINDEXED, Matches, Unindexed
-from espalier.catalog.schema import Kind
+from espalier.catalog.schema import VARIANT_ID, Kind
 from espalier.catalog.words import MOST_QUERY_CHARACTERS, terms_of, words_of
 from espalier.engine.request import Request
 from espalier.engine.snapshot import Snapshot
@@ -22,10 +22,12 @@ def spelling_hints(snapshot: Snapshot, request: Request) -> list[str]:
     """A notice for each value that items have with other case, accents or punctuation."""
     hints, sought = [], _values(request.filter.root) if request.filter else iter(())
     for name, value in dict.fromkeys(islice(sought, _MOST_VALUES)):
-        if spelling := _spelling(snapshot, request, name, value):
+        find = _id_spelling if name in ("id", VARIANT_ID) else _spelling
+        if spelling := find(snapshot, request, name, value):
             text = "'" + spelling.replace("'", "''") + "'"
             attribute = name if re.fullmatch(r"[^\W\d]\w*", name) else f"`{name.replace('`', '``')}`"
-            is_list = snapshot.catalog.schema[name] is Kind.LIST
+            attribute = "variant_id" if name == VARIANT_ID else attribute
+            is_list = snapshot.catalog.schema.get(name) is Kind.LIST
             hints.append(
                 f"did_you_mean: {text} IN {attribute}" if is_list else f"did_you_mean: {attribute} = {text}"
             )
@@ -40,6 +42,15 @@ def _values(root: tree.Node) -> Iterator[tuple[str, str]]:
                 yield name, value
             case tree.OneOf(name, values, False) if isinstance(values[0], str):
                 yield from ((name, str(value)) for value in values)
+
+
+def _id_spelling(snapshot: Snapshot, request: Request, name: str, value: str) -> str | None:
+    """IDs have no index of words, so only their usual cases are looked up."""
+    catalog, bare = snapshot.catalog, value.strip()
+    rows = snapshot.visible_rows([value, bare, bare.lower(), bare.upper(), bare.title()], request.key_filter)
+    rows = rows[rows >= 0]
+    found = catalog.ids(rows[~catalog.deleted[rows] & (catalog.is_product(rows) == (name == "id"))])
+    return found[0] if found and found[0] != value else None
 
 
 def _spelling(snapshot: Snapshot, request: Request, name: str, value: str) -> str | None:
