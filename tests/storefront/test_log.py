@@ -142,6 +142,7 @@ def test_any_order_of_events_merges_erasures_and_passes(worker, run, read, tmp_p
     monkeypatch.setattr(draft, "FAN_IN", 3)
     histories, rng, users = worker(), random.Random(1), [f"user-{letter}" for letter in "abcd"]
     owner, erased_at, buffer = {}, {}, []  # A row's name is its step.
+    visitors = {user: set() for user in users}
     for step in range(70):
         user, other, name = rng.choice(users), rng.choice(users), f"{step:02}"
         match rng.choice(["event"] * 3 + ["page"] * 3 + ["flush", "merge", "merge", "erase", "pass"]):
@@ -156,12 +157,14 @@ def test_any_order_of_events_merges_erasures_and_passes(worker, run, read, tmp_p
                 buffer = []
             case "merge" if user != other:
                 run(histories.merge(user, other))
+                visitors |= {user: (visitors[user] | visitors[other] | {other}) - {user}, other: set()}
                 for row in [row for row, whose in owner.items() if whose == other]:
                     owner[row] = user if int(row[1:]) > erased_at.get(user, -1) else None
             case "erase":
                 run(histories.erase(user))
-                owner |= {row: None for row, whose in owner.items() if whose == user}
-                erased_at[user] = step
+                gone = {user, *(each for each in visitors[user] if not visitors[each])}
+                owner |= {row: None for row, whose in owner.items() if whose in gone}
+                erased_at, visitors[user] = erased_at | dict.fromkeys(gone, step), set()
             case "pass":
                 waiting = {shown.recommendation_id for shown in buffer}
                 assert archived(histories) == sorted(
@@ -219,6 +222,32 @@ def test_erasing_a_visitor_spares_what_was_merged_and_a_retry_moves_nothing_twic
     run(histories.erase("v"))
     assert (sorted(read(histories, "u")), read(histories, "v")) == (list("ABC"), [])
     assert archived(histories) == [("u", "A"), ("u", "B"), ("u", "C"), ("u", "p")]
+
+
+def test_an_erasure_reaches_what_came_under_a_visitors_id_after_its_merge(worker, run, read):
+    histories = worker()
+    for user, visitor in ("old", "phone"), ("u", "old"), ("u", "laptop"), ("u", "spouse"), ("spouse", "tv"):
+        run(histories.merge(user, visitor))
+    run(histories.append([Event(id, "A") for id in ("phone", "old", "laptop", "spouse", "u")]))
+    assert b"laptop" not in histories.log.store.get(["u"])[0].erasure
+    run(histories.erase("u"))
+    assert (histories.users(None, 10)[0], archived(histories)) == (["spouse"], [("spouse", "A")])
+    run(histories.append([Event("laptop", "late", NOON), Event("laptop", "someone else's")]))
+    run(histories.erase("u"))
+    assert read(histories, "laptop") == ["someone else's"]
+
+
+def test_a_merge_that_overtakes_a_write_is_not_taken_for_an_erasure(worker, run, read, monkeypatch):
+    histories, other = worker(), worker()
+
+    def merge_meanwhile(*arguments):
+        monkeypatch.setattr("espalier.events.histories.extended", retention.extended)
+        asyncio.run(other.merge("u", "v"))
+        return retention.extended(*arguments)
+
+    monkeypatch.setattr("espalier.events.histories.extended", merge_meanwhile)
+    run(histories.append([Event("u", "A")]))
+    assert read(histories, "u") == ["A"]
 
 
 @pytest.mark.parametrize("erased", ["u", "v"])

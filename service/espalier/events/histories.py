@@ -85,7 +85,7 @@ class Histories:
             await self._write(partial(self._extend, users[start : start + _USERS_AT_ONCE], incoming))
 
     async def erase(self, user_id: str) -> None:
-        """Events from before this moment are dropped from now on, whenever they arrive."""
+        """Also the visitors that were merged into the user. Earlier events are dropped if they still come."""
         await self._write(partial(self._erase, user_id))
 
     async def merge(self, user_id: str, visitor: str) -> None:
@@ -100,11 +100,11 @@ class Histories:
         await asyncio.to_thread(self.log.close)
 
     def _extend(self, users: list[str], incoming: Mapping[str, list[NewEvent]]) -> None:
-        first_seen: dict[str, bytes | None] = {}
+        erased_at: dict[str, int | None] = {}  # As it was first read.
         while users:  # Those whose records another write changed in the meantime go round again.
             writes = []
             for user, old in zip(users, self._store.get(users), strict=True):
-                if first_seen.setdefault(user, old.erasure) != old.erasure:
+                if erased_at.setdefault(user, time := erasures.time_of(old.erasure)) != time:
                     continue  # These events arrived before an erasure that has overtaken them.
                 if newer := erasures.newer(user, incoming[user], old.erasure, self._retention):
                     # All are staged, since a history cannot tell a retry. The log drops those itself.
@@ -115,11 +115,22 @@ class Histories:
             users = self._store.compare_and_set(writes, self._retention.seconds, EVENTS)
 
     def _erase(self, user: str) -> None:
-        def writes(old: Stored) -> list[Write]:
-            new = Stored(None, erasures.record_of(user, *old, now := now_micros()))
-            return [Write(user, old, new, move_body(Move(key_of(user), now)), erases=True)]
+        def erasure(id: str, old: Stored) -> list[Write]:
+            new = Stored(None, erasures.record_of(id, *old, now := now_micros()))
+            return [Write(id, old, new, move_body(Move(key_of(id), now)), erases=True)]
 
-        self._move([user], writes)
+        def of_visitor(id: str, old: Stored) -> list[Write]:
+            """One that others have since been merged into is a user again, and is spared."""
+            return [] if erasures.visitors_of(id, old.erasure) else erasure(id, old)
+
+        def of_user(old: Stored) -> list[Write]:
+            for visitor in erasures.visitors_of(
+                user, old.erasure
+            ):  # First, so that a retry still finds them.
+                self._move([visitor], partial(of_visitor, visitor))
+            return erasure(user, old)
+
+        self._move([user], of_user)
         self._store.purge()
 
     def _merge(self, user: str, visitor: str) -> None:
@@ -128,9 +139,11 @@ class Histories:
             if other.history is not None:
                 history = merged(history, other.history, floor, self._retention, now)
             move = Move(key_of(visitor), now, key_of(user), user, floor)
+            visitors = erasures.visitors_of(user, own.erasure) + erasures.visitors_of(visitor, other.erasure)
+            erasure = erasures.with_visitors(user, own.erasure, [*visitors, visitor])
             return [
-                Write(user, own, Stored(history, own.erasure), move_body(move)),
-                Write(visitor, other, Stored(None, other.erasure)),
+                Write(user, own, Stored(history, erasure), move_body(move)),
+                Write(visitor, other, Stored(None, erasures.with_visitors(visitor, other.erasure, []))),
             ]
 
         self._move([user, visitor], writes)

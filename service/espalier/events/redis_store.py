@@ -1,4 +1,4 @@
-"""Histories in Redis: one string a user, which Redis itself expires, and one for each erased user."""
+"""Histories in Redis: one string a user, which Redis itself expires, and one for each erasure record."""
 
 import math
 import re
