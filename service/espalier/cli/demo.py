@@ -5,6 +5,7 @@ import secrets
 import shlex
 import tempfile
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -116,7 +117,8 @@ def _make_shop(path: Path, size: int, epochs: int) -> None:
     from espalier.training.settings import Settings
     from espalier.training.synthetic import make_shop
 
-    shop = make_shop(items=size, users=2 * size)
+    today = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    shop = make_shop(items=size, users=2 * size, now=today)
     typer.echo(
         f"Training on a made-up shop: {len(shop.items):,} items, {len(shop.events):,} events.", err=True
     )

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.arrays import Ints
-from espalier.catalog.values import DAY
+from espalier.catalog.values import DAY, now_micros
+from espalier.engine.moments import micros_of
 
 # Shoppers tend to move on from one product to the next in its list.
 _PRODUCTS = {
@@ -21,26 +22,13 @@ _PRODUCTS = {
 }
 _COLOURS = ["black", "blue", "green", "grey", "orange", "red", "white", "yellow"]
 _STYLES = ["classic", "compact", "deluxe", "everyday", "lightweight", "rugged"]
-_SYLLABLES = [
-    "al",
-    "bri",
-    "cor",
-    "da",
-    "el",
-    "fen",
-    "go",
-    "hal",
-    "is",
-    "jun",
-    "ka",
-    "lo",
-    "mar",
-    "no",
-    "or",
-    "pel",
-]
+_SYLLABLES = (
+    *("al", "bri", "cor", "da", "el", "fen", "go", "hal"),
+    *("is", "jun", "ka", "lo", "mar", "no", "or", "pel"),
+)
 _REGIONS = ["DE", "FR", "GB", "US"]
 _PER_LINE = 4  # Items in a product line (one brand's version of one product), on average.
+_LAST_EVENT = datetime(2025, 6, 1, tzinfo=UTC)
 _TIME = pa.timestamp("us", "UTC")
 
 
@@ -51,13 +39,16 @@ class Shop:
 
 
 def make_shop(items: int = 2000, users: int = 4000, *, seed: int = 0, now: datetime | None = None) -> Shop:
-    """A shop with about ten events a user. Items date from the two years before `now`, by default today."""
+    """A shop with about ten events a user, and items from the two years before `now`.
+
+    Without `now`, items date from before today, so that a filter for new ones finds some. Events then end on
+    a fixed day, since their times decide which are held out, and so what a model learns.
+    """
     rng = np.random.default_rng(seed)
-    now = now or datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
-    end = int(now.timestamp() * 1e6)
+    today, end = (micros_of(now),) * 2 if now else (now_micros() // DAY * DAY, micros_of(_LAST_EVENT))
     kinds = sum(len(products) for products in _PRODUCTS.values())
     lines = kinds * max(1, items // (kinds * _PER_LINE))
-    catalog = _items(np.arange(items) % lines, kinds, end, rng)
+    catalog = _items(np.arange(items) % lines, kinds, today, rng)
     return Shop(catalog, _events(catalog["id"], users, lines, end, rng))
 
 
