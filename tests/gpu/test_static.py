@@ -12,9 +12,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from espalier.index.bitmap import Bitmap
 from espalier.models.base import Context
 from espalier.search.beam import Pass, decode
 from espalier.search.gpu import step
+from espalier.search.gpu.bitmaps import BitmapCopy
+from espalier.search.gpu.device import Device
 from espalier.search.gpu.graphs import Bucket, read_and_search
 from espalier.search.query import Query, pack
 from espalier.search.tensor import TensorBeams, TensorKernel
@@ -89,6 +92,17 @@ def test_all_that_a_graph_holds_runs_on_tensors_without_data(bucket, half, monke
         answer = read_and_search(index.trie, decoder.encoder, staged, bucket, decoder.inputs.shape[1])
     assert launches.count == index.trie.depth + len(index.trie.levels)
     assert len(step.split_answer(answer, *bucket)[2]) == bucket.queries * bucket.width
+
+
+def test_patching_a_mask_reads_nothing_back(monkeypatch):
+    bitmap, device, sent = Bitmap(np.ones(1000, bool)), Device("meta"), []
+    monkeypatch.setattr(device, "send", lambda _, target: sent.append(target.shape) or target)
+    copy, words = BitmapCopy(device), torch.empty(32, dtype=torch.int64, device="meta")
+    with OnlyOn("meta"):
+        copy.refresh(words, bitmap)
+        bitmap.assign(np.array([5, 700]), np.zeros(2, bool))
+        copy.refresh(words, bitmap)
+    assert sent == [(32,), (3, 2)]
 
 
 @pytest.mark.parametrize(

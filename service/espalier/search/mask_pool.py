@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from espalier.index.bitmap import Bitmap
+from espalier.search.gpu.bitmaps import BitmapCopy
+from espalier.search.gpu.device import device_named
 
 
 class MaskPool:
@@ -15,17 +17,18 @@ class MaskPool:
 
     def __init__(self, size: int, device: str) -> None:
         self.words = torch.from_numpy(Bitmap(np.ones(size, np.bool_)).words).to(device)[None]
-        self._copies: WeakKeyDictionary[Bitmap, tuple[int, int]] = WeakKeyDictionary()  # Row and revision.
+        self._device = device_named(device)
+        self._copies: WeakKeyDictionary[Bitmap, tuple[int, BitmapCopy]] = WeakKeyDictionary()  # With its row.
 
     def rows(self, bitmaps: Sequence[Bitmap | None]) -> list[int]:
         """Where each bitmap is, after copying those that are new or changed. `words` may grow."""
         return [0 if bitmap is None else self._row(bitmap) for bitmap in bitmaps]
 
     def _row(self, bitmap: Bitmap) -> int:
-        row, revision = self._copies.get(bitmap) or (self._free_row(), None)
-        if revision != bitmap.revision:
-            self.words[row].copy_(torch.from_numpy(bitmap.words))
-            self._copies[bitmap] = row, bitmap.revision
+        if bitmap not in self._copies:
+            self._copies[bitmap] = self._free_row(), BitmapCopy(self._device)
+        row, copy = self._copies[bitmap]
+        copy.refresh(self.words[row], bitmap)
         return row
 
     def _free_row(self) -> int:

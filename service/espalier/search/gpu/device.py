@@ -5,13 +5,15 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+
+from espalier.arrays import Ints
 
 Launch: TypeAlias = Callable[[], Tensor]
 
@@ -34,6 +36,7 @@ class Device:
         # Held by the engine for a batch, and by any other thread for a capture or a replay.
         self.turn = threading.RLock()
         self.counts: Counter[str] = Counter()  # Its work, by metric. The totals rise across swaps too.
+        self.fault: str | None = None  # Once it is set, only a new process can use the device.
 
     def current(self) -> AbstractContextManager[object]:
         """Within this, kernels are launched on this device."""
@@ -46,8 +49,30 @@ class Device:
     def pinned(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype)
 
+    def send(self, words: Ints, target: Tensor) -> Tensor:
+        """Queue a copy into `target`. torch reuses the pinned memory only once that copy is done."""
+        staged = self.pinned(words.size, target.dtype).view(words.shape)
+        staged.numpy()[:] = words
+        return target.copy_(staged, non_blocking=True)
+
     def wait(self) -> None:
         """Return when this thread's work is done."""
+
+    def check(self) -> str | None:
+        """Look for a fault, and return it. After an illegal access, say, every CUDA call fails for good.
+
+        torch, Triton and cuBLAS each report that in their own way, so the device is asked instead.
+        """
+        if self.fault is None:
+            with self.turn:  # To wait would spoil a capture.
+                with suppress(RuntimeError):  # Other errors are reported once, which clears them.
+                    self.wait()
+                try:
+                    self.wait()
+                except RuntimeError as error:
+                    cause = str(error).partition("\n")[0]
+                    self.fault = f"{self.name} has failed, and needs a new process: {cause}"
+        return self.fault
 
     def free_bytes(self, wanted: int) -> int:
         """What is free, after giving back cached memory if that was less than `wanted`."""

@@ -13,6 +13,7 @@ from espalier.arrays import Ints
 from espalier.index.bitmap import Bitmap
 from espalier.search.beam import Found, Kernel, Pass, decode
 from espalier.search.decoder import Decoder
+from espalier.search.gpu.bitmaps import BitmapCopy
 from espalier.search.gpu.deferred import DeferredDecoder
 from espalier.search.gpu.device import Device
 from espalier.search.gpu.graphs import BUCKETS, Bucket, GraphRunner, most_queries
@@ -32,7 +33,7 @@ class FusedKernel(Kernel):
         self._device, self._staging = device, Staging(device)
         self._arrays = plain.levels, plain.tails  # Kernels reach these by address, so they must stay alive.
         self._levels = pack_levels(*self._arrays)
-        self._bitmaps: WeakKeyDictionary[Bitmap, tuple[Tensor, int]] = WeakKeyDictionary()  # And revisions.
+        self._bitmaps: WeakKeyDictionary[Bitmap, tuple[Tensor, BitmapCopy]] = WeakKeyDictionary()
 
     def run(self, decoder: Decoder, queries: Sequence[Query], constraints: Constraints, reach: Pass) -> Found:
         counts = np.zeros(len(queries), np.int64)
@@ -65,7 +66,9 @@ class FusedKernel(Kernel):
         pack = partial(pack_queries, group, queries, constraints, reach, self._address_of)
         need, graphs = Bucket(len(group), int(reach.widths[group].max())), self.graphs
         if graphs and isinstance(decoder, DeferredDecoder) and (bucket := graphs.bucket_for(decoder, need)):
-            inputs = decoder.inputs[np.resize(constraints.owners[group], bucket.queries)]
+            inputs, owners = decoder.inputs, np.resize(constraints.owners[group], bucket.queries)
+            if not np.array_equal(owners, np.arange(len(inputs))):  # A full batch needs no copy.
+                inputs = inputs.take(owners, 0)
             if graphs.fits(pieces := [self._levels, *pack(inputs)]):
                 self._counts["graph_replays"] += 1
                 return bucket, graphs.run(bucket, pieces)
@@ -82,9 +85,10 @@ class FusedKernel(Kernel):
         return beams.answer
 
     def _address_of(self, bitmap: Bitmap) -> int:
-        """Where its copy is, made if it is new or has changed. The copy goes when the bitmap does."""
-        words, revision = self._bitmaps.get(bitmap, (None, None))
-        if words is None or revision != bitmap.revision:
-            words = torch.tensor(bitmap.words, device=self._device.name)
-            self._bitmaps[bitmap] = words, bitmap.revision
+        """Where its copy is, once that is current. The copy goes when the bitmap does."""
+        if bitmap not in self._bitmaps:
+            words = torch.empty(len(bitmap.words), dtype=torch.int64, device=self._device.name)
+            self._bitmaps[bitmap] = words, BitmapCopy(self._device)
+        words, copy = self._bitmaps[bitmap]
+        copy.refresh(words, bitmap)
         return words.data_ptr()

@@ -64,17 +64,19 @@ def pack_queries(
     starts, lengths = constraints.offsets[group], np.diff(constraints.offsets)[group]
     places = lengths.cumsum() - lengths
     listed = constraints.listed[np.repeat(starts - places, lengths) + np.arange(lengths.sum())]
-    rules = [rule for query in members for rule in query.bonuses]
-    rule_counts = np.array([len(query.bonuses) for query in members], np.int64)
+    masks, rule_counts = [query.mask for query in members], (constraints.bonus_masks[group] != 0).sum(1)
+    rules = [rule for query in members for rule in query.bonuses] if rule_counts.any() else []
+    bitmaps = {*masks, *(bitmap for bitmap, _ in rules)}  # A batch shares a few.
+    addresses = {bitmap: 0 if bitmap is None else address_of(bitmap) for bitmap in bitmaps}
     rule_words = np.empty((len(rules), 2), np.int64)
-    rule_words[:, 0] = [address_of(bitmap) for bitmap, _ in rules]
+    rule_words[:, 0] = [addresses[bitmap] for bitmap, _ in rules]
     rule_words[:, 1] = _bits(np.array([bonus for _, bonus in rules], np.float32))
 
     records = np.zeros((len(inputs), RECORD), np.int64)
     fields, rest = records[: len(group)].T, records.size + inputs.size
     fields[OWNER], fields[ONLY] = constraints.owners[group], constraints.only[group]
     fields[WIDTH], fields[FLOOR] = reach.widths[group], _bits(reach.floors[group])
-    fields[MASK] = [0 if query.mask is None else address_of(query.mask) for query in members]
+    fields[MASK] = [addresses[mask] for mask in masks]
     fields[LISTED_AT], fields[LISTED] = rest + places, lengths
     fields[RULES_AT], fields[RULES] = (
         rest + len(listed) + 2 * (rule_counts.cumsum() - rule_counts),
