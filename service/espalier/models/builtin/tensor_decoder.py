@@ -6,6 +6,8 @@ Shapes depend only on the numbers of requests and rows, and nothing is read back
 import copy
 import math
 from collections.abc import Iterator
+from functools import cache
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -44,28 +46,37 @@ class TensorWeights:
         self.shares = torch.tensor([1, *SPARE_SHARES], device=device)
 
 
+@cache
 def _fields(shape: Shape, depth: int) -> list[tuple[int, ...]]:
     """The shapes of what `pack_histories` holds for one request."""
     slots, repeats = (1 + shape.window,), MOST_REPEATS if shape.repeats else 0
     inputs = [slots, slots, (1, *slots), (1, *slots), (1, *slots), (1,), (1,)]
-    pointers = [(*slots, 1 + LIST_LENGTH, depth), (*slots, LIST_LENGTH)]
+    pointers = [(*slots, depth), (*slots, LIST_LENGTH, depth), (*slots, LIST_LENGTH)]
     return [slots, *inputs, *pointers, (repeats, repeat_features(len(shape.types))), (repeats, depth)]
 
 
 def pack_histories(shape: Shape, links: Links, histories: Histories) -> Ints:
-    """int32 [requests, words]: all that a `TensorDecoder` needs of a placement, with floats as their bits.
+    """int64 [requests, words]: all that a `TensorDecoder` needs of a placement, as two int32 a word.
 
     That is the known items and the encoder's other inputs; each slot's own SID, its new lookalikes' SIDs and
     their likeness; and the repeat term's features and SIDs. An item or a repeat's code of -1 is padding.
+    Floats travel as their bits.
     """
     rows, items, inputs, repeats = histories
-    # Row -1 is padding, which gets no mass, so it may stand for any row. A placement may have none.
-    sids = links.sids[rows].clip(0) if len(links.sids) else np.zeros((*rows.shape, links.sids.shape[1]), int)
-    lists = links.lists[rows] if len(links.sids) else np.zeros_like(rows)
-    listed_sids = np.concatenate([sids[:, :, None], links.list_sids[lists]], 2)
-    fields = [np.zeros((len(rows), *field), np.int32) for field in _fields(shape, links.sids.shape[1])]
+    shapes = _fields(shape, links.sids.shape[1])
+    ends = list(accumulate(map(math.prod, shapes)))
+    packed = np.zeros((len(rows), ends[-1] + ends[-1] % 2), np.int32)
+    fields = [
+        packed[:, start:end].reshape(len(rows), *field)  # A view, since only the last axis is split.
+        for start, end, field in zip([0, *ends], ends, shapes, strict=False)
+    ]
     fields[0][:], fields[3][:], fields[-1][:] = -1, shape.window + 1, -1
-    for field, array in zip(fields, [items, *inputs, listed_sids, links.list_likeness[lists]], strict=False):
+    arrays = [items, *inputs]
+    if len(links.sids):  # Row -1 is padding, which gets no mass, so it may stand for any row.
+        lists = links.lists.take(rows)
+        arrays += np.maximum(links.sids.take(rows, 0), 0), links.list_sids.take(lists, 0)
+        arrays.append(links.list_likeness.take(lists, 0))
+    for field, array in zip(fields, arrays, strict=False):
         field[tuple(map(slice, array.shape))] = array.view(np.int32) if array.dtype == np.float32 else array
     if shape.repeats:
         cells = (
@@ -73,7 +84,7 @@ def pack_histories(shape: Shape, links: Links, histories: Histories) -> Ints:
             np.arange(len(repeats.moments)) - repeats.moments.searchsorted(repeats.moments),
         )
         fields[-2][cells], fields[-1][cells] = repeats.features.view(np.int32), links.sids[repeats.events]
-    return np.hstack([field.reshape(len(rows), -1) for field in fields])
+    return packed.view(np.int64)
 
 
 class TensorDecoder(Decoder):
@@ -89,8 +100,9 @@ class TensorDecoder(Decoder):
         self._weights = weights
         network, requests = weights.network, len(packed)
         shapes = _fields(network.shape, len(weights.vocab_sizes))
-        parts = packed.split([math.prod(shape) for shape in shapes], 1)
-        items, types, gaps, ages, lapses, newest, goals, waits, listed_sids, new_likeness, *repeats = (
+        sizes = [math.prod(shape) for shape in shapes]
+        parts = packed.view(torch.int32)[:, : sum(sizes)].long().split(sizes, 1)
+        items, types, gaps, ages, lapses, newest, goals, waits, own_sids, new_sids, new_likeness, *repeats = (
             part.reshape(requests, *shape) for part, shape in zip(parts, shapes, strict=True)
         )
         present, items = (items >= 0)[:, :, None], items.clamp(min=0)
@@ -101,7 +113,8 @@ class TensorDecoder(Decoder):
         self._states = states[:, 0]
         repeat, alike = (odds[:, :, 0, :, None].float().exp() * present[:, None]).unbind(1)
         pointers = [  # SIDs [requests, pointers, depth] and their masses.
-            (listed_sids.flatten(1, 2), torch.cat([repeat, alike * _floats(new_likeness)], 2).flatten(1)),
+            (own_sids, repeat.flatten(1)),
+            (new_sids.flatten(1, 2), (alike * _floats(new_likeness)).flatten(1)),
             (
                 weights.sids[weights.lookalikes[items]].flatten(1, 2),
                 (alike * weights.likeness[items]).flatten(1),
