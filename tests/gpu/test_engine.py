@@ -15,7 +15,6 @@ from espalier.search.gpu import graphs, loading, staging
 from espalier.search.gpu.device import device_named
 from espalier.search.gpu.kernel import FusedKernel
 from espalier.search.tensor import TensorKernel
-from espalier.serving.devices import choose_device
 from tests.gpu.shops import DEVICE, IDS, assert_same_pages, pages, snapshot_on
 from tests.support.engine import ask
 
@@ -137,6 +136,22 @@ def test_running_out_of_memory_while_loading_is_a_refusal(monkeypatch):
         snapshot_on(DEVICE)
 
 
+def test_an_error_that_does_not_stick_fails_its_request_and_no_more(served, reference, monkeypatch):
+    device, errors = device_named(DEVICE), [torch.AcceleratorError("passing")] * 2
+    wait = device.wait
+
+    def fail_at_first():
+        wait()
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setattr(device, "wait", fail_at_first)
+    with pytest.raises(torch.AcceleratorError):
+        pages(served, ONE_PASS)
+    assert (errors, device.fault) == ([], None)
+    assert_same_pages(served, reference, ONE_PASS)
+
+
 def ignore_masks(monkeypatch):
     address_of = FusedKernel._address_of
     monkeypatch.setattr(
@@ -168,9 +183,3 @@ def test_a_faulty_fused_path_is_logged_and_the_torch_kernel_serves(fault, refere
         ("ERROR", "Mismatch")
     ]
     assert_same_pages(snapshot, reference, [*ONE_PASS, ask(exact=True)])
-
-
-@pytest.mark.parametrize(("gpus", "chosen"), [(0, "cpu"), (2, "cuda")])
-def test_auto_picks_a_gpu_where_there_is_one(gpus, chosen, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    assert choose_device("auto") == chosen

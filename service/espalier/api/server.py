@@ -19,7 +19,7 @@ from espalier.api.keys import Keys
 from espalier.api.origins import is_loopback
 from espalier.api.ports import Ports, listen
 from espalier.api.protocol import http_protocol
-from espalier.errors import InvalidInput
+from espalier.errors import InvalidInput, NotReady
 from espalier.events.histories import Histories
 from espalier.events.log import Log
 from espalier.events.trending import Trending
@@ -38,6 +38,7 @@ UVICORN: dict[str, Any] = {
     "timeout_keep_alive": 75,  # Longer than a load balancer's, so that it never sends on a closing socket.
 }
 
+DEVICE_CHECK_SECONDS = 0.5
 
 logger = structlog.get_logger()
 
@@ -88,6 +89,7 @@ def run_worker(
 ) -> None:
     """Serve both transports until SIGTERM or SIGINT, then drain them.
 
+    If its GPU fails for good, it drains them too and raises NotReady, so that it is started anew.
     A worker that is `joining` others opens the ports only once it is ready, or it would refuse their calls.
     """
     _allow_connections()
@@ -97,7 +99,7 @@ def run_worker(
 async def _run(
     service: Service, keys: Keys, ports: Ports, on_ready: Callable[[Where], None], joining: bool
 ) -> None:
-    stop = asyncio.Event()
+    stop, fault = asyncio.Event(), None
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with contextlib.AsyncExitStack() as stack:
@@ -108,7 +110,19 @@ async def _run(
         where = await stack.enter_async_context(_serving(service, keys, ports))
         if joining or await _start(service, stopping):
             on_ready(where | {"version": service.inventory.snapshot.version})
-            await stopping
+            fault = await _watch_device(service, stopping)
+    if fault:
+        raise NotReady(fault)
+
+
+async def _watch_device(service: Service, stopping: asyncio.Task[Any]) -> str | None:
+    """The device's fault, or None if a signal came first. An idle worker finds one too."""
+    every = None if service.inventory.snapshot.runtime.device == "cpu" else DEVICE_CHECK_SECONDS
+    while not (await asyncio.wait([stopping], timeout=every))[0]:
+        if fault := await asyncio.to_thread(service.inventory.snapshot.device_fault):
+            logger.error("the device has failed", cause=fault)
+            return fault
+    return None
 
 
 async def _start(service: Service, stopping: asyncio.Task[Any]) -> bool:

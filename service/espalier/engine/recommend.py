@@ -21,7 +21,7 @@ from espalier.engine.retriever import Retriever
 from espalier.engine.rules import Picks, RuledPage, Searching
 from espalier.engine.segment import Search
 from espalier.engine.snapshot import Snapshot
-from espalier.errors import EspalierError
+from espalier.errors import EspalierError, NotReady
 from espalier.search.decoder import Decoder
 from espalier.search.query import Result
 
@@ -47,6 +47,8 @@ def recommend(snapshot: Snapshot, requests: Sequence[Request], pause: Pause | No
                     return _recommend(snapshot, requests, pausing)
             return _recommend(snapshot, requests, None)
     except Exception as error:
+        if fault := snapshot.device_fault():  # Another worker can answer these.
+            return Answers([NotReady(fault) for _ in requests])
         if len(requests) == 1:
             return Answers([error])
         logger.error(RERUN, exc_info=True)

@@ -61,6 +61,10 @@ class Snapshot:
         """Held while a model or a kernel runs, so that no other thread captures a CUDA graph."""
         return nullcontext() if self.runtime.device == "cpu" else device_named(self.runtime.device).turn
 
+    def device_fault(self) -> str | None:
+        """Ask the device whether it has failed for good."""
+        return None if self.runtime.device == "cpu" else device_named(self.runtime.device).check()
+
     @property
     def nbytes(self) -> int:
         return self.catalog.nbytes + self.masks.nbytes + sum(index.nbytes for index in self.indexes.values())

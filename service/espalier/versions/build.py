@@ -79,7 +79,9 @@ def build(store: Store, holder: str, plan: Plan) -> Replica:
     """Index, store and publish a version, and then drop the entries that it makes needless."""
     base, default = plan.base, plan.models[0]
     models = {name: store.model(name) for name in (default, *sorted(pinned(plan.experiments)))}
-    built = Snapshot(*reindex(base.snapshot, models), Runtime(store.settings.device))
+    # Only a new model's trial request runs anything, and it would use a graph once.
+    runtime = Runtime(store.settings.device, store.settings.mask_bytes, eager=True)
+    built = Snapshot(*reindex(base.snapshot, models), runtime)
     plan.check(built)
     for name in models.keys() - base.snapshot.retrievers.keys():
         _require_servable(built.retrievers[name])

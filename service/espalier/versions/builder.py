@@ -42,8 +42,9 @@ class _Backlog:
 class Builder:
     """Any number can run. All follow the feed, and whichever gets the lease builds."""
 
-    def __init__(self, store: Store, observe: Observer) -> None:
-        self._store, self._observe = store, observe
+    def __init__(self, store: Store, observe: Observer, *, in_worker: bool = False) -> None:
+        """It needs no device. In a worker's process it shares the models, wherever those are loaded."""
+        self._store, self._observe = store if in_worker else store.without_device(), observe
         self._replica: Replica | None = None
         self._backlog = _Backlog()
         self._parent = ""  # The active version, which the replica is unless that is damaged or knows less.

@@ -21,6 +21,7 @@ from espalier.errors import Conflict, InvalidInput, NotFound, NotReady, StoreUna
 from espalier.feed import entries
 from espalier.feed.base import Position
 from espalier.feed.lease import Busy, Fenced
+from espalier.search.gpu.device import device_named
 from espalier.versions import messages
 from espalier.versions.background import lower_priority, trim_allocators
 from espalier.versions.build import Served, switch
@@ -97,6 +98,8 @@ class Inventory:
         return self._store.folder
 
     def why_unready(self) -> str | None:
+        if fault := device_named(self._settings.device).fault:
+            return fault
         limit, lag = self._settings.max_staleness, self._follower.progress.lag
         if self._not_started is None and limit is not None and lag > limit:
             return f"the feed lag of {lag:.1f} s is past max_staleness"
@@ -224,7 +227,7 @@ class Inventory:
 
     def _build(self) -> None:
         lower_priority()
-        Builder(self._store, self._observe).run(self._stop)
+        Builder(self._store, self._observe, in_worker=True).run(self._stop)
 
     def _try_to_begin(self) -> bool:
         store, settings = self._store, self._settings

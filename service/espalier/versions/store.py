@@ -1,11 +1,13 @@
 """A feed and a version folder that belong together."""
 
+import copy
 import re
 import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Self
 
 import structlog
 
@@ -37,6 +39,15 @@ class Store:
         self._migrated, self._migration_error = False, ""
         self._models: weakref.WeakValueDictionary[str, Model] = weakref.WeakValueDictionary()
         self._loading = threading.Lock()
+
+    def without_device(self) -> Self:
+        """The same feed and folder, with models loaded on the CPU."""
+        if self.settings.device == "cpu":
+            return self
+        other = copy.copy(self)
+        other.settings = replace(self.settings, device="cpu", half=False)
+        other._models = weakref.WeakValueDictionary()
+        return other
 
     def reconcile(self, known: str = "") -> str:
         """Check that the feed and the folder are one store's, and return the active version's name.
