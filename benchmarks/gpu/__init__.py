@@ -4,9 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-import torch
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "service"))
 
-if not torch.cuda.is_available():
+if "--rehearse" in sys.argv:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this once, when it is first imported.

@@ -49,16 +49,14 @@ def agree(what: str, ours: list[Page], theirs: list[Page]) -> None:
         raise SystemExit(f"{what} found only {share:.1%} of the expected items")
 
 
-def make_requests(items: pa.Table, count: int) -> list[Request]:
+def make_items(count: int) -> pa.Table:
+    return make_shop(count, users=1).items.select(["id", "available", "price", "on_sale", "category"])
+
+
+def make_requests(items: pa.Table, count: int, beam: int | None) -> list[Request]:
     rows = np.random.default_rng(0).integers(len(items), size=(count, HISTORY))
     return [
-        bare.request(
-            items["id"].take(history).to_pylist(),
-            K,
-            BEAM,
-            FILTERS[number % len(FILTERS)],
-            exclude_history=True,
-        )
+        bare.request(items["id"].take(history).to_pylist(), K, beam, FILTERS[number % len(FILTERS)])
         for number, history in enumerate(rows)
     ]
 
@@ -72,9 +70,9 @@ def loaded(like: Snapshot, model: Model, runtime: Runtime) -> Snapshot:
 
 def measure(plan: Plan) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
     harness.progress(f"engine: {plan.shop:,} items")
-    items = make_shop(plan.shop, users=1).items.select(["id", "available", "price", "on_sale", "category"])
+    items = make_items(plan.shop)
     model = random_model(items["id"], device=plan.device)
-    requests, built = make_requests(items, plan.batch), Snapshot.of(model, Catalog.from_arrow(items))
+    requests, built = make_requests(items, plan.batch, BEAM), Snapshot.of(model, Catalog.from_arrow(items))
     started = time.perf_counter()
     served = loaded(built, model, Runtime(plan.device))
     figures = {"load_check_and_capture_s": time.perf_counter() - started}
@@ -98,14 +96,26 @@ def measure(plan: Plan) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
     agree("eager mode", pages(snapshots["eager"], requests), expected)
     figures["half_shared_items"] = overlap(pages(snapshots["half"], requests), expected)
 
-    times = harness.median_ms(
-        {name: partial(pages, one, requests) for name, one in snapshots.items()}, plan.rounds
-    )
+    # A default request goes through the planner, and takes as many passes as its proof needs.
+    defaults, replays = make_requests(items, plan.batch, None), counts["graph_replays"]
+    proved = pages(served, defaults)
+    figures["default_replays_a_batch"] = counts["graph_replays"] - replays
+    figures["default_certified"] = sum(page.certified for page in proved) / plan.batch
+    pairs = [pair for pair in zip(proved, pages(on_cpu, defaults), strict=True) if pair[0].certified]
+    if not pairs:
+        raise SystemExit("the GPU proved no default request")
+    agree("for default requests, the GPU", *map(list, zip(*pairs, strict=True)))
+
+    batches = {name: partial(pages, one, requests) for name, one in snapshots.items()}
+    times = harness.median_ms(batches | {"default": partial(pages, served, defaults)}, plan.rounds)
     figures |= {f"batch_{name}_ms": taken for name, taken in times.items()}
     stages = recommend(served, requests).seconds
     figures |= {f"stage_{stage}_ms": 1e3 * seconds for stage, seconds in stages.items()}
     figures["longest_batch_in_a_swap_ms"] = _swap(served, requests, expected)
-    return {"engine": figures}, {"requests_per_second": 1e3 * plan.batch / times["graphs"]}
+    return {"engine": figures}, {
+        "requests_per_second": 1e3 * plan.batch / times["graphs"],
+        "default_requests_per_second": 1e3 * plan.batch / times["default"],
+    }
 
 
 def _swap(served: Snapshot, requests: list[Request], expected: list[Page]) -> float:
