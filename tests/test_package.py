@@ -39,12 +39,26 @@ def test_the_manuals_search_example_runs():
     exec(example, {})
 
 
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tests/*/README.md")]:
+        for path, heading in re.findall(r"""(?:\]\(|src=")(?!http)([^)"#]*)#?([^)"]*)""", prose(page)):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name} links to {path}"
             if heading:
-                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                titles = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
                 anchors = [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles]
-                assert heading in anchors, f"{page.name} links to {path}#{heading}"
+                assert anchors.count(heading) == 1, f"{page.name} links to {path}#{heading}"
+
+
+def test_the_readme_lists_the_pages_and_the_code_names_no_other():
+    pages = {page.name for page in ROOT.glob("docs/*.md")}
+    table = (ROOT / "README.md").read_text().split("\n## Documentation\n")[1]
+    assert set(re.findall(r"docs/(\w+\.md)", table)) == pages
+    folders = "service", "benchmarks", "deploy", "examples", "loadtest", "proto", "scripts"
+    for file in [*ROOT.glob("*.yml"), *(file for folder in folders for file in (ROOT / folder).rglob("*"))]:
+        if file.is_file() and "__pycache__" not in file.parts:
+            assert set(re.findall(r"docs/(\w+\.md)", file.read_text(errors="replace"))) <= pages, file

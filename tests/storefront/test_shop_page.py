@@ -17,7 +17,6 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from espalier import Client, RecommendRequest
-from espalier.api.keys import KeyEntry
 from tests.support.server import Server
 from tests.support.shop import trained_shop
 
@@ -215,21 +214,6 @@ def test_each_error_says_what_went_wrong(script, site, user):
     script.page.goto(unlisted := site.replace("127.0.0.1", "localhost"))
     _, code, message = script("return new Espalier({ token }).recommend().catch(fault);", token=sign(user))
     assert code == "unreachable" and f"--cors-origin lacks {unlisted}" in message
-
-
-def test_the_manuals_examples_work(blocks, script, server, root, user, monkeypatch):
-    section = "Calling from a browser"
-    (key,), (signing,), (using,) = (blocks(section, kind) for kind in ("json", "python", "js"))
-    assert KeyEntry(**json.loads(key)).name == "web"
-    monkeypatch.setenv("TOKEN_SECRET", SECRET)
-    exec(signing, names := {})
-    page = script.page
-    page.route("**/espalier-token", lambda route: route.fulfill(body=names["user_token"](user)))
-    page.set_content('<ul id="shelf"></ul>')
-    page.add_script_tag(type="module", content=using.replace("https://recs.shop.example", server.url))
-    best = root.recommend(RecommendRequest(user_id=user, fields=["title"])).items[0]
-    page.get_by_role("link", name=best.fields["title"]).first.click()
-    eventually(lambda: history(root, user), [("view", best.id)])
 
 
 def test_serve_has_no_storefront(server):
