@@ -159,3 +159,7 @@ def test_a_shop_gets_from_its_exports_to_an_experiment(newcomer, tab):
 
     assert "Nothing to change" in newcomer.run()
     assert not newcomer.blocks
+
+    command = ["espalier", "experiments", "list"]
+    with_no_key = subprocess.run(command, env=newcomer.new_terminal, capture_output=True, text=True)
+    assert with_no_key.returncode == 1 and "--key, or in ESPALIER_KEY" in with_no_key.stderr

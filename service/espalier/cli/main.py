@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from espalier.errors import EspalierError
+from espalier.errors import EspalierError, Unauthenticated
 
 # Each module has a function `command`, or a group `app`. They keep heavy imports inside their functions.
 _COMMANDS = (
@@ -46,6 +46,8 @@ def main() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     try:
         build_app(sys.argv[1:])(prog_name="espalier")
+    except Unauthenticated:  # The service's own words are about a header, which a command's user never sees.
+        sys.exit("error: the service needs one of its keys; give it as --key, or in ESPALIER_KEY")
     except EspalierError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
