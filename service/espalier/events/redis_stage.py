@@ -4,6 +4,7 @@ from espalier.events import stage
 from espalier.events.stage import PAGES, Entry, StageFull, StageState
 from espalier.feed.base import Position
 from espalier.feed.redis_client import Argument, RedisClient
+from espalier.feed.redis_lease import RedisLease
 
 # For scripts, whose first keys are `RedisStage.keys`.
 LUA_STAGE = """
@@ -31,14 +32,6 @@ redis.call('HSET', state, 'place', place, 'ring:' .. place, batch, batch, '')
 return 1
 """
 
-_ACQUIRE = f"""{_EVEN_IF_FULL}
-if (redis.call('GET', lease) or ARGV[1]) ~= ARGV[1] then return 0 end
-redis.call('SET', lease, ARGV[1], 'PX', ARGV[2])
-return 1
-"""
-
-_RELEASE = _EVEN_IF_FULL + "if redis.call('GET', lease) == ARGV[1] then redis.call('DEL', lease) end"
-
 _COMMIT = f"""{_EVEN_IF_FULL}
 local holder, parent, pointer, first_kept, dropped = unpack(ARGV)
 if redis.call('GET', lease) ~= holder or (redis.call('HGET', state, 'pointer') or '') ~= parent then
@@ -51,11 +44,12 @@ return 1
 """
 
 
-class RedisStage:
+class RedisStage(RedisLease):
     def __init__(self, client: RedisClient, prefix: str) -> None:
-        self._client = client
         self._stream, self._state = f"{prefix}:log", f"{prefix}:log:state"
         self.keys = self._stream, self._state, f"{prefix}:log:lease"
+        # The holder builds on the last commit, so a failover must not lose that.
+        super().__init__(client, self.keys[2], confirmed=True)
 
     def append_pages(self, batch_id: str, body: bytes) -> None:
         limits = stage.MOST_BYTES[PAGES], stage.REMEMBERED_BATCHES
@@ -72,13 +66,6 @@ class RedisStage:
             for id, fields in self._client.call("XRANGE", self._stream, f"({after}", "+", "COUNT", most)
             for kind, body in fields.items()
         ]
-
-    def acquire(self, holder: str, seconds: float) -> bool:
-        """A replica confirms it, and with it the last commit, on which the holder will build."""
-        return self._write(_ACQUIRE, holder, max(1, round(1000 * seconds)))
-
-    def release(self, holder: str) -> None:
-        self._client.call_unchecked("EVAL", _RELEASE, len(self.keys), *self.keys, holder)
 
     def commit(self, holder: str, parent: str, pointer: str, through: Position, size: int) -> bool:
         first_kept = Position(through.millis, through.sequence + 1)

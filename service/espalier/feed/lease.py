@@ -1,4 +1,4 @@
-"""The right to build a version, or to archive the event log, which one process has at a time.
+"""The right to build a version, to archive the event log or to train, which one process has at a time.
 
 The lease only saves work. Safety comes from the publish step, which the feed refuses unless the
 builder still holds the lease and its parent version is still the active one. The log's commit is alike.
@@ -21,11 +21,11 @@ class Leasable(Protocol):
 
 
 class Busy(Conflict):
-    """Another builder holds the lease."""
+    """Another process holds the lease."""
 
 
 class Fenced(Conflict):
-    """Another builder took the lease, or published, while this one was at work."""
+    """Another process took the lease, or published, while this one was at work."""
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from espalier.errors import StoreUnavailable
 from espalier.feed.base import CHUNK_BYTES, CHUNK_ENTRIES, Chunk, Entry, Feed, FeedState, Position
 from espalier.feed.redis_client import LUA_HAS_REPLICA, LUA_INFO, Argument, RedisClient, RedisFull
+from espalier.feed.redis_lease import RedisLease
 from espalier.feed.redis_url import TIMEOUT_SECONDS
 
 # Every script gets the same keys. Redis does not undo a failed script, so each one
@@ -74,14 +75,6 @@ _IS_FULL = f"#!lua\n{_KEYS}return redis.call('HEXISTS', state, 'full')"
 _NOTE_FULL = _EVEN_IF_FULL + "redis.call('HSET', state, 'full', '')"
 _TRIM = _EVEN_IF_FULL + "redis.call('XTRIM', feed, 'MINID', ARGV[1]) redis.call('HDEL', state, 'full')"
 
-_ACQUIRE = f"""{_EVEN_IF_FULL}
-if (redis.call('GET', lease) or ARGV[1]) ~= ARGV[1] then return 0 end
-redis.call('SET', lease, ARGV[1], 'PX', ARGV[2])
-return 1
-"""
-
-_RELEASE = _EVEN_IF_FULL + "if redis.call('GET', lease) == ARGV[1] then redis.call('DEL', lease) end"
-
 _PUBLISH = f"""{_EVEN_IF_FULL}
 local holder, parent, store, name = unpack(ARGV, 1, 4)
 if redis.call('GET', lease) ~= holder or (redis.call('HGET', state, 'active') or '') ~= parent then
@@ -118,12 +111,12 @@ class _End(NamedTuple):
     chunk: Chunk
 
 
-class RedisFeed(Feed):
+class RedisFeed(RedisLease, Feed):
     def __init__(self, client: RedisClient, namespace: str) -> None:
-        self._client = client
         self._feed = f"{namespace}:feed"
         self._keys = (self._feed, f"{{{self._feed}}}:state", f"{{{self._feed}}}:lease", client.replicated_key)
         self._end: _End | None = None
+        super().__init__(client, self._keys[2])
 
     def append(self, fields: Mapping[str, str]) -> Position:
         try:
@@ -154,12 +147,6 @@ class RedisFeed(Feed):
             return bool(self._run(_IS_FULL))
         except RedisFull:
             return True
-
-    def acquire(self, holder: str, seconds: float) -> bool:
-        return bool(self._run(_ACQUIRE, holder, max(1, round(1000 * seconds))))
-
-    def release(self, holder: str) -> None:
-        self._run(_RELEASE, holder)
 
     def publish(self, holder: str, parent: str, store_id: str, name: str, fields: Mapping[str, str]) -> bool:
         command = self._script(_PUBLISH, holder, parent, store_id, name, *chain(*fields.items()))

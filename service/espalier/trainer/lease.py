@@ -2,24 +2,15 @@
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 
 from espalier.feed.lease import Busy, leased
 from espalier.feed.redis_client import RedisClient
-from espalier.feed.redis_feed import RedisFeed
+from espalier.feed.redis_lease import RedisLease
 from espalier.versions.store import Store
 
 LOCK_FILE = "trainer.lock"
 LEASE_SECONDS = 30.0  # With Redis, how long a trainer that has died keeps others waiting.
-
-
-class _RedisLease(RedisFeed):
-    """The feed's scripts for a lease, on a key of the trainer's own."""
-
-    def __init__(self, client: RedisClient, namespace: str) -> None:
-        super().__init__(client, namespace)
-        feed, state, lease, replicated = self._keys
-        self._keys = feed, state, f"{lease}:trainer", replicated
 
 
 @contextmanager
@@ -32,8 +23,9 @@ def sole_trainer(store: Store) -> Iterator[None]:
                 client = RedisClient(
                     settings.redis, "--redis", settings.allow_volatile_redis, settings.namespace
                 )
-                feed = stack.enter_context(closing(_RedisLease(client, settings.namespace)))
-                stack.enter_context(leased(feed, LEASE_SECONDS))
+                stack.callback(client.close)
+                lease = RedisLease(client, f"{{{settings.namespace}:feed}}:lease:trainer")
+                stack.enter_context(leased(lease, LEASE_SECONDS))
             else:  # Such a store is on one host, where a lock ends with its process.
                 assert store.folder.local is not None
                 file = stack.enter_context((store.folder.local / LOCK_FILE).open("a"))
