@@ -103,7 +103,7 @@ def full_disk(monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("espalier.versions.folder.replace_file", refuse)
+        patch.setattr("espalier.versions.data_folder.replace_file", refuse)
         yield
 
 

@@ -16,10 +16,10 @@ import duckdb
 import pyarrow.parquet as pq
 import pytest
 
-from espalier.catalog.values import SECOND, now_micros
+from espalier.catalog.values import DAY, SECOND, now_micros
 from espalier.errors import Conflict, Damaged, InvalidInput, StoreUnavailable
 from espalier.events import archiver, draft, retention, stage
-from espalier.events.archive import DAY, Archive
+from espalier.events.archive import Archive
 from espalier.events.export import write_events
 from espalier.events.log import ShownPage
 from espalier.events.messages import Event
@@ -480,7 +480,7 @@ def test_the_sample_of_format_1_is_read(run, tmp_path):
     assert histories.users(None, 10) == (["u1"], None)
     manifest = max(tmp_path.glob("log/_manifests/*.json"))
     manifest.write_text('{"format": 2}')
-    with pytest.raises(Damaged, match="log format 2"):
+    with pytest.raises(Damaged, match="has format 2"):
         logged(histories)
     run(histories.close())
 

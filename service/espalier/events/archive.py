@@ -19,16 +19,14 @@ import msgspec
 import pyarrow.parquet as pq
 
 from espalier.catalog.schema import shown
-from espalier.catalog.values import SECOND
-from espalier.errors import Conflict, Damaged
+from espalier.errors import Conflict
 from espalier.events.moves import Move
 from espalier.events.scratch import scratch
 from espalier.feed.base import START, Position
 from espalier.folders import _make_folder, _sync
-from espalier.versions.folder import VersionFolder
+from espalier.versions.data_folder import DataFolder
 
 FORMAT = 1
-DAY = 86_400 * SECOND
 
 Table = Literal["events", "pages"]
 
@@ -71,10 +69,6 @@ class Manifest(msgspec.Struct):
         return self.first_move + len(self.moves)
 
 
-class _Format(msgspec.Struct):
-    format: int
-
-
 def new_name(generation: int) -> str:
     return f"{generation:010}-{secrets.token_hex(6)}"
 
@@ -83,7 +77,7 @@ def generation_of(name: str) -> int:
     return int(name.partition("-")[0] or 0)
 
 
-class Archive(VersionFolder):
+class Archive(DataFolder):
     """The folder `log` of a store. A `key` is a path within it."""
 
     def __init__(self, location: str, namespace: str) -> None:
@@ -104,15 +98,8 @@ class Archive(VersionFolder):
         if not names:
             return Manifest(self._namespace)
         key = f"log/_manifests/{max(names)}.json"
-        content, where = self.read_file(key), f"{self.location}/{key}"
-        if content is None:
-            raise FileNotFoundError(f"{where} is missing")
-        try:
-            if (format := msgspec.json.decode(content, type=_Format).format) > FORMAT:
-                raise Damaged(f"{where} has log format {format}; this release reads up to {FORMAT}")
-            manifest = msgspec.json.decode(content, type=Manifest)
-        except (ValueError, RecursionError) as error:
-            raise Damaged(f"{where} is damaged: {error}") from None
+        if (manifest := self.read_json(key, Manifest, FORMAT)) is None:
+            raise FileNotFoundError(f"{self.location}/{key} is missing")
         if manifest.namespace != self._namespace:
             raise Conflict(f"{self.location} belongs to the namespace {shown(manifest.namespace)}")
         return manifest

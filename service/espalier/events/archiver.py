@@ -16,9 +16,9 @@ import duckdb
 import structlog
 from msgspec.structs import replace
 
-from espalier.catalog.values import now_micros
+from espalier.catalog.values import DAY, now_micros
 from espalier.errors import Damaged, EspalierError, StoreUnavailable
-from espalier.events.archive import DAY, Manifest, generation_of
+from espalier.events.archive import Manifest, generation_of
 from espalier.events.draft import Draft
 from espalier.events.log import Log
 from espalier.events.scratch import remove_abandoned

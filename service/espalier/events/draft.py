@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from espalier.catalog.values import SECOND
-from espalier.events.archive import DAY, File, Table, new_name
+from espalier.catalog.values import DAY, SECOND
+from espalier.events.archive import File, Table, new_name
 from espalier.events.log import LATE_SECONDS
 from espalier.events.moves import followed
 from espalier.events.workspace import Workspace, literal

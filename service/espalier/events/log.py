@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 
 import duckdb
 
-from espalier.catalog.values import SECOND, now_micros
+from espalier.catalog.values import DAY, SECOND, now_micros
 from espalier.errors import Damaged, StoreUnavailable
 from espalier.events import erasures
-from espalier.events.archive import DAY, Archive
+from espalier.events.archive import Archive
 from espalier.events.entries import ShownPage, pages_body
 from espalier.events.store import HistoryStore
 from espalier.events.workspace import COLUMNS, Workspace, translating_errors, workspace

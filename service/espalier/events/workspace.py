@@ -7,8 +7,9 @@ from pathlib import Path
 
 import duckdb
 
+from espalier.catalog.values import DAY
 from espalier.errors import Damaged, StoreUnavailable
-from espalier.events.archive import DAY, Archive, File, Manifest, Table
+from espalier.events.archive import Archive, File, Manifest, Table
 from espalier.events.entries import move_of, numbered
 from espalier.events.moves import KEY_OF_USER, Move, moved, table_of
 from espalier.events.scratch import scratch

@@ -84,8 +84,9 @@ async def get_report(service: Service, call: Call, asked: messages.ReportQuery) 
 
 async def _results(service: Service, experiment: Experiment) -> messages.Results:
     folder, key = service.inventory.folder, f"experiments/{experiment.name}.json"
-    if experiment.stopped and (stored := await service.in_thread("browsing", folder.read_file, key)):
-        return _read_final(stored, f"{folder.location}/{key}")
+    read = partial(folder.read_json, key, _Final, FORMAT, "is counted again from the log if you remove it")
+    if experiment.stopped and (final := await service.in_thread("browsing", read)):
+        return final.results
     products, since = service.products, results_read_from(experiment)
     results = await _from_log(service, since, lambda db: results_of(db, experiment, now_micros(), products))
     with suppress(StoreUnavailable):  # On a full disk, a later look stores them.
@@ -94,16 +95,6 @@ async def _results(service: Service, experiment: Experiment) -> messages.Results
                 "browsing", folder.write_file, key, msgspec.json.encode(_Final(FORMAT, results))
             )
     return results
-
-
-def _read_final(stored: bytes, location: str) -> messages.Results:
-    try:
-        final = msgspec.json.decode(stored, type=_Final)
-    except ValueError as error:
-        raise Damaged(f"{location} is damaged; remove it to count again from the log: {error}") from None
-    if final.format != FORMAT:
-        raise Damaged(f"{location} has format {final.format}; this release reads {FORMAT}")
-    return final.results
 
 
 async def _from_log(service: Service, since: int, query: Callable[[duckdb.DuckDBPyConnection], T]) -> T:

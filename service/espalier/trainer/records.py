@@ -8,7 +8,6 @@ from typing import Annotated, Self, TypeAlias
 import msgspec
 from msgspec import Meta, Struct
 
-from espalier.errors import Damaged
 from espalier.versions.folder import MODEL_NAME_LENGTH, VersionFolder
 
 FILE = "trainings.json"
@@ -67,10 +66,6 @@ class Training(Struct, omit_defaults=True):
         return f"{news} {tests}." if tests else news
 
 
-class _Format(Struct):
-    format: int
-
-
 class Records(Struct):
     """Only the holder of the trainer's lease writes them."""
 
@@ -82,15 +77,7 @@ class Records(Struct):
 
     @classmethod
     def read(cls, folder: VersionFolder) -> Self:
-        if (content := folder.read_file(FILE)) is None:
-            return cls()
-        where = f"{folder.location}/{FILE}"
-        try:
-            if (format := msgspec.json.decode(content, type=_Format).format) > FORMAT:
-                raise Damaged(f"{where} has format {format}; this release reads up to {FORMAT}")
-            return msgspec.json.decode(content, type=cls)
-        except (ValueError, RecursionError) as error:
-            raise Damaged(f"{where} is damaged, and may be deleted: {error}") from None
+        return folder.read_json(FILE, cls, FORMAT, "may be deleted") or cls()
 
     def write(self, folder: VersionFolder) -> None:
         del self.trainings[:-KEPT]

@@ -4,7 +4,6 @@ Object stores cannot rename, so nothing here needs that: every version has a nam
 rewritten, and counts only once the feed has made it active and an empty file beside it says so.
 """
 
-import os
 import re
 import secrets
 import shutil
@@ -14,18 +13,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-import fsspec
 import msgspec
-from fsspec.implementations.local import LocalFileSystem
-from fsspec.utils import get_protocol
 
 from espalier.catalog.schema import shown
-from espalier.errors import Damaged, EspalierError, InvalidInput, NotFound, StoreUnavailable
+from espalier.errors import Damaged, InvalidInput, NotFound
 from espalier.feed.cursor import Cursor
-from espalier.folders import MANIFEST, new_folder, read_manifest, replace_file, write_manifest
+from espalier.folders import MANIFEST, new_folder, read_manifest, write_manifest
 from espalier.models import folder as models
+from espalier.versions.data_folder import DataFolder
 from espalier.versions.fetched import fetched
 from espalier.versions.messages import Experiment
 
@@ -36,8 +32,6 @@ MODEL_NAME_LENGTH = 16  # A stored model is named by this much of its digest.
 _NAME = re.compile(r"\.?([0-9]{10}-[0-9a-f]{8})")  # A local draft starts with a dot.
 _MODEL_NAME = re.compile(f"[0-9a-f]{{{MODEL_NAME_LENGTH}}}")
 _PUBLISHED = ".published"
-_S3 = ("s3", "s3a")
-_BUCKETS = (*_S3, "gs", "gcs", "abfs", "az")
 
 
 @dataclass(frozen=True)
@@ -99,42 +93,15 @@ def number_of(name: str) -> int:
     return int(name.partition("-")[0] or 0)
 
 
-class VersionFolder:
+class VersionFolder(DataFolder):
     def __init__(self, location: str, cache: Path | None = None) -> None:
         """Processes that give one `cache` share their copies of what is in an object store."""
+        super().__init__(location)
         self._cache = cache
-        try:
-            self._fs, self._root = fsspec.url_to_fs(location, use_listings_cache=False, **_options(location))
-        except (ImportError, ValueError) as error:
-            raise InvalidInput(f"the data folder cannot be opened: {error}") from None
-        self.local = Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
-        self.location: str = self._root if self.local else self._fs.unstrip_protocol(self._root)
         self._described: dict[str, Version] = {}
-        self._unchecked_bucket = self._root.partition("/")[0] if get_protocol(location) in _BUCKETS else None
-
-    def read_file(self, key: str) -> bytes | None:
-        with self._translating_errors(), suppress(FileNotFoundError):
-            return bytes(self._fs.cat_file(f"{self._root}/{key}"))
-        self._require_bucket()
-        return None
-
-    def write_file(self, key: str, content: bytes) -> None:
-        with self._translating_errors():
-            if self.local:
-                replace_file(self.local / key, content)
-            else:
-                self._fs.pipe_file(f"{self._root}/{key}", content)
 
     def identity(self) -> Identity | None:
-        if (content := self.read_file("store.json")) is None:
-            return None
-        try:
-            identity = msgspec.json.decode(content, type=Identity)
-        except (ValueError, RecursionError) as error:
-            raise Damaged(f"{self.location}/store.json is damaged: {error}") from None
-        if identity.format > FORMAT:
-            raise Damaged(f"{self.location} has store format {identity.format}; this release reads {FORMAT}")
-        return identity
+        return self.read_json("store.json", Identity, FORMAT)
 
     def claim(self, identity: Identity) -> None:
         self.write_file("store.json", msgspec.json.encode(identity))
@@ -248,52 +215,6 @@ class VersionFolder:
                     yield copy
                 except Damaged as error:
                     raise Damaged(str(error).replace(str(copy), f"{self.location}/{key}")) from None
-
-    def _list(self, key: str) -> list[str]:
-        with self._translating_errors(), suppress(FileNotFoundError):
-            return [Path(path).name for path in self._fs.ls(f"{self._root}/{key}", detail=False)]
-        self._require_bucket()
-        return []
-
-    def _require_bucket(self) -> None:
-        """A key in a missing bucket is merely not found, which would pass for an empty store."""
-        if self._unchecked_bucket:
-            # A policy may allow only the store's prefix.
-            with self._translating_errors(), suppress(PermissionError):
-                try:
-                    self._fs.ls(self._unchecked_bucket, detail=False)
-                except FileNotFoundError:
-                    raise StoreUnavailable(f"{self.location} is in a bucket that does not exist") from None
-            self._unchecked_bucket = None
-
-    def _remove(self, key: str) -> None:
-        path = f"{self._root}/{key}"
-        with self._translating_errors(), suppress(FileNotFoundError):
-            # s3fs ignores the refusals in a bulk delete, and some stores refuse the checksum that one needs.
-            for file in () if self.local else self._fs.find(path):
-                with suppress(FileNotFoundError):
-                    self._fs.rm_file(file)
-            if self._fs.exists(path):  # Only a file system has folders to remove.
-                self._fs.rm(path, recursive=True)
-
-    @contextmanager
-    def _translating_errors(self, failures: type[Exception] = Exception) -> Iterator[None]:
-        """Each object store's library has errors of its own, so any error of a call to one is an outage."""
-        try:
-            yield
-        except EspalierError:
-            raise
-        except failures as error:
-            raise StoreUnavailable(f"{self.location} cannot be used: {error}") from None
-
-
-def _options(location: str) -> dict[str, Any]:
-    """botocore adds checksums that only some S3 servers take. Our manifests hold checksums of their own."""
-    if (protocol := get_protocol(location)) not in _S3:
-        return {}
-    names = ("request_checksum_calculation", "response_checksum_validation")
-    checksums = {name: os.environ.get(f"AWS_{name.upper()}", "when_required") for name in names}
-    return {"config_kwargs": checksums | fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})}
 
 
 def _read_version(path: Path, name: str, verify: bool) -> Version:

@@ -47,14 +47,7 @@ class Seen:
 
     @classmethod
     def read(cls, folder: VersionFolder) -> Self:
-        content = folder.read_file(_FILE)
-        try:
-            seen = cls() if content is None else msgspec.json.decode(content, type=cls)
-        except (ValueError, RecursionError) as error:
-            raise Damaged(f"{folder.location}/{_FILE} is damaged, and can be removed: {error}") from None
-        if seen.format > FORMAT:
-            raise Damaged(f"{folder.location}/{_FILE} has format {seen.format}; this release reads {FORMAT}")
-        return seen
+        return folder.read_json(_FILE, cls, FORMAT, "can be removed") or cls()
 
     def write(self, folder: VersionFolder, items: pa.Table | None = None) -> None:
         """`items` is the item file as it was read, which the next edit is compared with."""
