@@ -1,1 +1,1 @@
-"""What users have done: their stored histories, and the erasure of those."""
+"""What users have done: their stored histories, the event log and trends, with merging and erasure."""

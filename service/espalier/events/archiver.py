@@ -8,7 +8,6 @@ manifest lists, and the next one deletes them.
 
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -25,6 +24,7 @@ from espalier.events.scratch import remove_abandoned
 from espalier.events.workspace import Workspace, translating_errors, workspace
 from espalier.feed.lease import Busy, Fenced, leased
 from espalier.versions.background import in_background
+from espalier.versions.settings import Observer
 
 POLL_SECONDS = 2.0
 PASS_SECONDS = 30.0  # Between passes, unless the stage reaches PASS_BYTES sooner.
@@ -33,7 +33,6 @@ URGENT_BYTES = 64 << 20  # So much has piled up that a pass no longer gives way 
 RETRY_SECONDS = 5.0
 LEASE_SECONDS = 15.0
 
-Observe = Callable[[str, str, float], None]
 
 _OVERTAKEN = "another worker is archiving the event log"
 
@@ -48,7 +47,7 @@ class Archiver:
         self._db: duckdb.DuckDBPyConnection | None = None  # Of the pass that is under way.
         self.failure: str | None = None  # Of the last pass.
 
-    def start(self, observe: Observe) -> None:
+    def start(self, observe: Observer) -> None:
         self._thread = threading.Thread(target=self._run, args=(observe,), name="archiver", daemon=True)
         self._thread.start()
 
@@ -69,7 +68,7 @@ class Archiver:
                 self._db = work.db
                 return self._pass(work, holder)
 
-    def _run(self, observe: Observe) -> None:
+    def _run(self, observe: Observer) -> None:
         pointer, due = None, 0.0
         while not self._stopped.wait(POLL_SECONDS):
             with suppress(EspalierError):  # Reads and writes report a store that is down.
@@ -83,7 +82,7 @@ class Archiver:
                     due = now + self._attempt(observe)
                     pointer = self._stage.state().pointer
 
-    def _attempt(self, observe: Observe) -> float:
+    def _attempt(self, observe: Observer) -> float:
         """Make a pass, and return the seconds until the next."""
         started = time.monotonic()
         try:

@@ -10,7 +10,7 @@ from espalier.catalog.values import now_micros
 from espalier.engine.timeline import Timeline
 from espalier.errors import Damaged, StoreUnavailable
 from espalier.events import erasures
-from espalier.events.archiver import Archiver, Observe
+from espalier.events.archiver import Archiver
 from espalier.events.entries import events_body, move_body
 from espalier.events.incoming import NewEvent, by_user
 from espalier.events.log import Log
@@ -21,6 +21,7 @@ from espalier.events.records import StoredEvent
 from espalier.events.retention import Retention, extended, kept, kept_timeline, merged
 from espalier.events.stage import EVENTS, MOVE
 from espalier.events.store import Stored, Write
+from espalier.versions.settings import Observer
 
 WRITE_SECONDS = 5.0
 
@@ -39,7 +40,7 @@ class Histories:
         self._risks: list[str] = []
         self._failure: str | None = None  # Of the last write.
 
-    def start(self, observe: Observe) -> None:
+    def start(self, observe: Observer) -> None:
         """Archive the log in the background, until `close`."""
         self.archiver.start(observe)
 

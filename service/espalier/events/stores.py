@@ -12,6 +12,7 @@ from espalier.events.sqlite_store import SqliteHistories
 from espalier.events.trend_stores import RedisTrends, SqliteTrends
 from espalier.events.trending import Trending
 from espalier.feed.redis_client import RedisClient
+from espalier.versions.data_folder import DataFolder
 
 HISTORY_FILE, TREND_FILE = "histories.sqlite", "trends.sqlite"
 
@@ -54,7 +55,5 @@ def open_trending(
     if redis is not None:
         client = RedisClient(redis, "--redis or --history-redis", allow_volatile_redis, namespace)
         return Trending(RedisTrends(client, namespace, half_life), half_life)
-    return Trending(
-        SqliteTrends((Archive(data_dir, namespace).local or Path(data_dir)) / TREND_FILE, half_life),
-        half_life,
-    )
+    folder = DataFolder(data_dir).local or Path(data_dir)
+    return Trending(SqliteTrends(folder / TREND_FILE, half_life), half_life)

@@ -94,10 +94,8 @@ def _create_tables(db: sqlite3.Connection) -> None:
 
 class SqliteTrends:
     def __init__(self, path: Path, half_life: float) -> None:
-        self._file, self._half_life = (
-            SqliteFile(path, "trend", [_create_tables], private=True),
-            round(half_life),
-        )
+        self._file = SqliteFile(path, "trend", [_create_tables], private=True)
+        self._half_life = round(half_life)
 
     def visit(self, times: Mapping[bytes, float], oldest: float) -> list[float | None]:
         with self._file.writing() as db:

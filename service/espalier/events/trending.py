@@ -10,7 +10,6 @@ from itertools import islice
 from time import monotonic
 
 import numpy as np
-import structlog
 
 from espalier.catalog.event_types import NEGATIVE_TYPES, usual_name
 from espalier.catalog.values import SECOND, now_micros
@@ -18,6 +17,7 @@ from espalier.engine.moments import micros_of
 from espalier.engine.trends import LEAST_COUNT, NO_TRENDS, Trends
 from espalier.errors import EspalierError
 from espalier.events.messages import Event
+from espalier.events.periodic import repeat
 from espalier.events.trend_stores import TrendStore
 
 TICK_SECONDS = 0.5
@@ -37,11 +37,15 @@ class Trending:
         self._thread = ThreadPoolExecutor(1, "trends")
         self._prepare: Callable[[Trends], object] = id
         self._reading: asyncio.Task[None] | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
 
     def start(self, prepare: Callable[[Trends], object]) -> None:
         """`prepare` is given each new set of counts on another thread, before any request is."""
-        self._prepare, self._task = prepare, asyncio.create_task(self._run())
+        self._prepare = prepare
+        self._tasks = [
+            asyncio.create_task(repeat(self._write, TICK_SECONDS, "trends cannot be counted")),
+            asyncio.create_task(repeat(self._read_if_due, TICK_SECONDS, "trends cannot be read")),
+        ]
 
     def add(self, events: Sequence[Event], products: Sequence[str]) -> None:
         """Count events that have been stored. `products` has the product of each one's item."""
@@ -66,29 +70,16 @@ class Trending:
         return self._trends
 
     async def close(self) -> None:
-        if self._task:
-            self._task.cancel()
+        for task in self._tasks:
+            task.cancel()
         with suppress(EspalierError):
             await self._write()
         await asyncio.wrap_future(self._thread.submit(self._store.close))
         self._thread.shutdown()
 
-    async def _run(self) -> None:
-        failing = False
-        while True:
-            await asyncio.sleep(TICK_SECONDS)
-            try:
-                await self._write()
-                failing = False
-            except Exception as error:
-                if not failing:
-                    expected = isinstance(error, EspalierError)
-                    structlog.get_logger().warning(
-                        "trends cannot be counted", cause=str(error), exc_info=not expected
-                    )
-                failing = True
-            if self._read_at + _READ_SECONDS <= monotonic() < self._wanted_at + _WANTED_SECONDS:
-                await self._read()
+    async def _read_if_due(self) -> None:
+        if self._read_at + _READ_SECONDS <= monotonic() < self._wanted_at + _WANTED_SECONDS:
+            await self._read()
 
     async def _write(self) -> None:
         for _ in range(math.ceil(len(self._waiting) / _VISITS_A_WRITE)):

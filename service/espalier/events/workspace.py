@@ -50,7 +50,6 @@ class Workspace:
         self.head: Manifest
         self.moves: list[Move] = []  # Those of `head`, and then the staged ones.
         self.through, self.size = START, 0  # The last entry that was read, and the bytes of all.
-        self.kinds: set[str] = set()  # Those of the entries that are not archived yet.
         self._longest = 0
 
     @property
@@ -60,7 +59,7 @@ class Workspace:
     def take(self, stage: Stage, pointer: str) -> None:
         """Copy the stage. The copy fits the manifest only if the stage has that `pointer` throughout."""
         self.head = head = self._archive.head(pointer)
-        self.moves, self.through, self.size, self.kinds = list(head.moves), START, 0, set()
+        self.moves, self.through, self.size = list(head.moves), START, 0
         archived = START if head.name == pointer else head.through
         with (self.folder / EVENTS).open("wb") as events, (self.folder / PAGES).open("wb") as pages:
             for entries in chunks(stage):
@@ -75,7 +74,6 @@ class Workspace:
                         self._longest = max(self._longest, len(body))
                     else:
                         raise Damaged(f"the event log holds {kind} entries, which this release cannot read")
-                    self.kinds.add(kind)
 
     def load(self) -> None:
         self.db.from_arrow(table_of(self.moves, self.head.first_move)).create("moves")

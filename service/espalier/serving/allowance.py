@@ -9,9 +9,7 @@ from espalier.errors import LimitExceeded, RateLimited
 from espalier.events.store import hash_of
 
 MINUTE = 60.0
-MOST_USERS = (
-    100_000  # Past so many senders in one minute, the one who has been quiet for longest starts afresh.
-)
+MOST_USERS = 100_000  # Past so many senders in a minute, the one who was quiet for longest starts afresh.
 
 
 class Allowances:

@@ -1,18 +1,24 @@
 """Who is calling, what they may see, and how long they will wait."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias, get_args
 
+import numpy as np
 import structlog
 
+from espalier.arrays import Ints
 from espalier.catalog.filters.parser import parse
 from espalier.catalog.filters.tree import Filter
-from espalier.catalog.schema import Schema
-from espalier.errors import DeadlineExceeded, Forbidden, InvalidInput
+from espalier.catalog.schema import Schema, shown
+from espalier.errors import DeadlineExceeded, Forbidden, InvalidInput, NotFound
 from espalier.serving.allowance import Allowances
 from espalier.serving.share import Share
+
+if TYPE_CHECKING:
+    from espalier.engine.snapshot import Snapshot
 
 Scope: TypeAlias = Literal["query", "users", "write", "admin"]
 
@@ -99,6 +105,19 @@ class View(NamedTuple):
 
     schema: Schema
     key_filter: Filter | None
+
+    def rows(self, snapshot: "Snapshot", ids: Sequence[str]) -> Ints:
+        """Each ID's row, or -1 if it is unknown, deleted or outside the view."""
+        rows = snapshot.visible_rows(ids, self.key_filter)
+        known = np.flatnonzero(rows >= 0)
+        rows[known[snapshot.catalog.deleted[rows[known]]]] = -1
+        return rows
+
+    def require(self, snapshot: "Snapshot", ids: Sequence[str]) -> Ints:
+        """As `rows`, but it refuses an ID that has none, in the same words whatever the cause."""
+        if ((rows := self.rows(snapshot, ids)) < 0).any():
+            raise NotFound(f"no item has the ID {shown(ids[int(rows.argmin())])}")
+        return rows
 
 
 @lru_cache(maxsize=4096)

@@ -64,7 +64,8 @@ class Lane:
     def __init__(self, most: int, max_batch: int, max_wait: float) -> None:
         self._most, self._max_batch, self._max_wait = most, max_batch, max_wait
         self._jobs: deque[Job] = deque()
-        # Seconds for a request, in each of the last batches and in those of one. No pause raises the least.
+        # Seconds for a request in the latest batches, and in the latest that held only one. Only the least of
+        # each is used, which one slow batch cannot raise.
         self._paces: deque[float] = deque([0.0], 3)
         self._lone: deque[float] = deque(maxlen=32)
         self._pace = 1e-9
@@ -124,10 +125,8 @@ class Lane:
         else:
             batch = self._batch(self._jobs.popleft, self._max_batch)
         if stands:
-            self._watch, self._latest_end = (
-                None,
-                now + max(LONGEST_SECONDS, LONGEST_REQUESTS * self._pace),
-            )
+            self._watch = None
+            self._latest_end = now + max(LONGEST_SECONDS, LONGEST_REQUESTS * self._pace)
             self._allowed = self._allowance()
             self._until = now + self._hold
             if backlog := [self._jobs.popleft() for _ in range(len(self._jobs))]:
@@ -144,7 +143,7 @@ class Lane:
         return batch
 
     def _stands(self, now: float, length: int, growing: bool) -> bool:
-        """It also begins, renews or ends the watch."""
+        """Whether the backlog has failed to shrink while watched. It also begins, renews or ends the watch."""
         behind, watch = length - self._max_batch, self._watch
         if watch:
             watch.refused += self._refused

@@ -36,9 +36,7 @@ _GPU_COUNTS = {
 class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self.of_host: Callable[[], Future[bytes]] | None = (
-            None  # Asks a parent for those of all its children.
-        )
+        self.of_host: Callable[[], Future[bytes]] | None = None  # Under a parent: those of all its children.
         ProcessCollector(registry=self.registry)
         durations = self._histogram(
             "request_duration_seconds", "Time to answer a call", _SECONDS, "transport", "method", "status"

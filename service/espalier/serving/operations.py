@@ -1,19 +1,16 @@
 """The calls about the catalog and the worker: items, the schema, versions and status."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from espalier.arrays import Ints
 from espalier.catalog.browse import find_items
 from espalier.catalog.changes import parse_changes
 from espalier.catalog.filters.tree import all_of
-from espalier.catalog.schema import PARENT, shown
+from espalier.catalog.schema import PARENT
 from espalier.catalog.values import now_micros
 from espalier.engine.resolve import read_filter
 from espalier.engine.snapshot import Snapshot
-from espalier.errors import NotFound
 from espalier.serving import messages
 from espalier.serving.calls import Call, View
 from espalier.serving.service import Service
@@ -25,19 +22,12 @@ async def list_items(service: Service, call: Call, query: messages.ItemQuery) ->
     snapshot, view = service.inventory.snapshot, service.view(call)
 
     def find() -> messages.ItemList:
-        filter = (
-            read_filter("filter", query.filter, {}, view.schema, service.limits.filters)
-            if query.filter
-            else None
-        )
-        rows, cursor = find_items(
-            snapshot.catalog,
-            query.q,
-            all_of(view.key_filter, filter),
-            list(view.schema),
-            query.cursor,
-            query.limit,
-        )
+        filter = view.key_filter
+        if query.filter:
+            filter = all_of(
+                filter, read_filter("filter", query.filter, {}, view.schema, service.limits.filters)
+            )
+        rows, cursor = find_items(snapshot.catalog, query.q, filter, view.schema, query.cursor, query.limit)
         return messages.ItemList(_describe(snapshot, view, rows), cursor)
 
     async with service.deadline(call):
@@ -46,17 +36,7 @@ async def list_items(service: Service, call: Call, query: messages.ItemQuery) ->
 
 async def get_item(service: Service, call: Call, asked: messages.ById) -> messages.CatalogItem:
     snapshot, view = service.inventory.snapshot, service.view(call)
-    return _describe(snapshot, view, _visible_rows(snapshot, view, [asked.id]))[0]
-
-
-def _visible_rows(snapshot: Snapshot, view: View, ids: Sequence[str]) -> Ints:
-    """The rows of `ids`. An item that is deleted or outside the view is refused as an unknown one is."""
-    rows = snapshot.visible_rows(ids, view.key_filter)
-    visible = rows >= 0
-    visible[visible] = ~snapshot.catalog.deleted[rows[visible]]
-    if not visible.all():
-        raise NotFound(f"no item has the ID {shown(ids[int(np.argmin(visible))])}")
-    return rows
+    return _describe(snapshot, view, view.require(snapshot, [asked.id]))[0]
 
 
 def _describe(snapshot: Snapshot, view: View, rows: Ints) -> list[messages.CatalogItem]:
@@ -82,11 +62,10 @@ async def write_items(service: Service, call: Call, changes: messages.Changes) -
     def write() -> str:
         if call.caller.restricted:
             parsed = parse_changes(changes.items, view.schema, now_micros())
-            if (
-                view.key_filter is not None
-            ):  # It may add no item, or it could tell hidden IDs from unknown ones.
+            # A key with a filter may add no item, or it could tell hidden IDs from unknown ones.
+            if view.key_filter is not None:
                 parents = [str(id) for change in parsed if (id := change.fields.get(PARENT))]
-                _visible_rows(snapshot, view, [*(change.id for change in parsed), *parents])
+                view.require(snapshot, [*(change.id for change in parsed), *parents])
         unknown.extend(service.inventory.absent(changes.items))
         return service.inventory.write(changes.items)
 

@@ -7,21 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 
-import structlog
-
 from espalier.catalog.values import now_micros
 from espalier.engine.answers import Page
 from espalier.engine.request import Request
 from espalier.errors import EspalierError
 from espalier.events.log import Log, ShownPage
+from espalier.events.periodic import repeat
 from espalier.serving.metrics import Metrics
 
 WRITE_SECONDS = 0.2
 MOST_ITEMS = 500_000  # On the pages that wait: about 50 MB, and 10 s of a worker at its peak.
 MOST_EXPOSURES = 200_000
 _PAGES_A_WRITE = 5000
-
-logger = structlog.get_logger()
 
 
 class PageLog:
@@ -74,7 +71,7 @@ class PageLog:
         return len(self._exposures) < MOST_EXPOSURES or (experiment, user_id) in self._exposures
 
     def start(self) -> None:
-        self._task = asyncio.create_task(self._write_always())
+        self._task = asyncio.create_task(repeat(self.write, WRITE_SECONDS, "pages cannot be logged"))
 
     async def write(self) -> None:
         """Write all that has been added so far."""
@@ -102,16 +99,3 @@ class PageLog:
         pages, self._pages = first + self._pages[:room], self._pages[room:]
         self._items += len(first)
         return (secrets.token_hex(12), pages) if pages else None
-
-    async def _write_always(self) -> None:
-        failing = False
-        while True:
-            await asyncio.sleep(WRITE_SECONDS)
-            try:
-                await self.write()
-                failing = False
-            except Exception as error:
-                if not failing:
-                    expected = isinstance(error, EspalierError)
-                    logger.warning("pages cannot be logged", cause=str(error), exc_info=not expected)
-                failing = True

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
@@ -44,12 +44,17 @@ async def recommend(service: Service, call: Call, asked: RecommendRequest, among
     return page
 
 
-async def recommend_each(service: Service, call: Call, requests: Sequence[Any]) -> list[Page | BaseException]:
+async def recommend_each(
+    service: Service,
+    call: Call,
+    requests: Sequence[Any],
+    restrict: Callable[[RecommendRequest], RecommendRequest] = lambda asked: asked,
+) -> list[Page | BaseException]:
     """Answer or refuse each of `requests`, which are plain values that nothing has checked yet."""
     service.limits.check("max_requests", "the length of requests", len(requests))
 
     async def one(values: Any) -> Page:
-        return await recommend(service, call, from_values(values, RecommendRequest), len(requests))
+        return await recommend(service, call, restrict(from_values(values, RecommendRequest)), len(requests))
 
     return await asyncio.gather(*map(one, requests), return_exceptions=True)
 

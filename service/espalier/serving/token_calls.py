@@ -1,14 +1,14 @@
 """The calls that a user token may make. Each holds its message to that user, and makes the key's call."""
 
-import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from espalier.catalog.event_types import VIEW, usual_name
 from espalier.catalog.schema import shown
 from espalier.engine.answers import Page
 from espalier.engine.messages import EventType, Name, RecommendRequest, Strict, Time
-from espalier.errors import Forbidden, NotFound
+from espalier.errors import Forbidden
 from espalier.events.messages import Event
 from espalier.serving import messages, operations, queries, users
 from espalier.serving.calls import Call, Token
@@ -41,14 +41,7 @@ async def recommend(service: Service, call: Call, asked: RecommendRequest) -> Pa
 
 
 async def recommend_each(service: Service, call: Call, requests: Sequence[Any]) -> list[Page | BaseException]:
-    service.limits.check("max_requests", "the length of requests", len(requests))
-    token = _act_for(call)
-
-    async def one(values: Any) -> Page:
-        asked = _own_request(token, messages.from_values(values, RecommendRequest))
-        return await queries.recommend(service, call, asked, len(requests))
-
-    return await asyncio.gather(*map(one, requests), return_exceptions=True)
+    return await queries.recommend_each(service, call, requests, partial(_own_request, _act_for(call)))
 
 
 async def get_item(service: Service, call: Call, asked: messages.ById) -> messages.CatalogItem:
@@ -61,10 +54,7 @@ async def add_events(service: Service, call: Call, added: TokenEvents) -> messag
     token = _act_for(call)
     token.allowances.spend(token.user, len(added.events), token.events_per_minute)
     events = [_own_event(token, event, f"events[{place}]") for place, event in enumerate(added.events)]
-    snapshot, ids = service.inventory.snapshot, [event.item_id for event in events]
-    for id, row in zip(ids, snapshot.visible_rows(ids, service.view(call).key_filter).tolist(), strict=True):
-        if row < 0 or snapshot.catalog.deleted[row]:
-            raise NotFound(f"no item has the ID {shown(id)}")
+    service.view(call).require(service.inventory.snapshot, [event.item_id for event in events])
     return await users.add_events(service, call, messages.Events(events))
 
 

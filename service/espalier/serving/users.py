@@ -1,6 +1,7 @@
 """The calls about users and their events."""
 
 from contextlib import suppress
+from itertools import compress
 
 from espalier.catalog.values import format_time
 from espalier.engine.moments import micros_of
@@ -45,11 +46,10 @@ async def get_user(service: Service, call: Call, user: messages.ById) -> History
     """An unknown user has no events. A key with a filter gets only those of the items that it sees."""
     async with service.deadline(call):
         events = await service.in_thread("users", service.histories.events, user.id)
-    if (key_filter := service.view(call).key_filter) is not None:
-        snapshot = service.inventory.snapshot
-        rows = snapshot.visible_rows([event.item for event in events], key_filter).tolist()
-        deleted = snapshot.catalog.deleted
-        events = [event for event, row in zip(events, rows, strict=True) if row >= 0 and not deleted[row]]
+    if (view := service.view(call)).key_filter is not None:
+        events = list(
+            compress(events, view.rows(service.inventory.snapshot, [each.item for each in events]) >= 0)
+        )
     times = [None if event.time == UNDATED else format_time(event.time) for event in events]
     return History(
         [
