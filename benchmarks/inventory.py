@@ -29,7 +29,7 @@ from espalier.feed.redis_client import RedisClient
 from espalier.feed.redis_feed import RedisFeed
 from espalier.models.base import Model
 from espalier.versions.background import trim_allocators
-from espalier.versions.build import Plan, build, building
+from espalier.versions.build import BuildPlan, build, building
 from espalier.versions.builder import Builder
 from espalier.versions.folder import MODEL_NAME_LENGTH, number_of
 from espalier.versions.seed import seed, unindexed
@@ -207,7 +207,7 @@ def build_cost(size: int, rounds: int) -> Figures:
         store = Store(StoreSettings(folder, build=ON_DEMAND))
         store.model = lambda _: shop.model
         name = "0" * MODEL_NAME_LENGTH
-        plan = Plan(unindexed(store, name, Catalog.from_arrow(shop.items)), "", (name,), "seed")
+        plan = BuildPlan(unindexed(store, name, Catalog.from_arrow(shop.items)), "", (name,), "seed")
         for number in range(1 + rounds):
             trim_allocators()
             Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
@@ -219,7 +219,7 @@ def build_cost(size: int, rounds: int) -> Figures:
             sorts.append(harness.median_ms({"sort": keys.argsort}, 1)["sort"] / 1e3)
             store.feed.append(new_item(shop.model, number))
             replica.catch_up()
-            plan = Plan(replica, replica.version.name, replica.version.models, "new items")
+            plan = BuildPlan(replica, replica.version.name, replica.version.models, "new items")
     if replica.version.indexed != size + rounds:
         raise AssertionError(f"the last version has {replica.version.indexed:,} items")
     return {

@@ -20,7 +20,7 @@ from espalier.feed.cursor import Cursor
 from espalier.feed.lease import Busy, Fenced
 from espalier.folders import write_manifest
 from espalier.models.builtin.model import BuiltinModel
-from espalier.versions.build import Plan, build, building
+from espalier.versions.build import BuildPlan, build, building
 from espalier.versions.folder import Version
 from espalier.versions.messages import Arm, Experiment, NewExperiment
 from espalier.versions.replica import Replica
@@ -161,7 +161,7 @@ def prepared(site):
     store = site.store()
     replica = Replica.load(store, store.reconcile())
     replica.catch_up()
-    return store, Plan(replica, replica.version.name, replica.version.models, "test")
+    return store, BuildPlan(replica, replica.version.name, replica.version.models, "test")
 
 
 def flip_a_bit(path):

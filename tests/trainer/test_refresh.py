@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from espalier.engine.moments import micros_of
 from espalier.errors import InvalidInput
 from espalier.experiments.lifecycle import started
 from espalier.trainer import refresh
 from espalier.trainer.comparison import Comparison, TooFewEvents
-from espalier.trainer.inputs import Live, Logged, micros
+from espalier.trainer.inputs import Live, Logged
 from espalier.trainer.records import Outcome
 from espalier.training import fit
 from espalier.training.fit import train
@@ -42,9 +43,9 @@ def trained_on(monkeypatch):
 
 
 def test_a_model_records_how_far_its_events_went():
-    assert first_model().record["until"] == micros(newest(FILE))
+    assert first_model().record["until"] == micros_of(newest(FILE))
     older, once = events(OLD_TASTE, 50, days_ago=60), Settings(epochs=1)
-    assert train(older, ITEMS, once, origin=first_model()).record["until"] == micros(newest(FILE))
+    assert train(older, ITEMS, once, origin=first_model()).record["until"] == micros_of(newest(FILE))
     untimed = train(older.drop_columns("time"), ITEMS, once)
     assert untimed.record["until"] is train(older, ITEMS, once, origin=untimed).record["until"] is None
 
@@ -62,7 +63,7 @@ def test_a_better_model_is_tested_on_unseen_events_and_published_with_all(shop, 
     tested, final = trained_on
     assert newest(FILE) < newest(tested) < training.tested_from < training.tested_until == newest(SHIFTED)
     assert len(final) == training.events == len(FILE) + len(SHIFTED) + len(late)
-    assert shop.live_model().record["until"] == micros(newest(late))
+    assert shop.live_model().record["until"] == micros_of(newest(late))
     (figures,) = training.figures.values()
     assert figures.cases == 300 and figures.new_ndcg > figures.live_ndcg + 0.05
     assert shop.liked() >= before + 4
@@ -117,7 +118,7 @@ def test_a_gain_on_repeats_cannot_hide_a_loss_on_other_items():
     assert {filtered: len(cases) for filtered, cases in tests.items()} == {True: 300, False: 600}
 
 
-@pytest.mark.parametrize("until", [None, micros(NOW + timedelta(days=9000))], ids=["missing", "future"])
+@pytest.mark.parametrize("until", [None, micros_of(NOW + timedelta(days=9000))], ids=["missing", "future"])
 def test_a_model_that_cannot_say_what_it_saw_is_tested_from_when_it_was_first_served(shop, until):
     shop.open(with_record(until=until)).log.add(FILE, SHIFTED)
     assert "0 events" in shop.trainer().once().cause
@@ -126,7 +127,7 @@ def test_a_model_that_cannot_say_what_it_saw_is_tested_from_when_it_was_first_se
     records.served_since[shop.first] = END - timedelta(days=10)  # Retention has removed such a version.
     records.write(shop.versions())
     assert shop.trainer().once().outcome is Outcome.PUBLISHED
-    assert shop.live_model().record["until"] == micros(newest(SHIFTED))
+    assert shop.live_model().record["until"] == micros_of(newest(SHIFTED))
 
 
 def test_a_short_log_does_not_replace_what_a_long_file_taught(shop):

@@ -38,8 +38,12 @@ def now_micros() -> int:
     return time.time_ns() // 1000
 
 
+def datetime_of(micros: int) -> datetime:
+    return _EPOCH + micros * _MICROSECOND
+
+
 def format_time(micros: int) -> str:
-    return (_EPOCH + micros * _MICROSECOND).isoformat().replace("+00:00", "Z")
+    return datetime_of(micros).isoformat().replace("+00:00", "Z")
 
 
 def is_text(value: object) -> bool:

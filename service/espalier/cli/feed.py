@@ -201,7 +201,7 @@ def _send(client: "Client", changes: "Push", batch_size: int) -> "Changed":
         outcome.feed_position = answer.feed_position
         outcome.superseded += answer.superseded
         outcome.unknown_ids += answer.unknown_ids
-    if changes.as_of is not None and (again := changes.insisting(outcome.superseded)).removed:
+    if changes.as_of is not None and (again := changes.undated_deletions(outcome.superseded)).removed:
         answer, retried = _send(client, again, batch_size), set(again.removed)
         outcome.feed_position = answer.feed_position
         outcome.superseded = [id for id in outcome.superseded if id not in retried] + answer.superseded

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 from espalier.catalog.schema import shown
 from espalier.errors import Conflict, InvalidInput, NotFound
 from espalier.versions.build import Served
-from espalier.versions.edits import in_front
-from espalier.versions.folder import Version
+from espalier.versions.folder import Version, in_front
 from espalier.versions.messages import Experiment, NewExperiment
 
 CONSOLE_PLACEMENT = "console"  # An experiment there would count an operator's trials as shoppers' pages.

@@ -74,9 +74,7 @@ class Chunk:
     entries: list[Entry]
     more: bool  # Whether more entries follow, which did not fit.
     source: str = field(default="", compare=False)  # It changes whenever another server may have answered.
-    confirmed: bool = field(
-        default=True, compare=False
-    )  # False if a failover might still lose what was read.
+    confirmed: bool = field(default=True, compare=False)  # False if a failover might still lose it.
 
 
 class Feed(ABC):

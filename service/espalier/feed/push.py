@@ -44,11 +44,9 @@ class Effects:
         for verb, count in losses.items():
             if not count <= share * self.size:
                 return f"{verb} {count:,} of {self.size:,} items"
-        return (
-            f"clear every {self.dropped[0]}, since it has no such column"
-            if self.dropped and share < 1
-            else None
-        )
+        if self.dropped and share < 1:
+            return f"clear every {self.dropped[0]}, since it has no such column"
+        return None
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ class Push:
                 yield from self._dated(row, record)
         yield from ({"id": id, "_delete": True} | self._date for id in self.removed)
 
-    def insisting(self, lost: Iterable[str]) -> Self:
+    def undated_deletions(self, lost: Iterable[str]) -> Self:
         """The deletions among `lost`, undated. An item that a whole catalog lacks goes, however new it is.
 
         They are first sent with the file's time, so that a newer file can add the item again.

@@ -1,7 +1,7 @@
 """What a training starts from: the live model, today's products, and the log's events."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Self
 
 import numpy as np
@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 
 from espalier.catalog.event_types import NEGATIVE_TYPES
 from espalier.catalog.table import Catalog
+from espalier.catalog.values import datetime_of
+from espalier.engine.moments import micros_of
 from espalier.errors import InvalidInput, NotReady
 from espalier.events.export import in_sequence
 from espalier.events.log import Log
@@ -19,8 +21,6 @@ from espalier.models.builtin.model import BuiltinModel
 from espalier.versions.folder import Version
 from espalier.versions.replica import Replica
 from espalier.versions.store import Store
-
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 # An event that is dated in the future waits for its time, or it would be the newest in every test.
 _USABLE = (
@@ -65,7 +65,7 @@ class Logged:
     @classmethod
     def read(cls, log: Log, live: Live, now: datetime, most: int) -> Self:
         """About the `most` newest events, less those of items that neither catalog nor model knows."""
-        usable = {"now": micros(now), "negative": sorted(NEGATIVE_TYPES)}
+        usable = {"now": micros_of(now), "negative": sorted(NEGATIVE_TYPES)}
         with log.reading() as db:
             ((count, began),) = db.execute(_SIZE, usable).fetchall()
             oldest = np.iinfo(np.int64).min
@@ -75,12 +75,4 @@ class Logged:
         listed = live.catalog.to_arrow(attributes=())  # A deleted variant still names its product here.
         events = events.set_column(1, "item", product_ids(events["item"], listed))
         known = pa.chunked_array([*listed["id"].chunks, live.model.ids.cast(pa.string())], pa.string())
-        return cls(events.filter(pc.is_in(events["item"], known)), began and timestamp(began))
-
-
-def micros(time: datetime) -> int:
-    return (time - EPOCH) // timedelta(microseconds=1)
-
-
-def timestamp(micros: int) -> datetime:
-    return EPOCH + timedelta(microseconds=int(micros))
+        return cls(events.filter(pc.is_in(events["item"], known)), began and datetime_of(began))

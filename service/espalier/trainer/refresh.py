@@ -10,19 +10,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from safetensors import SafetensorError
 
+from espalier.catalog.values import datetime_of
+from espalier.engine.moments import micros_of
 from espalier.errors import EspalierError, StoreUnavailable
 from espalier.events.log import Log
 from espalier.feed.lease import Busy, Fenced
 from espalier.models.builtin.model import BuiltinModel
 from espalier.trainer.comparison import Comparison, TooFewEvents, is_no_worse
-from espalier.trainer.inputs import Live, Logged, micros, timestamp
+from espalier.trainer.inputs import Live, Logged
 from espalier.trainer.leftovers import scratch_folder, settle
 from espalier.trainer.records import Outcome, Records, Training
 from espalier.trainer.settings import TrainerSettings
 from espalier.training.fit import train
 from espalier.versions.build import switch_model
-from espalier.versions.edits import in_front
-from espalier.versions.folder import Version
+from espalier.versions.folder import Version, in_front
 from espalier.versions.seen import model_digest
 from espalier.versions.store import Store
 
@@ -67,10 +68,8 @@ class Refresh:
             except TooFewEvents as error:
                 training.outcome, training.cause = Outcome.WAITING, str(error)
                 return training
-            training.tested_from, training.tested_until = (
-                timestamp(comparison.since),
-                timestamp(comparison.until),
-            )
+            training.tested_from = datetime_of(comparison.since)
+            training.tested_until = datetime_of(comparison.until)
             self.records.trainings.append(training)
             self._record(training)  # A full disk shows now, and not after minutes of work.
             try:
@@ -90,7 +89,7 @@ class Refresh:
 
     def _comparison(self, live: Live, logged: Logged, now: datetime) -> Comparison:
         lost = [
-            micros(each.tested_until)
+            micros_of(each.tested_until)
             for each in self.records.trainings
             if each.live == live.version.model and each.outcome is Outcome.WORSE and each.tested_until
         ]
@@ -116,12 +115,12 @@ class Refresh:
             version.created for version in versions if name in version.served
         )
         # A stray date in a file must not put off training until then.
-        if (until := record.get("until")) is not None and until <= micros(served):
+        if (until := record.get("until")) is not None and until <= micros_of(served):
             return int(until)
         if name not in self.records.served_since:
             self.records.served_since = {name: served}
             self.records.write(self.store.folder)
-        return micros(served)
+        return micros_of(served)
 
     def _attempt(
         self, training: Training, live: Live, comparison: Comparison, earlier: pa.Table, scratch: Path

@@ -37,7 +37,7 @@ logger = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     """What the next version is made of."""
 
     base: Replica  # Its catalog, which no other thread may change meanwhile, and the SIDs that it has given.
@@ -51,7 +51,7 @@ class Plan:
 class Served(NamedTuple):
     """What a version serves over its catalog."""
 
-    models: tuple[str, ...]  # As in a `Plan`.
+    models: tuple[str, ...]  # As in a `BuildPlan`.
     experiments: tuple[Experiment, ...]
 
 
@@ -75,7 +75,7 @@ def building(store: Store, observe: Observer) -> Iterator[str]:
             observe("build", outcome, time.monotonic() - start)
 
 
-def build(store: Store, holder: str, plan: Plan) -> Replica:
+def build(store: Store, holder: str, plan: BuildPlan) -> Replica:
     """Index, store and publish a version, and then drop the entries that it makes needless."""
     base, default = plan.base, plan.models[0]
     models = {name: store.model(name) for name in (default, *sorted(pinned(plan.experiments)))}
@@ -123,7 +123,7 @@ def switch(
         base.catch_up()
         started = [each for each in experiments if not each.stopped and each not in base.version.experiments]
         check = partial(_check_switch, started, set() if force else new)
-        return build(store, holder, Plan(base, active, models, reason, experiments, check)).version
+        return build(store, holder, BuildPlan(base, active, models, reason, experiments, check)).version
 
 
 def _with_experiments(version: Version, experiments: tuple[Experiment, ...], store: Store) -> Version:
@@ -131,7 +131,7 @@ def _with_experiments(version: Version, experiments: tuple[Experiment, ...], sto
     return replace(version, experiments=experiments, beside=beside)
 
 
-def _publish(store: Store, holder: str, plan: Plan, version: Version, built: Snapshot) -> Replica:
+def _publish(store: Store, holder: str, plan: BuildPlan, version: Version, built: Snapshot) -> Replica:
     """Returns the version as it was stored, whose memory is shared with the workers on this host."""
     parent = plan.parent
     try:

@@ -15,7 +15,7 @@ from espalier.errors import Damaged, EspalierError
 from espalier.feed.base import FeedState, Position
 from espalier.feed.entries import Update
 from espalier.feed.lease import Busy, Fenced
-from espalier.versions.build import Plan, build, building
+from espalier.versions.build import BuildPlan, build, building
 from espalier.versions.folder import Version
 from espalier.versions.messages import Experiment
 from espalier.versions.replica import Replica
@@ -80,7 +80,7 @@ class Builder:
             with building(self._store, self._observe) as holder:
                 if self._catch_up(replica, self._backlog).active != self._parent:
                     raise Fenced("another builder has published a version")
-                plan = Plan(replica, self._parent, self._models, reason, self._experiments)
+                plan = BuildPlan(replica, self._parent, self._models, reason, self._experiments)
                 self._replica = replica = build(self._store, holder, plan)
                 self._parent, self._backlog = replica.version.name, _Backlog()
         if full and (reason or state.first <= replica.version.cursor.position):
@@ -108,11 +108,8 @@ class Builder:
             own = None
         if own is None or loaded.cursor.covers(own.cursor):
             own, self._backlog = loaded, backlog
-        self._parent, self._models, self._experiments = (
-            active,
-            loaded.version.models,
-            loaded.newest_experiments(active),
-        )
+        self._experiments = loaded.newest_experiments(active)
+        self._parent, self._models = active, loaded.version.models
         self._replica = own
         return own
 

@@ -27,7 +27,7 @@ from espalier.feed.push import Effects, Push, Record, differences, saved_at, sch
 from espalier.files import read_items
 from espalier.files.matching import check_model_knows_products
 from espalier.versions.build import switch_model
-from espalier.versions.folder import Version
+from espalier.versions.folder import in_front
 from espalier.versions.replica import Replica
 from espalier.versions.seen import Seen, SeenFile, items_digest, model_digest, seen_items
 from espalier.versions.settings import Observer
@@ -233,8 +233,3 @@ def _lacking(catalog: Catalog, edits: Push, since: int) -> Iterator[str]:
                 parts = [replace(change, fields={name: change.fields[name]}) for name in differing]
             if any(row < 0 or not is_superseded(catalog, row, part, since, "") for part in parts):
                 yield change.id
-
-
-def in_front(model: str, active: Version) -> tuple[str, ...]:
-    """The models of a version that serves `model`, and rolls back to what `active` served."""
-    return (model, *(other for other in active.models if other != model))

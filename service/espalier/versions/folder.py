@@ -89,6 +89,11 @@ def pinned(experiments: Iterable[Experiment]) -> set[str]:
     return {arm.model or "" for each in experiments if not each.stopped for arm in each.arms}
 
 
+def in_front(model: str, active: Version) -> tuple[str, ...]:
+    """The models of a version that serves `model`, and rolls back to what `active` served."""
+    return (model, *(other for other in active.models if other != model))
+
+
 def number_of(name: str) -> int:
     return int(name.partition("-")[0] or 0)
 

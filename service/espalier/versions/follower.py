@@ -14,11 +14,10 @@ from espalier.feed.base import CHUNK_ENTRIES, START, Chunk, FeedState
 from espalier.feed.entries import Update
 from espalier.feed.lease import Busy, Fenced
 from espalier.versions.background import in_background, release_when, when_dropped
-from espalier.versions.build import Plan, build, building
+from espalier.versions.build import BuildPlan, build, building
 from espalier.versions.folder import Version, number_of
 from espalier.versions.progress import IDLE_SECONDS, Progress
-from espalier.versions.replica import OnEngine as OnEngine
-from espalier.versions.replica import Replica
+from espalier.versions.replica import OnEngine, Replica
 from espalier.versions.settings import Observer
 from espalier.versions.store import Store
 
@@ -240,7 +239,9 @@ class Follower:
             with self._changing:  # Changes are held back for the copy, while requests go on.
                 copy = self.replica.copy()
             copy.catch_up()
-            build(self._store, holder, Plan(copy, parent.name, parent.models, "repair", parent.experiments))
+            build(
+                self._store, holder, BuildPlan(copy, parent.name, parent.models, "repair", parent.experiments)
+            )
         self._feed_state = None  # That state is stale: it has the parent as the active version.
 
     def _is_refused(self, name: str) -> bool:

@@ -26,9 +26,10 @@ from espalier.versions import messages
 from espalier.versions.background import lower_priority, trim_allocators
 from espalier.versions.build import Served, switch
 from espalier.versions.builder import Builder
-from espalier.versions.edits import in_front, take_edits
-from espalier.versions.folder import Version, VersionFolder
-from espalier.versions.follower import RETRY_SECONDS, Follower, OnEngine
+from espalier.versions.edits import take_edits
+from espalier.versions.folder import Version, VersionFolder, in_front
+from espalier.versions.follower import RETRY_SECONDS, Follower
+from espalier.versions.replica import OnEngine
 from espalier.versions.seed import seed
 from espalier.versions.settings import Observer, StoreSettings
 from espalier.versions.status import listed, status_of
@@ -144,16 +145,11 @@ class Inventory:
         A change with no `_as_of` is as new as its entry, so it never does.
         """
         catalog, logged_at, lost = self.snapshot.catalog, entries.time_of(Position.parse(position)), {}
+        sid_map = self.snapshot.default.model.sid_map
         dated = [record for record in records if record.get("_as_of") is not None]
         for record, row in zip(dated, catalog.rows([record["id"] for record in dated]).tolist(), strict=True):
             change, _ = salvage_change(record, catalog.schema, logged_at)
-            if (
-                row >= 0
-                and change
-                and is_superseded(
-                    catalog, row, change, change.as_of or 0, self.snapshot.default.model.sid_map
-                )
-            ):
+            if row >= 0 and change and is_superseded(catalog, row, change, change.as_of or 0, sid_map):
                 lost[change.id] = True
         return list(lost)
 

@@ -12,7 +12,7 @@ from espalier.feed.lease import Fenced
 from espalier.feed.push import saved_at
 from espalier.files import read_items
 from espalier.files.matching import check_model_knows_products, check_model_matches
-from espalier.versions.build import Plan, build, building
+from espalier.versions.build import BuildPlan, build, building
 from espalier.versions.folder import Version
 from espalier.versions.replica import Replica
 from espalier.versions.seen import Seen, items_digest
@@ -50,7 +50,7 @@ def seed(store: Store, observe: Observer) -> None:
         base.catch_up()
         base.snapshot.catalog.date_sell_outs(saved)
         base.cursor = replace(base.cursor, gaps=())
-        build(store, holder, Plan(base, "", (name,), "seed", check=_require_some_placed))
+        build(store, holder, BuildPlan(base, "", (name,), "seed", check=_require_some_placed))
 
 
 def unindexed(store: Store, model: str, catalog: Catalog) -> Replica:
