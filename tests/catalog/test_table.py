@@ -127,10 +127,10 @@ def test_declare_adds_and_retypes_but_never_removes():
 
 
 def test_a_schema_survives_json_and_refuses_nonsense():
-    assert list(Schema.from_json(json.loads(json.dumps(SCHEMA.to_json()))).items()) == list(SCHEMA.items())
-    for nonsense in ([], {"price": "money"}, {"price": []}, {"id": "text"}, {"": "text"}):
+    assert list(Schema(json.loads(json.dumps(SCHEMA.to_json()))).items()) == list(SCHEMA.items())
+    for nonsense in ({"price": "money"}, {"price": []}, {"id": "text"}, {"": "text"}):
         with pytest.raises(InvalidInput):
-            Schema.from_json(nonsense)
+            Schema(nonsense)
 
 
 def test_a_loaded_catalog_is_mapped_and_its_changes_stay_its_own(tmp_path):

@@ -14,12 +14,8 @@ MOST_SID_CODES = 64
 
 _CONTROL_KINDS = {"_delete": Kind.BOOLEAN, "_as_of": Kind.TIME, "_sid_map": Kind.TEXT, PARENT: Kind.TEXT}
 _NOT_ATTRIBUTES = {"available", "_sid", *_CONTROL_KINDS}
-_GUARDS = (
-    "available",
-    "_delete",
-    "_as_of",
-    PARENT,
-)  # If one of these is unreadable, the item must not be served.
+# If one of these is unreadable, the item must not be served.
+_GUARDS = ("available", "_delete", "_as_of", PARENT)
 
 
 @dataclass(slots=True)
@@ -154,6 +150,5 @@ def _sid(codes: object) -> tuple[int, ...] | None:
 
 
 def _is_code(code: Any) -> bool:
-    return (
-        type(code) in (int, float) and 0 <= code < 10**9 and code == int(code)
-    )  # gRPC's numbers are floats.
+    """gRPC's numbers are floats."""
+    return type(code) in (int, float) and 0 <= code < 10**9 and code == int(code)

@@ -90,12 +90,6 @@ class Schema(Mapping[str, Kind]):
         stock = (table.schema.metadata or {}).get(STOCK_KEY, b"").decode()
         return cls(kinds, stock if stock in kinds else None)
 
-    @classmethod
-    def from_json(cls, kinds: object) -> Self:
-        if not isinstance(kinds, dict):
-            raise InvalidInput("a schema is an object that gives each attribute's kind")
-        return cls(kinds)
-
     def to_json(self) -> dict[str, str]:
         return {name: kind.value for name, kind in self._kinds.items()}
 

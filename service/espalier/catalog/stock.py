@@ -26,12 +26,8 @@ OUT_OF_STOCK = (
 UNREADABLE = "is not yes or no, in stock or out of stock, or a quantity"
 
 SOLD_OUT_NAMES = (
-    "sold_out",
-    "is_sold_out",
-    "out_of_stock",
-    "is_out_of_stock",
-    "unavailable",
-    "is_unavailable",
+    *("sold_out", "is_sold_out", "out_of_stock", "is_out_of_stock"),
+    *("unavailable", "is_unavailable"),
 )
 # A yes under one of these keeps an item unavailable whatever its stock, and a no says nothing.
 DISCONTINUED_NAMES = ("discontinued", "is_discontinued")
@@ -40,21 +36,14 @@ SOLD_WITHOUT_STOCK = "sold_without_stock"  # It is not sold out: a back order, o
 WITHHELD = "withheld"  # It is not restocked: the shop hides it, or has taken it off sale.
 VAGUE_NAMES = ("quantity", "qty")  # Also used for the size of a pack.
 QUANTITY_NAMES = (
-    *(
-        "stock",
-        "stock_quantity",
-        "inventory",
-        "inventory_quantity",
-        "stock_level",
-        "stock_qty",
-        "stock_count",
-    ),
-    *("inventory_level", "inventory_qty", "inventory_count", "on_hand", "stock_on_hand", "qty_on_hand"),
-    *("quantity_on_hand", "qty_available", "quantity_available", "available_qty", "available_quantity"),
-    *("available_stock", "units_in_stock", "qty_in_stock", "quantity_in_stock", *VAGUE_NAMES),
+    *("stock", "stock_quantity", "inventory", "inventory_quantity", "stock_level", "stock_qty"),
+    *("stock_count", "inventory_level", "inventory_qty", "inventory_count", "on_hand", "stock_on_hand"),
+    *("qty_on_hand", "quantity_on_hand", "qty_available", "quantity_available", "available_qty"),
+    *("available_quantity", "available_stock", "units_in_stock", "qty_in_stock", "quantity_in_stock"),
+    *VAGUE_NAMES,
 )
 
-_NEGATIVE = re.compile(
+_SOLD_OUT = re.compile(
     r"sold_?out|out_?of_?stock|unavailable|not_(available|in_stock)|discontinued|(^|_)oos(_|$)|ausverkauft"
 )
 STOCK_WORD = (
@@ -65,9 +54,9 @@ STOCK_WORD = (
 _STOCK_FIELD = re.compile(f"{STOCK_WORD}|back_?order|^{WITHHELD}$")
 
 
-def is_negative(name: str) -> bool:
+def means_sold_out(name: str) -> bool:
     """Whether a yes under this name means that an item cannot be bought."""
-    return bool(_NEGATIVE.search(name.lower()))
+    return bool(_SOLD_OUT.search(name.lower()))
 
 
 def is_about_stock(name: str, stock: str | None) -> bool:
@@ -89,7 +78,7 @@ def in_stock(name: str, value: Value) -> bool:
             value = float(text.replace(",", "."))
     if not isinstance(value, int | float):
         raise InvalidInput(f"{shown(value)} {UNREADABLE}")
-    return (value > 0) != is_negative(name)
+    return (value > 0) != means_sold_out(name)
 
 
 def says_no(name: str, value: Value) -> bool:

@@ -62,9 +62,7 @@ class Catalog:
         self.schema = Schema({name: column.kind for name, column in columns.items() if name != SIDS}, stock)
         self.variants = variants  # None until there is a variant.
         self.journal = Journal()
-        self.words: dict[
-            str, WordIndex
-        ] = {}  # By attribute. Each comes from a version, or from `index_words`.
+        self.words: dict[str, WordIndex] = {}  # By attribute. They come from a version or `index_words`.
         self._indexing = threading.Lock()
 
     @classmethod

@@ -27,15 +27,8 @@ RULES = f"1, Unicode {unicodedata.unidata_version}"
 _SPELLING = {0, 8, 9, *range(84, 133)}
 # How the names of characters begin, in scripts that put no spaces between words.
 _UNSPACED = (
-    "CJK",
-    "IDEOGRAPHIC",
-    "HIRAGANA",
-    "KATAKANA",
-    "COMBINING KATAKANA",
-    "THAI",
-    "LAO",
-    "KHMER",
-    "MYANMAR",
+    *("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "COMBINING KATAKANA"),
+    *("THAI", "LAO", "KHMER", "MYANMAR"),
 )
 _SEAM = "\n\t"  # What `_spaced` leaves between two such characters.
 _CHUNK_BYTES = 1 << 20

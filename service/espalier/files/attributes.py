@@ -11,7 +11,7 @@ from espalier.catalog.schema import BUILT_IN, Kind, Schema, shown, suggestion
 from espalier.errors import InvalidInput
 from espalier.files.cells import as_kind, as_text
 from espalier.files.kinds import typed
-from espalier.files.layouts.listing import Listing
+from espalier.files.layouts.product_export import ProductExport
 from espalier.files.sheet import Sheet, SheetColumn, blank, flags, letters, only_where, snake_case
 
 _VARIANT_ID = "variant_id"  # In a filter, this is the variant's own ID.
@@ -35,26 +35,26 @@ def inheriting(column: SheetColumn, values: pa.ChunkedArray, variants: Bools) ->
     return only_where(~(variants & unset), values)
 
 
-def listed_attributes(
-    listing: Listing, known: Schema, varied: Bools
+def export_attributes(
+    export: ProductExport, known: Schema, varied: Bools
 ) -> tuple[dict[str, pa.ChunkedArray], str | None]:
     """A shop's attributes, and the name of its quantity, which is null in the `varied` products' rows.
 
     Nobody chooses the columns of an export, so one whose name is taken is renamed, and not refused.
     """
-    sheet, variants = listing.key.sheet, flags(listing.parents.is_valid())
-    spent = {column.header for column in [*listing.spent, listing.stock.status] if column is not None}
+    sheet, variants = export.key.sheet, flags(export.parents.is_valid())
+    spent = {column.header for column in [*export.spent, export.stock.status] if column is not None}
     headers = [header for header in sheet.headers if header not in spent]
     others = _names(sheet, headers, known, bool(variants.any()))
-    reserved = {*BUILT_IN, _VARIANT_ID, *listing.common, *others}
+    reserved = {*BUILT_IN, _VARIANT_ID, *export.common, *others}
     options = {
-        f"option_{name}" if name in reserved else name: cells for name, cells in listing.options.items()
+        f"option_{name}" if name in reserved else name: cells for name, cells in export.options.items()
     }
     attributes = {}
-    for name, cells in {**listing.common, **options}.items():
+    for name, cells in {**export.common, **options}.items():
         # Sizes are text even if today's are all numbers. The layout's own lists are lists in any catalog.
         kind = Kind.of(cells.type) or Kind.TEXT
-        kinds = {name: kind if kind is Kind.LIST and name in listing.common else known.get(name, kind)}
+        kinds = {name: kind if kind is Kind.LIST and name in export.common else known.get(name, kind)}
         attributes[name] = typed(SheetColumn(sheet, name, cells), name, kinds)
         if kind is Kind.LIST is Kind.of(attributes[name].type):
             unset = pc.and_(attributes[name].is_null(), ~variants)
@@ -66,7 +66,7 @@ def listed_attributes(
                 free for n in count(1) if (free := f"file_{name}" + f"_{n}" * (n > 1)) not in attributes
             )
         column = sheet.column(header)
-        if listing.stock.quantity is not None and header == listing.stock.quantity.header:
+        if export.stock.quantity is not None and header == export.stock.quantity.header:
             column, quantity = column.holding(only_where(~varied, column.cells)), name
         attributes[name] = inheriting(column, _typed_or_text(column, name, known), variants)
     check_types(sheet, {name: name for name in attributes})

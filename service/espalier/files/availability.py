@@ -18,7 +18,7 @@ from espalier.catalog.stock import (
     STOCK_WORD,
     VAGUE_NAMES,
     YES,
-    is_negative,
+    means_sold_out,
 )
 from espalier.catalog.values import now_micros
 from espalier.errors import InvalidInput
@@ -103,7 +103,7 @@ def _combined(stock: Sequence[SheetColumn], whole: bool) -> pa.ChunkedArray:
     for column in others:
         silent, said = flags(available.is_null()), _what_it_says(column)
         out = flags(pc.invert(said))
-        if _is_status(column) or is_negative(column.name):
+        if _is_status(column) or means_sold_out(column.name):
             column.refuse(
                 out & promised,
                 f"contradicts the row's other stock columns; pass --available-column {shown(column.header)} "
@@ -148,7 +148,7 @@ def refuse_unread_stock(
     sure = [
         column
         for column in stock
-        if _is_followed(column, known) or not (_is_vague(column) or is_negative(column.name))
+        if _is_followed(column, known) or not (_is_vague(column) or means_sold_out(column.name))
     ]
     for column in sure:
         unsettled &= ~_filled(column)
@@ -162,7 +162,7 @@ def refuse_unread_stock(
         if _ABOUT_STOCK.search(name) and not _NOT_A_LEVEL.search(name) and not _gives_contents(column):
             said = _what_it_says(column)
             out = flags(pc.invert(said))
-            if is_negative(name):
+            if means_sold_out(name):
                 suspect |= bool((out & offered).any())
             else:
                 suspect |= bool(((out | matches(trimmed(column).cells, _ZERO)) & unsettled).any())
@@ -214,7 +214,7 @@ def in_stock(column: SheetColumn) -> pa.ChunkedArray:
         values = as_kind(column, Kind.BOOLEAN)
     except InvalidInput as error:
         raise InvalidInput(f"{error} (--available-column names the column that gives availability)") from None
-    if not is_negative(column.name):
+    if not means_sold_out(column.name):
         return values
     # `out of stock` means the same under any name. Only yes, no and numbers are turned round.
     spelled_out = matches(trimmed(column).cells, f"{IN_STOCK}|{OUT_OF_STOCK}")

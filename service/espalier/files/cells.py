@@ -95,6 +95,11 @@ def bracketed_list(cell: str) -> list[str] | None:
     return None
 
 
+def is_textual(cells: pa.ChunkedArray) -> bool:
+    """Whether each cell is one value that can be spelled, and not a list, a struct or bytes."""
+    return not (pa.types.is_nested(cells.type) or cells.type in (pa.binary(), pa.large_binary()))
+
+
 def _holds_vectors(type: pa.DataType) -> bool:
     is_list = isinstance(type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
     return is_list and bool(pa.types.is_floating(type.value_type))

@@ -11,21 +11,15 @@ import pyarrow.compute as pc
 from espalier.arrays import Bools
 from espalier.catalog.schema import shown
 from espalier.catalog.values import SECOND
-from espalier.files.cells import MISSING, as_text, trimmed
+from espalier.files.cells import MISSING, as_text, is_textual, trimmed
 from espalier.files.kinds import TIME_NAME
 from espalier.files.sheet import Role, Sheet, SheetColumn, blank, flags, listed, matches, places_in
 from espalier.files.times import looks_like_count_of_time, looks_like_time, looks_like_time_of_day
 
-DAY = Role("", None, ("date", "order_date", "invoice_date", "purchase_date", "event_date"))
+DATE = Role("", None, ("date", "order_date", "invoice_date", "purchase_date", "event_date"))
 TIME_NAMES = (
-    "timestamp",
-    "datetime",
-    "time",
-    "event_time",
-    "event_timestamp",
-    "ts",
-    "created_at",
-    *DAY.usual,
+    *("timestamp", "datetime", "time", "event_time", "event_timestamp", "ts", "created_at"),
+    *DATE.usual,
 )
 ORDER_NAMES = (
     *("order_id", "order_number", "order_no", "invoice_no", "invoice_number", "invoice_id", "invoice"),
@@ -67,7 +61,7 @@ def unusual_time_column(sheet: Sheet, user: Role, item: Role) -> SheetColumn | N
 
 def with_days(time: SheetColumn) -> Sheet:
     """Tills write the date and the time of day in two columns. Here the time column gets both."""
-    sheet, day = time.sheet, time.sheet.optional(DAY)
+    sheet, day = time.sheet, time.sheet.optional(DATE)
     if day is None or not looks_like_time_of_day(trimmed(time.holding(time.cells[:100])).cells).any():
         return sheet
     joined = pc.binary_join_element_wise(trimmed(day).cells, pc.fill_null(trimmed(time).cells, ""), " ")
@@ -135,11 +129,7 @@ def _is_named_for_time(column: SheetColumn) -> bool:
 
 def _filled_sample(column: SheetColumn) -> pa.ChunkedArray:
     cells = column.cells
-    if (
-        pa.types.is_nested(cells.type)
-        or pa.types.is_binary(cells.type)
-        or pa.types.is_large_binary(cells.type)
-    ):
+    if not is_textual(cells):
         return pa.chunked_array([], pa.string())
     rows = np.linspace(0, len(cells) - 1, min(len(cells), _SAMPLE)).astype(np.int64)
     text = trimmed(column.holding(cells.take(rows))).cells.drop_null()

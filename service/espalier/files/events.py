@@ -14,7 +14,7 @@ from espalier.errors import InvalidInput
 from espalier.files.cells import as_kind, as_text
 from espalier.files.event_amounts import QUANTITY_NAMES, VALUE_NAMES, quantities, values
 from espalier.files.event_order import (
-    DAY,
+    DATE,
     ORDER_NAMES,
     TIME_NAMES,
     runs_newest_first,
@@ -110,7 +110,7 @@ def read_event_file(
         replace(roles.item, usual=[*roles.item.usual, *detect.ITEM_NAMES]),
     ]
     others = Role("", None, [*detect.EVENT_COLUMNS, *also])
-    sheet = read_sheet(path, options, keys, _wanted([*roles, others, DAY, STATUS], roles.time, options))
+    sheet = read_sheet(path, options, keys, _wanted([*roles, others, DATE, STATUS], roles.time, options))
     if (layout := detect.event_layout(sheet)) != detect.PLAIN:
         if layout != options.layout:
             sheet.notice(f"read as --layout {layout}")

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from espalier.arrays import Bools
 from espalier.catalog.schema import BUILT_IN, PARENT, Kind, Schema, shown
-from espalier.catalog.stock import SOLD_WITHOUT_STOCK, WITHHELD, is_negative, quantity_behind
-from espalier.files.attributes import attribute_names, check_types, inheriting, listed_attributes
+from espalier.catalog.stock import SOLD_WITHOUT_STOCK, WITHHELD, means_sold_out, quantity_behind
+from espalier.files.attributes import attribute_names, check_types, export_attributes, inheriting
 from espalier.files.availability import (
     NO_COLUMN,
     find_stock,
@@ -24,8 +24,8 @@ from espalier.files.cells import MISSING, NULL, as_kind, as_text, is_structured,
 from espalier.files.ids import as_ids, id_role, item_rows
 from espalier.files.kinds import typed
 from espalier.files.layouts import shopify
-from espalier.files.layouts.detect import LISTINGS, PLAIN, item_layout, read_item_sheet, shown_by_header
-from espalier.files.layouts.listing import Stock, status_columns, text_of, unpublished
+from espalier.files.layouts.detect import PLAIN, PRODUCTS, item_layout, read_item_sheet, shown_by_header
+from espalier.files.layouts.product_export import Stock, status_columns, text_of, unpublished
 from espalier.files.numbers import looks_like_number
 from espalier.files.options import DEFAULTS, FileOptions
 from espalier.files.sheet import (
@@ -172,7 +172,7 @@ def _plain_catalog(sheet: Sheet, known: Schema) -> ItemFile:
         return file
     if stock[0].header not in headers.values():
         quantity = known.stock or quantity_behind(file.table, headers.keys() - known.keys())
-    elif len(stock) > 1 and is_negative(stock[0].name) and known.stock is None:
+    elif len(stock) > 1 and means_sold_out(stock[0].name) and known.stock is None:
         quantity = quantity_behind(file.table, headers.keys() - known.keys())
     else:
         return file
@@ -196,7 +196,11 @@ def _parent_column(sheet: Sheet) -> SheetColumn | None:
 def _counted_by_variants(stock: SheetColumn, key: SheetColumn, parent: SheetColumn) -> SheetColumn:
     """A product's own count says nothing of its variants' counts, but stands in for one that is blank."""
     text = trimmed(stock).cells
-    if not is_attribute_too(stock, Schema()) or is_negative(stock.name) or not looks_like_number(text).any():
+    if (
+        not is_attribute_too(stock, Schema())
+        or means_sold_out(stock.name)
+        or not looks_like_number(text).any()
+    ):
         return stock
     ids, parents = as_text(key), as_text(parent)
     parents = only_where(flags(pc.not_equal(parents, ids)), parents)
@@ -244,23 +248,23 @@ def _plain_items(
 
 
 def _from_export(sheet: Sheet, layout: str, known: Schema) -> ItemFile:
-    listing = LISTINGS[layout](sheet)
-    ids, parents, stock = listing.key.cells, listing.parents, listing.stock
-    varied, hidden = has_variants(ids, parents), np.logical_or.reduce(list(listing.hidden.values()))
+    export = PRODUCTS[layout](sheet)
+    ids, parents, stock = export.key.cells, export.parents, export.stock
+    varied, hidden = has_variants(ids, parents), np.logical_or.reduce(list(export.hidden.values()))
     # A product with variants has only its status. With no column for that, the file is silent on it.
-    published = pa.scalar(True if listing.status else None, pa.bool_())
+    published = pa.scalar(True if export.status else None, pa.bool_())
     available = pc.if_else(hidden, False, pc.if_else(varied, published, stock.in_stock))
-    attributes, quantity = listed_attributes(listing, known, varied)
+    attributes, quantity = export_attributes(export, known, varied)
     exempt = _exemptions(stock, quantity, attributes[quantity], hidden, varied) if quantity else {}
     table = pa.table({"id": ids, "available": available, **attributes, **exempt})
     if parents.null_count < len(parents):
         table = table.append_column(PARENT, parents)
     table = _with_stock(table, quantity)
     decides = stock.status or stock.quantity
-    status = ", ".join(column.header for column in listing.status)
-    chosen = {"ID": listing.key.header, "stock": decides.header if decides else None, "status": status}
-    reasons = {reason: ids.filter(rows) for reason, rows in listing.hidden.items()}
-    return ItemFile(table, layout, listing.key.sheet, chosen, reasons)
+    status = ", ".join(column.header for column in export.status)
+    chosen = {"ID": export.key.header, "stock": decides.header if decides else None, "status": status}
+    reasons = {reason: ids.filter(rows) for reason, rows in export.hidden.items()}
+    return ItemFile(table, layout, export.key.sheet, chosen, reasons)
 
 
 def _exemptions(
@@ -270,7 +274,7 @@ def _exemptions(
 
     The quantity of a product with variants does neither.
     """
-    counts = quantity.type == pa.float64() and not is_negative(name)
+    counts = quantity.type == pa.float64() and not means_sold_out(name)
     off_sale = counts and flags(pc.and_(pc.greater(quantity, 0), pc.invert(stock.in_stock)))
     return {
         SOLD_WITHOUT_STOCK: varied if stock.uncounted is None else varied | stock.uncounted,

@@ -12,16 +12,8 @@ from espalier.files.events import EventFile
 from espalier.files.sheet import SheetColumn, places_in, taken
 
 _TITLE_NAMES = (
-    *(
-        "title",
-        "item_name",
-        "items.item_name",
-        "item_title",
-        "product_name",
-        "product_title",
-        "lineitem_name",
-    ),
-    *("description", "item_description", "product_description"),
+    *("title", "item_name", "items.item_name", "item_title", "product_name", "product_title"),
+    *("lineitem_name", "description", "item_description", "product_description"),
 )
 _PRICE_NAMES = ("price", "unit_price", "items.price", "item_price", "product_price", "lineitem_price")
 COLUMNS = (*_TITLE_NAMES, *_PRICE_NAMES)

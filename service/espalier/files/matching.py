@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from espalier.catalog.schema import PARENT, shown
 from espalier.errors import InvalidInput
-from espalier.files.cells import as_text
+from espalier.files.cells import as_text, is_textual
 from espalier.files.events import EventFile
 from espalier.files.ids import id_role
 from espalier.files.items import ItemFile
@@ -141,8 +141,7 @@ def _product_with(
 
 def _as_keys(column: SheetColumn) -> pa.ChunkedArray:
     """A column's cells if they could be IDs. One that mostly repeats itself matches only by chance."""
-    type = column.cells.type
-    if not (pa.types.is_nested(type) or pa.types.is_binary(type) or pa.types.is_large_binary(type)):
+    if is_textual(column.cells):
         text = as_text(column)
         text = text.filter(pc.not_equal(text, ""))
         if 2 * pc.count_distinct(text).as_py() > len(text):

@@ -13,6 +13,7 @@ from espalier.arrays import Bools, Floats, Ints
 from espalier.catalog.event_types import NEGATIVE_TYPES, type_key, usual_name
 from espalier.catalog.schema import shown
 from espalier.errors import InvalidInput
+from espalier.files.event_rows import is_negative
 from espalier.models.base import EARLIEST_DATE
 from espalier.training.cases import Cases
 
@@ -52,7 +53,7 @@ class EventLog:
         """`events` has `user` and `item`, and may have `time`, `type` and `order`, the order's number."""
         kept = np.arange(len(events))
         if "type" in events.column_names:
-            positive = ~pc.is_in(events["type"], pa.array(sorted(NEGATIVE_TYPES))).to_numpy()
+            positive = ~is_negative(events["type"])
             events, kept = events.filter(positive), kept[positive]
         if not len(events):
             raise InvalidInput("there are no events")

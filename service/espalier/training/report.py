@@ -11,11 +11,11 @@ from espalier.training.metrics import CUTOFFS
 
 Figures = Mapping[str, Any]  # From `evaluate`, and whether the model is a `copy`.
 
-TESTED = {
+TESTED = {  # By split.
     "last": "each user's last event",
     "time": "the newest tenth of all events",
     "basket": "each user's last order",
-}  # By split.
+}
 _TABLES = {"seen_filtered": "Seen items filtered", "seen_kept": "Seen items not filtered"}
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 240, 56, 400, 16, 196
 _STYLE = """

@@ -55,10 +55,8 @@ def begin(
         (len(ids), network.shape.width), np.float32
     )
     vectors *= _FIRST_SPREAD
-    biases, habits = (
-        np.zeros(len(ids), np.float32),
-        np.zeros((len(ids) * network.shape.repeats, HABITS), np.float32),
-    )
+    biases = np.zeros(len(ids), np.float32)
+    habits = np.zeros((len(ids) * network.shape.repeats, HABITS), np.float32)
     known = KnownItems(ids, sids, vectors, biases, *content.lookalikes(LOOKALIKES), habits)
     sid_map = hashlib.sha256(sids.tobytes() + "\n".join(ids.to_pylist()).encode()).hexdigest()
     if isinstance(origin, BuiltinModel):

@@ -7,7 +7,7 @@ from pathlib import Path
 from espalier.catalog.schema import PARENT
 from espalier.files.ids import id_role
 from espalier.files.layouts import ga4, magento, merchant, shopify, shopify_orders, woocommerce
-from espalier.files.layouts.listing import Listing
+from espalier.files.layouts.product_export import ProductExport
 from espalier.files.options import FileOptions
 from espalier.files.sheet import Sheet
 from espalier.files.sources import read_sheet
@@ -17,7 +17,9 @@ PLAIN = "plain"
 _ITEMS = {"shopify": shopify, "magento": magento, "woocommerce": woocommerce, "merchant": merchant}
 _EVENTS = {"shopify": shopify_orders, "ga4": ga4}
 
-LISTINGS: dict[str, Callable[[Sheet], Listing]] = {name: each.listing for name, each in _ITEMS.items()}
+PRODUCTS: dict[str, Callable[[Sheet], ProductExport]] = {
+    name: each.read_products for name, each in _ITEMS.items()
+}
 EVENT_ROWS: dict[str, Callable[[Sheet], Sheet]] = {name: each.event_rows for name, each in _EVENTS.items()}
 
 # The names by which a header is found, and the columns that are read, before the layout is known.

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from espalier.errors import InvalidInput
 from espalier.files.cells import as_text
 from espalier.files.event_rows import names_no_user
-from espalier.files.layouts.listing import text_of
+from espalier.files.layouts.product_export import text_of
 from espalier.files.sheet import Role, Sheet, SheetColumn, flags, matches, only_where, places_in, taken
 from espalier.files.sources import as_cell
 from espalier.files.where import mentions

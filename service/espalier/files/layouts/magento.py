@@ -9,8 +9,8 @@ from espalier.catalog.schema import Kind
 from espalier.files.availability import in_stock
 from espalier.files.cells import as_text
 from espalier.files.ids import as_ids, item_rows
-from espalier.files.layouts.listing import (
-    Listing,
+from espalier.files.layouts.product_export import (
+    ProductExport,
     Stock,
     by_name,
     is_yes,
@@ -36,7 +36,7 @@ def recognises(sheet: Sheet) -> bool:
     return bool(_SKU.find(sheet.headers) and Role("", None, _MARKS).find(sheet.headers))
 
 
-def listing(sheet: Sheet) -> Listing:
+def read_products(sheet: Sheet) -> ProductExport:
     skus, in_view = as_text(sheet.required(_SKU)), ~blank(text_of(sheet.named("store_view_code"), sheet))
     overrides = in_view & (places_in(skus, skus.filter(~in_view)) >= 0)
     switched_off = skus.filter(_is_off_in_the_only_view(sheet, "product_online", "0|2") & overrides)
@@ -60,7 +60,7 @@ def listing(sheet: Sheet) -> Listing:
     brand, status = sheet.named("brand", "manufacturer"), status_columns(sheet, ("product_online", "status"))
     types, tags = text_of(sheet.named("product_type"), sheet), sheet.named("tags")
     sites = text_of(sheet.named("product_websites"), sheet)
-    return Listing(
+    return ProductExport(
         key=sheet.required(_SKU).holding(ids),
         parents=taken(ids, products),
         stock=named_stock(sheet) or _stock(sheet, products, matches(types, "configurable|grouped|bundle")),

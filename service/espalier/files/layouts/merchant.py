@@ -10,8 +10,8 @@ from espalier.catalog.schema import Kind
 from espalier.files.availability import in_stock
 from espalier.files.cells import as_text
 from espalier.files.ids import as_ids, item_rows
-from espalier.files.layouts.listing import (
-    Listing,
+from espalier.files.layouts.product_export import (
+    ProductExport,
     Stock,
     lists_from,
     named_stock,
@@ -41,7 +41,7 @@ def recognises(sheet: Sheet) -> bool:
     return bool(sheet.named("id") and sheet.named("title") and sheet.named("price") and len(marks) >= least)
 
 
-def listing(sheet: Sheet) -> Listing:
+def read_products(sheet: Sheet) -> ProductExport:
     headers = [header.removeprefix("g:") for header in sheet.headers]
     if len(set(headers)) == len(headers):
         sheet = replace(sheet, headers=headers, cells=sheet.cells.rename_columns(headers))
@@ -64,7 +64,7 @@ def listing(sheet: Sheet) -> Listing:
     googles = pc.replace_substring(only_where(~matches(googles, r"\d+"), googles), ",", "\\,")
     options = [column for name in _OPTIONS if (column := sheet.named(name))]
     status = status_columns(sheet)
-    return Listing(
+    return ProductExport(
         key=key.holding(ids),
         parents=parents,
         stock=named_stock(sheet) or _stock(sheet),

@@ -16,8 +16,8 @@ from espalier.catalog.stock import NO, YES
 from espalier.errors import InvalidInput
 from espalier.files.cells import as_text
 from espalier.files.ids import as_ids, repeated_rows, total_row
-from espalier.files.layouts.listing import (
-    Listing,
+from espalier.files.layouts.product_export import (
+    ProductExport,
     Stock,
     from_pairs,
     lists_from,
@@ -48,7 +48,7 @@ def recognises(sheet: Sheet) -> bool:
     return bool(HANDLE.find(sheet.headers) and marks.find(sheet.headers))
 
 
-def listing(sheet: Sheet) -> Listing:
+def read_products(sheet: Sheet) -> ProductExport:
     sheet, is_product = _products_then_variants(sheet)
     handle, price = sheet.required(HANDLE), sheet.named(*_PRICE)
     handles = as_ids(handle)
@@ -64,7 +64,7 @@ def listing(sheet: Sheet) -> Listing:
     paths = (text_of(sheet.named(name), sheet) for name in ("Product Category", "Type"))
     categories = only_where(is_product, pc.binary_join_element_wise(*paths, "\n", null_handling="replace"))
     status = status_columns(sheet, ("Status",), ("Published", "Published on online store"))
-    return Listing(
+    return ProductExport(
         key=handle.holding(ids),
         parents=only_where(~is_product, handles),
         stock=named_stock(sheet) or _stock(sheet, is_product),

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from espalier.files.cells import as_text
-from espalier.files.layouts.listing import text_of, unescaped
+from espalier.files.layouts.product_export import text_of, unescaped
 from espalier.files.sheet import Role, Sheet, blank, matches, only_where, places_in, taken
 
 USER_NAMES, ITEM_NAMES = ("Email",), ("Lineitem sku", "Lineitem name")

@@ -13,8 +13,8 @@ from espalier.catalog.schema import Kind
 from espalier.files.availability import in_stock
 from espalier.files.cells import as_text
 from espalier.files.ids import as_ids, item_rows
-from espalier.files.layouts.listing import (
-    Listing,
+from espalier.files.layouts.product_export import (
+    ProductExport,
     Stock,
     from_pairs,
     is_yes,
@@ -62,24 +62,14 @@ _SALE_ENDS = (
     *("Termine data del prezzo di vendita", "Einddatum actieprijs", "Data de preço promocional termina em"),
 )
 _CATEGORIES = (
-    "Categories",
-    "Kategorien",
-    "Catégories",
-    "Categorías",
-    "Categorie",
-    "Categorieën",
-    "Categorias",
+    *("Categories", "Kategorien", "Catégories", "Categorías"),
+    *("Categorie", "Categorieën", "Categorias"),
 )
 _TAGS = ("Tags", "Schlagwörter", "Étiquettes", "Etiquetas", "Tag", "Etichette")
 _BRANDS = ("Brands", "Marken", "Marques", "Marcas", "Marchi", "Merken")
 _PARENT = (
-    "Parent",
-    "Übergeordnetes Produkt",
-    "Superior",
-    "Genitore",
-    "Hoofd",
-    "Ascendente",
-    "Produto ascendente",
+    *("Parent", "Übergeordnetes Produkt", "Superior", "Genitore", "Hoofd"),
+    *("Ascendente", "Produto ascendente"),
 )
 _ATTRIBUTE = re.compile(r"(?=.*(?:att?ribut|eigenschap))(?!meta_)\D*(\d+)\D*")
 _PRODUCT_TYPES = "simple|variable|grouped|external"
@@ -99,7 +89,7 @@ def fewest_cells(headers: Sequence[str]) -> int:
     return max((headers.index(header) + 1 for header in found if header), default=len(headers))
 
 
-def listing(sheet: Sheet) -> Listing:
+def read_products(sheet: Sheet) -> ProductExport:
     sheet = sheet.having({header: unescaped(sheet.column(header), "[-+=@]") for header in sheet.headers})
     sheet = item_rows(sheet, _ID).sheet
     named = flags(text_of(_parent_column(sheet), sheet).is_valid()) & ~_is_type(sheet, _PRODUCT_TYPES)
@@ -120,7 +110,7 @@ def listing(sheet: Sheet) -> Listing:
     # Whatever they are called here, events are matched to `sku`, and the stock attribute holds numbers.
     sku = sheet.named(*_SKU)
     numbers = {stock.quantity.header: stock.quantity.cells} if stock.quantity else {}
-    return Listing(
+    return ProductExport(
         key=sheet.having(numbers).required(_ID).holding(ids),
         parents=taken(ids, products),
         stock=stock,

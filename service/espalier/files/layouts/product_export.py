@@ -29,7 +29,7 @@ class Stock:
 
 
 @dataclass(frozen=True)
-class Listing:
+class ProductExport:
     """One row for each item. The sheet's columns become attributes, but for those in `spent`."""
 
     key: SheetColumn  # The items' IDs.
