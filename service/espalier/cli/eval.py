@@ -106,14 +106,9 @@ def command(
             result["beams"] = sweep_beams(ranker, trial)
     _show(result, as_json)
     if report:
-        placement, curve = (
-            ranker.index.placement,
-            model.record.get("curve", []) if isinstance(model, BuiltinModel) else [],
-        )
-        report.write_text(
-            page(f"Evaluation of {folder.resolve().name}", result, curve, placement.sids[placement.placed]),
-            "utf-8",
-        )
+        title, placement = f"Evaluation of {folder.resolve().name}", ranker.index.placement
+        curve = model.record.get("curve", []) if isinstance(model, BuiltinModel) else []
+        report.write_text(page(title, result, curve, placement.sids[placement.placed]), "utf-8")
 
 
 def _show(result: dict[str, Any], as_json: bool) -> None:

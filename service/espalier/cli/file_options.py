@@ -76,13 +76,19 @@ def file_flags(*groups: Flags, environment: bool = False) -> Callable[[Command],
             given["event_types"] = _pairs(given.get("event_types", []), "--event-types", "buy=purchase")
             return command(**arguments, files=FileOptions(**given))
 
-        own = [each for each in inspect.signature(command).parameters.values() if each.name != "files"]
-        added = [_parameter(name, flag, environment) for name, flag in flags.items()]
-        with_flags.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
-        with_flags.__annotations__ = {each.name: each.annotation for each in own + added}
-        return with_flags
+        return expanded(with_flags, "files", [_parameter(name, flags[name], environment) for name in flags])
 
     return decorate
+
+
+def expanded(wrapper: Command, name: str, flags: list[inspect.Parameter]) -> Command:
+    """`wrapper`, in whose signature Typer finds `flags` in place of the parameter `name`."""
+    parameters = [
+        each for each in inspect.signature(wrapper).parameters.values() if each.name != name
+    ] + flags
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
 
 
 def _parameter(name: str, flag: _Flag, environment: bool) -> inspect.Parameter:

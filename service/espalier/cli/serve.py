@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from espalier.cli.default_store import DEFAULT_DATA_DIR, default_store, note_store
-from espalier.cli.file_options import ITEM_FLAGS, file_flags
+from espalier.cli.file_options import ITEM_FLAGS, expanded, file_flags
 from espalier.serving.limits import Limits
 
 if TYPE_CHECKING:
@@ -51,10 +51,7 @@ def _limit_flags(function: Callable[..., Any]) -> Callable[..., Any]:
         limits = Limits(**{field.name: given.pop(field.name, field.default) for field in fields})
         return function(limits=limits, **given)
 
-    others = [each for each in inspect.signature(function).parameters.values() if each.name != "limits"]
-    with_limits.__signature__ = inspect.Signature([*others, *flags])  # type: ignore[attr-defined]
-    with_limits.__annotations__ = {each.name: each.annotation for each in [*others, *flags]}
-    return with_limits
+    return expanded(with_limits, "limits", flags)
 
 
 STORE, NETWORK, ENGINE, USERS = "Store", "Network", "Engine", "Histories and the event log"

@@ -165,7 +165,7 @@ def read_log(
     from espalier.files.variants import products_alone
 
     file = read_event_file(events, files, logged_items.COLUMNS if items is None else ())
-    log = file.positive()
+    log = file.positive()  # Training would drop the others silently, and they must not count as matches.
     if items is None:
         drawn = logged_items.logged_items(file)
         if known is not None:
