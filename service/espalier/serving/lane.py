@@ -64,7 +64,7 @@ class Lane:
     def __init__(self, most: int, max_batch: int, max_wait: float) -> None:
         self._most, self._max_batch, self._max_wait = most, max_batch, max_wait
         self._jobs: deque[Job] = deque()
-        # Seconds for a request in the latest batches, and in the latest that held only one. Only the least of
+        # Seconds for a request in the latest batches, and in the latest that held only one. The least of
         # each is used, which one slow batch cannot raise.
         self._paces: deque[float] = deque([0.0], 3)
         self._lone: deque[float] = deque(maxlen=32)
