@@ -61,9 +61,10 @@ def command(
         signal.signal(number, lambda *_: stop.set())
 
     import structlog
-    from prometheus_client import REGISTRY, start_http_server
+    from prometheus_client import REGISTRY
 
     from espalier.api import logs
+    from espalier.cli.metrics_port import serve_metrics
     from espalier.events.stores import open_log
     from espalier.serving.devices import choose_device
     from espalier.trainer.refresh import Stopped
@@ -88,7 +89,7 @@ def command(
             return
         with suppress(StoreUnavailable):  # The loop waits out an outage. A wrong store ends the command.
             store.reconcile()
-        port = None if metrics_port is None else start_http_server(metrics_port, host)[0].server_port
+        port = serve_metrics(host, metrics_port)
         structlog.get_logger().info("ready", data_dir=store.folder.location, metrics_port=port)
         trainer.run(period)
 
