@@ -10,7 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from espalier import Arm, EspalierError, Event, ExplainRequest, NewExperiment, RecommendRequest
+from espalier.cli.experiments import start
 from espalier.engine.messages import Boost, Cap, Slot
+from espalier.errors import InvalidInput
 from espalier.versions.folder import VersionFolder
 from tests.inventory.workers import eventually
 from tests.support.redis import RedisServer
@@ -148,11 +150,22 @@ def test_users_keep_their_arms_and_arms_their_models_until_one_is_promoted(fleet
 
 
 @pytest.mark.parametrize(
+    ("text", "cause"),
+    [('{\n"name": "é",\n}\n', r"new\.json, line 3: .*trailing comma"), ("", r"new\.json: ")],
+)
+def test_a_file_that_is_not_json_is_refused_with_its_name_and_line(tmp_path, text, cause):
+    (path := tmp_path / "new.json").write_text(text, "utf-8-sig")
+    with pytest.raises(InvalidInput, match=cause):
+        start(path)
+
+
+@pytest.mark.parametrize(
     ("change", "code", "cause"),
     [
         ({"name": "other"}, "conflict", "is running on the placement"),
         ({"name": "TAKEN", "placement": "x"}, "conflict", "choose another name"),
-        ({"name": "../up"}, "invalid", "name"),
+        ({"name": "../up"}, "invalid", "ASCII letters, digits.*name"),
+        ({"name": "other", "placement": "home "}, "invalid", "a space at one end"),
         ({"name": "other", "placement": "console"}, "invalid", "the console's own"),
         ({"arms": [Arm("a")]}, "invalid", "arms"),
         ({"arms": [Arm("a"), Arm("a")]}, "invalid", "one name"),

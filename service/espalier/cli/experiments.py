@@ -1,5 +1,6 @@
 """`espalier experiments`."""
 
+import re
 from codecs import BOM_UTF8
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,9 +36,9 @@ def start(
     key: KeyFlag = None,
 ) -> None:
     """Start an experiment. An arm's model may be a folder, which is copied into the store."""
-    from espalier.serving.messages import from_json, from_values
+    from espalier.serving.messages import from_values
 
-    fields = from_json(file.read_bytes().removeprefix(BOM_UTF8), dict[str, object]) if file else {}
+    fields = _read_fields(file) if file else {}
     arms = model and [{"name": "control"}, {"name": "new", "model": model}]
     fields |= {
         each: value for each, value in {"name": name, "placement": placement, "arms": arms}.items() if value
@@ -103,6 +104,20 @@ def stop(
         typer.echo(f"Model {arm.model} is live.")
         if arm.boosts or arm.slots or arm.caps or arm.goal or arm.shelf:
             typer.echo("Its rules, goal and shelf are not kept: add them to your requests.")
+
+
+def _read_fields(file: Path) -> dict[str, object]:
+    """A fault in the JSON is named by its line, since editors do not count bytes."""
+    from espalier.serving.messages import from_json
+
+    content = file.read_bytes().removeprefix(BOM_UTF8)
+    try:
+        return from_json(content, dict[str, object])
+    except InvalidInput as error:
+        if byte := re.search(r" \(byte (\d+)\)$", str(error)):
+            line = 1 + content.count(b"\n", 0, int(byte[1]))
+            raise InvalidInput(f"{file}, line {line}: {str(error)[: byte.start()]}") from None
+        raise error.at(str(file)) from None
 
 
 def _lift(interval: "Interval") -> str:

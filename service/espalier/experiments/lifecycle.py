@@ -23,6 +23,8 @@ def find(experiments: tuple[Experiment, ...], name: str) -> Experiment:
 def started(new: NewExperiment, active: Version) -> Served:
     if new.placement == CONSOLE_PLACEMENT:
         raise InvalidInput(f"{shown(new.placement)} is the console's own; choose another").at("placement")
+    if new.placement != new.placement.strip():
+        raise InvalidInput("it has a space at one end, so requests would not match it").at("placement")
     if len({arm.name for arm in new.arms}) < len(new.arms):
         raise InvalidInput("two arms have one name").at("arms")
     for other in active.experiments:

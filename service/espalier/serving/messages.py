@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from espalier.engine.messages import Name, Positive, Strict
 from espalier.errors import InvalidInput
 from espalier.events.messages import Event
-from espalier.versions.messages import Version
+from espalier.versions.messages import NAME_IN_WORDS, NAME_PATTERN, Version
 
 Message = TypeVar("Message")
 
@@ -182,5 +182,6 @@ def from_values(values: object, kind: type[Message], *, strict: bool = True) -> 
 
 
 def _invalid(cause: str) -> InvalidInput:
+    cause = cause.replace(f"`str` matching regex {NAME_PATTERN!r}", NAME_IN_WORDS)
     text = " ".join(cause.split())  # An unknown field's name is quoted in full, whatever it holds.
     return InvalidInput(text if len(text) <= 300 else f"{text[:297]}...")

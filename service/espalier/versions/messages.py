@@ -8,8 +8,10 @@ from msgspec import Meta, Struct
 from espalier.engine.messages import Boost, Cap, EventType, Label, Name, Shelf, Slot, Strict
 from espalier.feed.messages import Rejection
 
-# It also names a file.
-ExperimentName: TypeAlias = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$(?!\n)", max_length=64)]
+# An experiment's name also names a file.
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$(?!\n)"
+NAME_IN_WORDS = "ASCII letters, digits and any of _ . -, starting with a letter or a digit"
+ExperimentName: TypeAlias = Annotated[str, Meta(pattern=NAME_PATTERN, max_length=64)]
 
 
 class Arm(Strict, omit_defaults=False):
