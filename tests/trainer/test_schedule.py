@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from espalier.cli.trainer import seconds_of
+from espalier.cli.process_options import seconds_of
 from espalier.errors import Damaged, InvalidInput, StoreUnavailable
 from espalier.feed.lease import Busy
 from espalier.trainer import refresh

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import resource
-import signal
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from espalier.events.log import Log
 from espalier.events.trending import Trending
 from espalier.serving.limits import Limits
 from espalier.serving.service import Service
+from espalier.serving.signals import STOP_SIGNALS
 from espalier.versions.settings import StoreSettings
 
 UVICORN: dict[str, Any] = {
@@ -100,7 +100,7 @@ async def _run(
     service: Service, keys: Keys, ports: Ports, on_ready: Callable[[Where], None], joining: bool
 ) -> None:
     stop, fault = asyncio.Event(), None
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(service.close)

@@ -12,7 +12,8 @@ from espalier.api.ports import reserved
 from espalier.api.server import Setup, Where, run_worker
 from espalier.serving.link import Link
 from espalier.serving.metrics import Metrics
-from espalier.serving.parent import WORKER, Main, Parent, stop_signal
+from espalier.serving.parent import WORKER, Main, Parent
+from espalier.serving.signals import stop_signal
 from espalier.trainer.settings import TrainerSettings
 from espalier.versions.background import lower_priority
 from espalier.versions.builder import Builder

@@ -1,22 +1,31 @@
 """`espalier builder`."""
 
-import signal
-import threading
 from contextlib import closing, suppress
 from typing import Annotated
 
 from espalier.cli.default_store import DEFAULT_DATA_DIR
-from espalier.cli.serve import STORE, LogLevel, NamespaceFlag, VolatileFlag, flag
+from espalier.cli.process_options import (
+    STORE,
+    DataDirFlag,
+    LogLevel,
+    LogLevelFlag,
+    MetricsHostFlag,
+    MetricsPortFlag,
+    NamespaceFlag,
+    VolatileFlag,
+    flag,
+)
 from espalier.errors import StoreUnavailable
+from espalier.serving.signals import stop_signal
 from espalier.versions.settings import BuildPolicy, Observer, StoreSettings
 
-WHEN, KEEP, METRICS = "When to build", "What to keep", "Metrics"
+WHEN, KEEP = "When to build", "What to keep"
 
 
 def command(
     *,
     redis: Annotated[str, flag("redis", "The workers' Redis URL.", STORE)],
-    data_dir: Annotated[str, flag("data-dir", "Where versions and models live.", STORE)] = DEFAULT_DATA_DIR,
+    data_dir: DataDirFlag = DEFAULT_DATA_DIR,
     namespace: NamespaceFlag = StoreSettings.namespace,
     allow_volatile_redis: VolatileFlag = False,
     lease: Annotated[
@@ -40,20 +49,17 @@ def command(
     keep_hours: Annotated[
         int, flag("keep-hours", "One version an hour, for this many hours.", KEEP, min=0)
     ] = BuildPolicy.keep_hours,
-    metrics_port: Annotated[
-        int | None, flag("metrics-port", "Serve Prometheus metrics here.", METRICS, min=0, max=65535)
-    ] = None,
-    host: Annotated[str, flag("host", "The address for metrics.", METRICS)] = "127.0.0.1",
-    log_level: Annotated[LogLevel, flag("log-level", "The least that is logged.", "Options")] = LogLevel.INFO,
+    metrics_port: MetricsPortFlag = None,
+    host: MetricsHostFlag = "127.0.0.1",
+    log_level: LogLevelFlag = LogLevel.INFO,
 ) -> None:
     """Build versions from the feed. Any number of builders can run."""
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
+    stop = stop_signal()  # Before the imports, which take seconds.
 
     import structlog
 
     from espalier.api import logs
+    from espalier.cli.metrics_port import serve_metrics
     from espalier.versions.builder import Builder
     from espalier.versions.store import Store
 
@@ -67,13 +73,13 @@ def command(
     with closing(store.feed):
         with suppress(StoreUnavailable):  # The loop waits out an outage. A wrong store ends the command.
             store.reconcile()
-        observe, port = _metrics(host, metrics_port)
+        observe, port = _observer(), serve_metrics(host, metrics_port)
         structlog.get_logger().info("ready", data_dir=store.folder.location, metrics_port=port)
         Builder(store, observe).run(stop)
 
 
-def _metrics(host: str, port: int | None) -> tuple[Observer, int | None]:
-    from prometheus_client import Counter, Gauge, start_http_server
+def _observer() -> Observer:
+    from prometheus_client import Counter, Gauge
 
     builds = Counter("espalier_builds", "Versions that this process tried to build", ["outcome"])
     last = Gauge("espalier_last_build_seconds", "How long the last successful build took")
@@ -89,4 +95,4 @@ def _metrics(host: str, port: int | None) -> tuple[Observer, int | None]:
         if outcome == "ok":
             last.set(seconds)
 
-    return observe, None if port is None else start_http_server(port, host)[0].server_port
+    return observe

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from espalier.cli.serve import LogLevel, assemble
+from espalier.cli.process_options import LogLevel
+from espalier.cli.serve import assemble
 from espalier.errors import InvalidInput
 
 if TYPE_CHECKING:

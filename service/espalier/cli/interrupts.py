@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from espalier.serving.signals import STOP_SIGNALS
+
 _SHOW_CURSOR = "\x1b[?25h\n"  # A progress bar hides it.
 
 
@@ -21,7 +23,7 @@ class Interrupts:
         self._held = self._pending = False
 
     def __enter__(self) -> Self:
-        self._usual = {each: signal.signal(each, self._stop) for each in (signal.SIGINT, signal.SIGTERM)}
+        self._usual = {each: signal.signal(each, self._stop) for each in STOP_SIGNALS}
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -4,31 +4,17 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from espalier.cli.default_store import DEFAULT_DATA_DIR, default_store, note_store
 from espalier.cli.file_options import ITEM_FLAGS, expanded, file_flags
+from espalier.cli.process_options import STORE, LogLevel, NamespaceFlag, VolatileFlag, flag, seconds_of
 from espalier.serving.limits import Limits
 
 if TYPE_CHECKING:
     from espalier.api.server import Setup
     from espalier.files import FileOptions
-
-
-class LogLevel(StrEnum):
-    DEBUG = "debug"
-    INFO = "info"
-    WARNING = "warning"
-    ERROR = "error"
-
-
-def flag(name: str, help: str, panel: str, **options: Any) -> Any:
-    variable = f"ESPALIER_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", envvar=variable, help=help, rich_help_panel=panel, **options)
 
 
 def _limit_flags(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,12 +40,7 @@ def _limit_flags(function: Callable[..., Any]) -> Callable[..., Any]:
     return expanded(with_limits, "limits", flags)
 
 
-STORE, NETWORK, ENGINE, USERS = "Store", "Network", "Engine", "Histories and the event log"
-
-NamespaceFlag = Annotated[str, flag("namespace", "The prefix of this store's Redis keys.", STORE)]
-VolatileFlag = Annotated[
-    bool, flag("allow-volatile-redis", "Accept a Redis that can lose acknowledged writes.", STORE)
-]
+NETWORK, ENGINE, USERS = "Network", "Engine", "Histories and the event log"
 
 
 @_limit_flags
@@ -128,7 +109,6 @@ def assemble(
     from espalier.api.keys import Keys
     from espalier.api.ports import Ports
     from espalier.api.server import Setup
-    from espalier.cli.trainer import seconds_of
     from espalier.events.stores import open_histories, open_log, open_trending
     from espalier.serving.devices import choose_device, choose_workers
     from espalier.versions.settings import StoreSettings

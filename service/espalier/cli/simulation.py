@@ -10,7 +10,7 @@ from espalier.api.client import Client
 from espalier.cli.shoppers import PLACEMENT, PREFIX, Shoppers
 from espalier.errors import Conflict
 from espalier.serving.link import Link
-from espalier.serving.parent import stop_signal
+from espalier.serving.signals import stop_signal
 from espalier.trainer.records import Records
 from espalier.versions.folder import VersionFolder
 from espalier.versions.messages import Arm, NewExperiment

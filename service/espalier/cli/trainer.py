@@ -1,31 +1,29 @@
 """`espalier trainer`."""
 
-import re
-import signal
-import threading
 from contextlib import closing, suppress
 from typing import Annotated
 
 import typer
 
 from espalier.cli.default_store import DEFAULT_DATA_DIR
-from espalier.cli.serve import STORE, LogLevel, NamespaceFlag, VolatileFlag, flag
+from espalier.cli.process_options import (
+    STORE,
+    DataDirFlag,
+    LogLevel,
+    LogLevelFlag,
+    MetricsHostFlag,
+    MetricsPortFlag,
+    NamespaceFlag,
+    VolatileFlag,
+    flag,
+    seconds_of,
+)
 from espalier.errors import InvalidInput, StoreUnavailable
+from espalier.serving.signals import stop_signal
 from espalier.trainer.settings import TrainerSettings
 from espalier.versions.settings import StoreSettings
 
-TRAINING, METRICS = "Training", "Metrics"
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-_LONGEST = 366 * _UNITS["d"]
-
-
-def seconds_of(text: str) -> float:
-    """The length of a period such as `24h`. A bare number is refused, since its unit would be a guess."""
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd])", text.strip())
-    if not match or not 1 <= (seconds := float(match[1]) * _UNITS[match[2]]) <= _LONGEST:
-        raise InvalidInput(f"{text!r} is not a period from 1s to 366d, such as 30m, 24h or 7d")
-    return seconds
+TRAINING = "Training"
 
 
 def command(
@@ -39,16 +37,14 @@ def command(
         int, flag("max-events", "Learn from no more than this many, the newest.", TRAINING, min=1000)
     ] = TrainerSettings.max_events,
     device: Annotated[str, flag("device", "auto, cpu, cuda or cuda:N.", TRAINING)] = "auto",
-    data_dir: Annotated[str, flag("data-dir", "Where versions and models live.", STORE)] = DEFAULT_DATA_DIR,
+    data_dir: DataDirFlag = DEFAULT_DATA_DIR,
     redis: Annotated[str | None, flag("redis", "The workers' Redis URL, if they have one.", STORE)] = None,
     history_redis: Annotated[str | None, flag("history-redis", "The workers' own, if any.", STORE)] = None,
     namespace: NamespaceFlag = StoreSettings.namespace,
     allow_volatile_redis: VolatileFlag = False,
-    metrics_port: Annotated[
-        int | None, flag("metrics-port", "Serve Prometheus metrics here.", METRICS, min=0, max=65535)
-    ] = None,
-    host: Annotated[str, flag("host", "The address for metrics.", METRICS)] = "127.0.0.1",
-    log_level: Annotated[LogLevel, flag("log-level", "The least that is logged.", "Options")] = LogLevel.INFO,
+    metrics_port: MetricsPortFlag = None,
+    host: MetricsHostFlag = "127.0.0.1",
+    log_level: LogLevelFlag = LogLevel.INFO,
 ) -> None:
     """Refresh the live model from the event log, and publish the result if it is no worse."""
     if every is None and not once:
@@ -56,9 +52,7 @@ def command(
     period = None if once or every is None else seconds_of(every)
     if redis is None:
         _require_embedded_store(data_dir)
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
+    stop = stop_signal()  # Before the imports, which take seconds.
 
     import structlog
     from prometheus_client import REGISTRY

@@ -14,7 +14,6 @@ import signal
 import socket
 import sys
 import tempfile
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -31,13 +30,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from espalier.errors import EspalierError
 from espalier.serving.link import Link, Topic
+from espalier.serving.signals import STOP_SIGNALS
 from espalier.serving.totals import merged, without_gauges
 
 Main: TypeAlias = Callable[[Link], None]
 """A child's work. It calls `link.ready`, and returns after SIGTERM."""
 
 WORKER = "worker"
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 METRICS_SECONDS = 1.0  # A child that has not answered by then is counted as it last was.
 # A worker that is silent for so many checks is killed. They are counted, so a host that slept kills none.
 CHECK_SECONDS, MOST_SILENT_CHECKS = 5.0, 12
@@ -243,14 +242,6 @@ class Parent:
         for role, count in self._replaced.items():
             replaced.add_metric([role], count)
         yield replaced
-
-
-def stop_signal() -> threading.Event:
-    """An event that SIGTERM or SIGINT sets. Call it on the main thread."""
-    stop = threading.Event()
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: stop.set())
-    return stop
 
 
 def _run_child(main: Main, connection: Connection, folder: Path, inherited: list[Any]) -> None:
