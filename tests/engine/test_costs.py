@@ -8,6 +8,7 @@ from espalier.catalog import masks
 from espalier.catalog.filters.parser import parse
 from espalier.catalog.table import Catalog
 from espalier.catalog.values import SECOND, format_time, now_micros
+from espalier.engine.differences import Differences
 from espalier.engine.explain import explain
 from espalier.engine.plan import Plan, choose_plan
 from espalier.engine.recommend import recommend
@@ -68,6 +69,40 @@ def test_a_cap_makes_one_mask_for_all_its_full_values():
     _, snapshot = make_catalog(0, 200)
     (page,) = recommend(snapshot, [ask(k=4, caps=[("sale", 1)])]).pages
     assert (len(page.items), page.certified, len(snapshot.masks.recent(9))) == (2, True, 2)
+
+
+def test_capped_requests_share_what_is_left_of_a_mask_and_it_follows_stock(monkeypatch):
+    _, snapshot = make_catalog(0, 200)
+    searched, get = [], Differences.get
+    monkeypatch.setattr(Differences, "get", lambda *given: searched.append(get(*given)) or searched[-1])
+
+    def ids():
+        return [item.id for item in recommend(snapshot, [ask(k=3, caps=[("sale", 1)])]).pages[0].items]
+
+    first, second = ids()
+    assert ids() == [first, second]
+    revisions = [bitmap.revision for bitmap in searched]
+    change(snapshot, {"id": second, "available": False})
+    assert ids()[0] == first and len(ids()) == 2 and second not in ids()
+    assert len(searched) > 2 * len(set(searched)) and searched[0].revision > revisions[0]
+
+
+def test_a_batch_looks_up_its_histories_and_each_mask_once(monkeypatch):
+    _, snapshot = make_shop(0, 200)
+    cheap = parse("price < 50", None, snapshot.catalog.schema)
+
+    def requests():
+        return [
+            ask([f"i{n}", "none", f"i{n + 1}"][: n % 4], filter=cheap if n % 2 else None, key_filter=key)
+            for n, key in enumerate([None, None, cheap] * 8)
+        ]
+
+    alone, calls = [recommend(snapshot, [one]).pages[0] for one in requests()], []
+    for owner, name in ((snapshot.catalog, "rows"), (snapshot.masks, "get")):
+        call = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda one, name=name, call=call: calls.append(name) or call(one))
+    assert recommend(snapshot, requests()).pages == alone
+    assert calls == ["rows", "get", "get", "get"]
 
 
 @pytest.mark.parametrize("edit", [{"available": False}, {"price": 99.0}, {"_delete": True}])

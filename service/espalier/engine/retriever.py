@@ -165,8 +165,8 @@ class Retriever:
         self, decoder: Decoder, searches: Sequence[Search], counts: dict[str, int]
     ) -> list[Result]:
         results, plans = self.segment.search(decoder, searches)
-        for plan in plans:
-            counts[plan] = counts.get(plan, 0) + 1
+        for plan in set(plans):
+            counts[plan] = counts.get(plan, 0) + plans.count(plan)
         if self._later is None:
             return results
         again = [

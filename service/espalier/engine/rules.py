@@ -29,13 +29,10 @@ _ITEMS_A_PAUSE = 128
 
 
 @dataclass(slots=True)
-class Picks:
-    """A page, in order."""
+class Picks(Result):
+    """A page that rules have filled, in order. Either all of it is proven or none."""
 
-    rows: list[int]
-    scores: list[float | None]
     slotted: dict[int, Selection]  # The items that hold a slot, each with that slot's mask.
-    certified: bool
 
 
 @dataclass
@@ -89,7 +86,7 @@ class RuledPage:
                     break
                 filled[place] = item
         picked = [filled[place] for place in sorted(filled)]
-        return Picks(picked, [self._scores[item] for item in picked], slotted, self._certified)
+        return Picks(picked, [self._scores[item] for item in picked], len(picked) * self._certified, slotted)
 
     def _take(self, ranking: _Ranking, wanted: int) -> Searching[int | None]:
         """The best item of `ranking` that the page still admits. `wanted` more are to be taken from it."""

@@ -76,7 +76,10 @@ class Snapshot:
 
     def visible_rows(self, ids: Sequence[str], key_filter: Filter | None) -> Ints:
         """Each ID's row, or -1 if it is unknown or lies outside a key's filter."""
-        rows = self.catalog.rows(ids)
+        return self.visible(self.catalog.rows(ids), key_filter)
+
+    def visible(self, rows: Ints, key_filter: Filter | None) -> Ints:
+        """The same for rows, which it changes in place."""
         if key_filter is not None:
             known = np.flatnonzero(rows >= 0)
             rows[known[~self.masks.passes(key_filter, rows[known])]] = -1

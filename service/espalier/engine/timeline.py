@@ -57,12 +57,13 @@ class Timeline:
         """The places of all events, oldest first."""
         return range(len(self)) if self.times is None else _time_order(self.times).tolist()
 
-    def context(self, rows: Ints, placed: Bools, window: int) -> Context:
-        """What a model reads of these events. `rows` and `placed` have an entry for each."""
+    def context(self, rows: Ints, placed: Bools | None, window: int) -> Context:
+        """What a model reads of these. `rows` has an entry for each, as has `placed` unless all are."""
         if self.types is None and self.times is None:
-            return Context(rows[placed][-window:])
+            rows = rows if placed is None else rows[placed]
+            return Context(rows if len(rows) <= window else rows[-window:])
+        placed = np.ones(len(rows), np.bool_) if placed is None else placed.copy()
         if negative := self.having(NEGATIVE_TYPES):
-            placed = placed.copy()
             placed[negative] = False
         (read,), times = placed.nonzero(), None  # `read` holds places in the timeline.
         if self.times is not None:

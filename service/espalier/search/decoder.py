@@ -48,6 +48,11 @@ class Decoder(ABC):
         for logits in self.logits(torch.from_numpy(owners), torch.from_numpy(codes), levels):
             yield np.ascontiguousarray(logits.detach().numpy())
 
+    @property
+    def approximates(self) -> bool:
+        """Whether `tolerance` is worth asking for."""
+        return type(self).tolerance is not Decoder.tolerance
+
     def tolerance(self, owner: int, sids: Ints) -> float:
         """The most by which the scores given for `sids` [items, depth] may exceed the true ones.
 

@@ -39,23 +39,25 @@ class FusedKernel(Kernel):
         counts = np.zeros(len(queries), np.int64)
         pruned = np.full(len(queries), -np.inf, np.float32)
         reach = reach._replace(widths=np.minimum(reach.widths, self.trie.size))  # No level has more nodes.
-        parts = []
-        for group in self._groups(reach.widths):
+        parts, groups = [], list(self._groups(reach.widths))
+        for group in groups:
             with self._device.current():
                 bucket, answer = self._launch(decoder, group, queries, constraints, reach)
             reached, best_pruned, *columns = (field.numpy() for field in split_answer(answer, *bucket))
             counts[group], pruned[group] = reached[: len(group)], best_pruned[: len(group)]
             kept = (np.arange(bucket.width) < reached[:, None]).ravel()
-            parts.append([group.repeat(counts[group]), *(column[kept] for column in columns)])
-        numbers, items, scores, bounds = map(np.concatenate, zip(*parts, strict=True))
-        order = numbers.argsort(kind="stable")
-        offsets = np.append(0, counts.cumsum())
-        return Found(offsets, items[order].astype(np.int64), scores[order], bounds[order], pruned)
+            parts.append([column[kept] for column in columns])
+        items, scores, bounds = parts[0]
+        if len(parts) > 1:
+            numbers = np.concatenate(groups)
+            order = numbers.repeat(counts[numbers]).argsort(kind="stable")
+            items, scores, bounds = (np.concatenate(each)[order] for each in zip(*parts, strict=True))
+        return Found(np.append(0, counts.cumsum()), items.astype(np.int64), scores, bounds, pruned)
 
     def _groups(self, widths: Ints) -> Iterator[Ints]:
         """Queries of like width, since all in a launch are padded to its widest."""
         powers = np.where(widths > 0, np.frexp(np.maximum(widths, BUCKETS[0].width) - 1)[1], 0)
-        for power in np.unique(powers[widths > 0]).tolist():
+        for power in sorted(set(powers.tolist()) - {0}):
             members = np.flatnonzero(powers == power)
             most = most_queries(self.trie, 1 << power)
             yield from (members[start : start + most] for start in range(0, len(members), most))
