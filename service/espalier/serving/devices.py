@@ -36,7 +36,7 @@ def choose_device(name: str) -> str:
     present = ["cpu", *(["cuda", *gpus] if gpus else [])]
     if name not in present:
         hint = ""
-        if name.startswith("cuda") and not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        if name.startswith("cuda") and not torch.backends.cuda.is_built():
             hint = f", since torch {torch.__version__} is built without CUDA"
         raise InvalidInput(f"there is no device {shown(name)} here{hint}; use auto, {', '.join(present)}")
     if cause := why_unusable(name):
@@ -49,7 +49,7 @@ def why_unusable(device: str) -> str | None:
 
     The trial is another process, since one that has started CUDA cannot fork a worker that uses it.
     """
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         return None  # It works, and in exclusive mode it would refuse a second process.
     command = [sys.executable, "-c", _TRIAL, device]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}

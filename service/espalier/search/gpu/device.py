@@ -18,6 +18,7 @@ from espalier.arrays import Ints
 Launch: TypeAlias = Callable[[], Tensor]
 
 _STREAMS = 32  # Of one priority. torch hands them out in turn.
+_TURN_SECONDS = 1.0
 
 
 class Recorder:
@@ -63,15 +64,17 @@ class Device:
 
         torch, Triton and cuBLAS each report that in their own way, so the device is asked instead.
         """
-        if self.fault is None:
-            with self.turn:  # To wait would spoil a capture.
+        # To wait would spoil a capture. If another thread keeps its turn, a later check finds the fault.
+        if self.fault is None and self.turn.acquire(timeout=_TURN_SECONDS):
+            try:
                 with suppress(RuntimeError):  # Other errors are reported once, which clears them.
                     self.wait()
-                try:
-                    self.wait()
-                except RuntimeError as error:
-                    cause = str(error).partition("\n")[0]
-                    self.fault = f"{self.name} has failed, and needs a new process: {cause}"
+                self.wait()
+            except RuntimeError as error:
+                cause = str(error).partition("\n")[0]
+                self.fault = f"{self.name} has failed, and needs a new process: {cause}"
+            finally:
+                self.turn.release()
         return self.fault
 
     def free_bytes(self, wanted: int) -> int:
