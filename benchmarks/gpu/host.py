@@ -24,27 +24,31 @@ from espalier.engine.snapshot import Snapshot
 
 def measure(plan: Plan, baseline: Path | None = None) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
     harness.progress(f"host: {plan.shop:,} items")
-    items = make_items(plan.shop)
-    model = random_model(items["id"], device=tape.DEVICE)
-    snapshot = Snapshot.of(model, Catalog.from_arrow(items), Runtime(tape.DEVICE))
-    with tape.unchecked():
-        kernel = snapshot.default.kernel
-    turns, figures = dict[str, Callable[[], float]](), {}
-    for name, beam in (("host_us", BEAM), ("host_default_us", None)):
-        batch, buckets = tape.record(kernel, partial(pages, snapshot, make_requests(items, plan.batch, beam)))
-        turns[name] = partial(tape.turn_seconds, batch)
-    figures["default_beams_a_request"] = sum(queries * width for queries, width in buckets) / plan.batch
-    tape.collect_as_a_worker()
-
     with ExitStack() as stack:
-        if baseline:
-            turns["host_4395135_us"] = stack.enter_context(_other_checkout(baseline.resolve(), plan))
+        theirs = baseline and stack.enter_context(_other_checkout(baseline.resolve(), plan))
+        turns, figures = _own_turns(plan)
+        if theirs:
+            turns["host_4395135_us"] = theirs
         rounds = [{name: turn() for name, turn in turns.items()} for _ in range(plan.rounds)]
     figures |= {name: 1e6 * statistics.median(one[name] for one in rounds) / plan.batch for name in turns}
     if not baseline:
         return {"host_work": figures}, {}
     ratio = statistics.median(one["host_us"] / one["host_4395135_us"] for one in rounds)
     return {"host_work": figures}, {"host_over_4395135": ratio}
+
+
+def _own_turns(plan: Plan) -> tuple[dict[str, Callable[[], float]], dict[str, float]]:
+    items = make_items(plan.shop)
+    model = random_model(items["id"], device=tape.DEVICE)
+    snapshot = Snapshot.of(model, Catalog.from_arrow(items), Runtime(tape.DEVICE))
+    with tape.unchecked():
+        kernel = snapshot.default.kernel
+    turns: dict[str, Callable[[], float]] = {}
+    for name, beam in (("host_us", BEAM), ("host_default_us", None)):
+        batch, buckets = tape.record(kernel, partial(pages, snapshot, make_requests(items, plan.batch, beam)))
+        turns[name] = partial(tape.turn_seconds, batch)
+    tape.collect_as_a_worker()
+    return turns, {"default_beams_a_request": sum(queries * width for queries, width in buckets) / plan.batch}
 
 
 @contextmanager

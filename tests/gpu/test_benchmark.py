@@ -14,6 +14,10 @@ BARE_HOST = f"""
 import runpy, sys
 sys.modules.update(dict.fromkeys({ABSENT}))
 sys.path[:] = [path for path in sys.path if not path.endswith("service")]
+if "--rehearse" in sys.argv:  # Its search makes this check, which is slow in the interpreter, for itself.
+    import benchmarks.gpu
+    from espalier.search.gpu import loading
+    loading.check_step = lambda *_: None
 runpy.run_module("benchmarks.gpu", run_name="__main__")
 """
 

@@ -35,8 +35,9 @@ def reference():
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    """Leaves out the check of the step, which takes seconds in the interpreter."""
+    """Leaves out the start-up check, which takes seconds in the interpreter."""
     monkeypatch.setattr(loading, "check_step", lambda *_: None)
+    monkeypatch.setattr(loading, "check_model", lambda *_: None)
 
 
 def passes_of(function, *arguments):
@@ -60,7 +61,7 @@ def test_a_batch_with_a_beam_is_one_copy_in_and_one_out(served, monkeypatch):
     copied = []
     exchange = staging.Staging.exchange
     monkeypatch.setattr(staging.Staging, "exchange", lambda *given: copied.append(1) or exchange(*given))
-    assert passes_of(pages, served, 3 * ONE_PASS) == (1, 0)
+    assert passes_of(pages, served, 2 * ONE_PASS) == (1, 0)
     assert len(copied) == 1
 
 

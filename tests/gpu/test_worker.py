@@ -27,7 +27,8 @@ device.Device.wait, loading.check_step, loading.check_model = wait, lambda *_: N
 
 def test_it_follows_stock_and_versions_and_keeps_serving_past_one_that_does_not_fit(tmp_path, monkeypatch):
     with Site(tmp_path) as site:
-        monkeypatch.setattr(loading, "check_step", lambda *_: None)  # Seconds, in the interpreter.
+        for check in ("check_step", "check_model"):  # Seconds, in the interpreter.
+            monkeypatch.setattr(loading, check, lambda *_: None)
         runners, runner_for = [], graphs.runner_for
         monkeypatch.setattr(graphs, "runner_for", lambda *given: runners.append(1) or runner_for(*given))
         worker = site.worker(device=DEVICE)
