@@ -4,13 +4,14 @@ import threading
 import time
 from collections import Counter
 from contextlib import closing, contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
-from espalier.catalog.values import DAY
-from espalier.errors import StoreUnavailable
+from espalier.catalog.values import DAY, SECOND
+from espalier.errors import NotReady, StoreUnavailable
 from espalier.experiments import attribution, gauges
 from espalier.experiments.attribution import WINDOW, report
 from espalier.experiments.gauges import ReportGauges
@@ -249,6 +250,23 @@ def test_gauges_outlast_a_failed_read_and_recover(monkeypatch):
         assert refreshed(collector)["espalier_recent_pages", "", "(other)"] == 0
         log.failing = False
         assert refreshed(collector)["espalier_recent_pages", "for_you", "home"] == 1
+
+
+def test_a_scrape_before_the_catalog_has_loaded_warns_of_nothing_and_delays_no_figures(monkeypatch):
+    def products(ids):
+        if not loaded:
+            raise NotReady("the worker is still loading its version")
+        return ids
+
+    at, loaded = time.time_ns() // 1000 - START - SECOND, False
+    (log := GatedLog([page("p", at)], [event("purchase", at + 1, "p")])).open.set()
+    monkeypatch.setattr(gauges, "_REST_PER_WORK", 0)
+    monkeypatch.setattr(gauges, "logger", logger := mock.Mock())
+    with closing(ReportGauges(log, products)) as collector:
+        assert refreshed(collector) == {}
+        loaded = True
+        assert refreshed(collector)["espalier_recent_purchases", "for_you", "home"] == 1
+    assert not logger.mock_calls
 
 
 def test_closing_the_gauges_ends_an_endless_refresh():

@@ -65,6 +65,26 @@ def test_a_user_counts_once_for_an_item_by_their_newest_event(tmp_path, redis, s
     asyncio.run(run())
 
 
+def test_counts_are_read_again_after_a_fault_in_preparing_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(trending, "TICK_SECONDS", 0.01)
+    monkeypatch.setattr(trending, "_READ_SECONDS", 0)
+
+    def prepare(trends):
+        prepared.append(trends)
+        if len(prepared) == 2:  # The first is the request's own.
+            raise ValueError
+
+    async def run():
+        (counts := open_trending(str(tmp_path), None, "counts", False, HOUR)).start(prepare)
+        await counts.read(60)
+        while len(prepared) < 3:
+            await asyncio.sleep(0.01)
+        await counts.close()
+
+    prepared = []
+    asyncio.run(asyncio.wait_for(run(), 60))
+
+
 def test_a_burst_shows_on_every_worker_and_outlasts_a_kill(tmp_path, redis):
     def page(server):
         with server.client() as client:
