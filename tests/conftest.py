@@ -1,20 +1,38 @@
+import gc
 import logging
 import os
+from contextlib import ExitStack
 from logging.handlers import BufferingHandler
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.forked import fork_server
+from tests.support.shared import new_shared_folder, shared_folder
+
 # Test processes run side by side, and the servers that they start inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
-def pytest_configure():
-    import torch
+def pytest_configure(config):
+    gc.set_threshold(50_000)  # As in a worker. Imports and compilers make objects by the million.
+    if shared_folder() is None:  # The run's other processes inherit all this.
+        import torch
 
-    # Triton reads this once, when anything first imports it.
-    if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"
+        # Triton reads this once, when anything first imports it.
+        if not torch.cuda.is_available():
+            os.environ["TRITON_INTERPRET"] = "1"
+        run = ExitStack()
+        config.add_cleanup(run.close)
+        run.enter_context(new_shared_folder())
+        run.enter_context(fork_server())
+
+
+def pytest_collection_finish():
+    from tests.support.kernels import compile_in_turns
+
+    compile_in_turns()
+    gc.freeze()  # Or each full collection would walk all of torch, numba and transformers.
 
 
 settings.register_profile(

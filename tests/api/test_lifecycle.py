@@ -4,7 +4,6 @@ import json
 import os
 import ssl
 import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -19,6 +18,7 @@ from espalier.api.ports import Ports
 from espalier.errors import InvalidInput
 from espalier.v1 import espalier_pb2, espalier_pb2_grpc
 from tests.api.conftest import KEYS
+from tests.support.forked import espalier
 from tests.support.redis import RedisServer, free_port
 from tests.support.server import Server
 from tests.support.transports import Grpc, Http, ids, refusal
@@ -96,7 +96,7 @@ def probe(url):
     proxy = f"http://127.0.0.1:{free_port()}"
     variables = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "", "ESPALIER_HOST": "0.0.0.0"}
     variables["ESPALIER_HTTP_PORT"] = url.rpartition(":")[2]
-    return subprocess.run([sys.executable, "-m", "espalier", "probe"], env=os.environ | variables).returncode
+    return espalier("probe", env=os.environ | variables).returncode
 
 
 def test_only_an_operator_is_told_where_redis_is(shop, tmp_path):

@@ -2,14 +2,13 @@
 
 import io
 import json
-import subprocess
-import sys
 from contextlib import ExitStack, closing
 
 import pyarrow.parquet as pq
 import pytest
 
 from espalier import RecommendRequest
+from tests.support.forked import espalier
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 from tests.support.shop import trained_shop
@@ -218,8 +217,7 @@ def test_variants_last_through_builds_a_rollback_an_export_and_a_restart(server)
         client.write_items([*RANGE, {"id": "ZQ-L", "available": False}])
         first = client.status().model
         publish = "versions", "publish", "--model", trained_shop(seed=1).model_path
-        command = [sys.executable, "-m", "espalier", *publish, "--url", server.url, "--key", "root"]
-        subprocess.run(command, check=True)
+        espalier(*publish, "--url", server.url, "--key", "root", check=True)
         assert client.status().model != first and state() == expected
         version = client.rollback()
         assert (version.model, version.items, version.unplaced) == (first, 300, 0) and state() == expected

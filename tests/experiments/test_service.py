@@ -1,8 +1,6 @@
 """Experiments on two real workers that share Redis, over both transports and the command line."""
 
 import json
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
@@ -15,6 +13,7 @@ from espalier.engine.messages import Boost, Cap, Slot
 from espalier.errors import InvalidInput
 from espalier.versions.folder import VersionFolder
 from tests.inventory.workers import eventually
+from tests.support.forked import espalier
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 from tests.support.shop import trained_shop
@@ -28,7 +27,8 @@ def fleet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     with RedisServer(folder / "redis") as redis:
         shared = "--redis", redis.url, "--data-dir", folder / "data"
-        with Server.of(trained_shop(), folder / "a", *shared) as a, Server(folder / "b", *shared) as b:
+        other = Server(folder / "b", *shared, fresh=True)  # With a hash seed of its own, as on another host.
+        with Server.of(trained_shop(), folder / "a", *shared) as a, other as b:
             yield SimpleNamespace(a=a, b=b, folder=folder, store=VersionFolder(str(folder / "data")))
 
 
@@ -45,8 +45,7 @@ def in_step(fleet):
 
 
 def command(server, *arguments):
-    run = [sys.executable, "-m", "espalier", "experiments", *map(str, arguments), "--url", server.url]
-    return subprocess.run(run, capture_output=True, text=True)
+    return espalier("experiments", *arguments, "--url", server.url)
 
 
 @pytest.mark.parametrize("transport", [Http, Grpc])

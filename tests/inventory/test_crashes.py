@@ -5,7 +5,6 @@ import os
 import resource
 import signal
 import subprocess
-import sys
 import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +19,7 @@ from espalier.feed.redis_feed import RedisFeed
 from espalier.versions.folder import VersionFolder
 from espalier.versions.settings import BuildPolicy
 from tests.inventory.workers import ALL, CATALOG, Site, eventually, hide, new_item
+from tests.support.forked import Forked
 from tests.support.redis import free_port
 from tests.support.server import Server
 
@@ -100,12 +100,9 @@ def builder_process(site):
             metrics = httpx.get(f"http://127.0.0.1:{port}/metrics").text
             return float(metrics.partition(f'espalier_builds_total{{outcome="{outcome}"}} ')[2].split()[0])
 
-    command = [sys.executable, "-m", "espalier", "builder", *store, *pace]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            yield process, builds
-        finally:
-            process.kill()
+    command = ["espalier", "builder", *store, *pace]
+    with Forked(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        yield process, builds
 
 
 def worker_process(site):

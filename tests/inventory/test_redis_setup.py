@@ -3,7 +3,6 @@
 import asyncio
 import re
 import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from espalier.events.stores import open_histories
 from espalier.feed.redis_client import RedisClient
 from espalier.feed.redis_url import open_pool
 from tests.inventory.workers import ALL, PATIENCE, Site, hide
+from tests.support.forked import Forked, espalier
 from tests.support.redis import RedisServer, SentinelServer, free_port
 
 
@@ -85,15 +85,12 @@ def test_a_volatile_redis_is_refused_before_anything_is_written(tmp_path, settin
 
 def test_the_builder_refuses_a_volatile_redis_unless_it_is_allowed(tmp_path):
     with RedisServer(tmp_path / "redis", appendonly="no") as server:
-        command = [sys.executable, "-m", "espalier", "builder", "--redis", server.url, "--data-dir", tmp_path]
-        refused = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        command = ["builder", "--redis", server.url, "--data-dir", tmp_path]
+        refused = espalier(*command, timeout=PATIENCE)
         assert refused.returncode and "--allow-volatile-redis" in refused.stderr
-        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with subprocess.Popen([*command, "--allow-volatile-redis"], **output) as allowed:
-            try:
-                assert any("ready" in line for line in allowed.stdout)
-            finally:
-                allowed.kill()
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with Forked(["espalier", *command, "--allow-volatile-redis"], **output) as allowed:
+            assert any("ready" in line for line in allowed.stdout)
 
 
 def test_a_redis_that_comes_back_volatile_gets_no_more_writes(own_redis):
@@ -147,16 +144,7 @@ def test_the_documented_acl_is_enough_for_the_feed_and_for_histories(own_redis, 
 
 def test_a_worker_refuses_a_volatile_redis_for_its_histories(tmp_path):
     with RedisServer(tmp_path / "redis", appendonly="no") as server:
-        command = [
-            sys.executable,
-            "-m",
-            "espalier",
-            "serve",
-            "--history-redis",
-            server.url,
-            "--data-dir",
-            tmp_path,
-        ]
+        command = ["serve", "--history-redis", server.url, "--data-dir", tmp_path]
         ports = ["--http-port", "0", "--grpc-port", "0"]
-        refused = subprocess.run([*command, *ports], capture_output=True, text=True, timeout=PATIENCE)
+        refused = espalier(*command, *ports, timeout=PATIENCE)
     assert refused.returncode and "--allow-volatile-redis" in refused.stderr

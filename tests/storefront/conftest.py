@@ -1,8 +1,6 @@
 import asyncio
 import json
 import re
-import subprocess
-import sys
 import uuid
 from contextlib import closing
 from pathlib import Path
@@ -10,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from espalier.events.stores import open_histories
+from tests.support.forked import espalier
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 from tests.support.shop import trained_shop
@@ -120,9 +119,7 @@ def swap_model(embedded, client):
         if others:
             return client.publish(others.pop()).number
         model, service = trained_shop(seed=1).model_path, ["--url", embedded.url, "--key", "root-secret"]
-        subprocess.run(
-            [sys.executable, "-m", "espalier", "versions", "publish", "--model", model, *service], check=True
-        )
+        espalier("versions", "publish", "--model", model, *service, check=True)
         assert client.status().model != before.model
         return client.status().version
 

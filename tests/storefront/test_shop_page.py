@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import subprocess
-import sys
 import threading
 import time
 import uuid
@@ -17,6 +16,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from espalier import Client, RecommendRequest
+from tests.support.forked import Forked
 from tests.support.server import Server
 from tests.support.shop import trained_shop
 
@@ -228,12 +228,13 @@ def test_serve_has_no_storefront(server):
 def demo(tmp_path_factory):
     """The address of its storefront."""
     flags = "--size=300", "--epochs=1", "--http-port=0", "--grpc-port=0"
-    command, folder = [sys.executable, "-m", "espalier", "demo", *flags], tmp_path_factory.mktemp("demo")
-    with subprocess.Popen([*command, f"--folder={folder}"], stdout=subprocess.PIPE, text=True) as process:
+    command, folder = ["espalier", "demo", *flags], tmp_path_factory.mktemp("demo")
+    with Forked([*command, f"--folder={folder}"], stdout=subprocess.PIPE) as process:
         try:
             yield next(line.split()[1] for line in process.stdout if re.match(r"\s*Shop ", line))
         finally:
             process.terminate()
+            process.wait()
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from espalier.api.client import Client
 from espalier.engine.recommend import RERUN
+from tests.support.forked import Forked
+from tests.support.shared import shared_folder
 
 
 class Server:
@@ -16,13 +18,15 @@ class Server:
 
     The store is `folder/data` unless a flag names another, and the log is `folder/server.log`. After
     `stop` or `kill`, `start` runs it again on the same store, and on new ports.
+
+    Under pytest it is forked, unless it is to be `fresh`: a new interpreter, as a user starts one.
     """
 
-    def __init__(self, folder, *flags, **popen):
+    def __init__(self, folder, *flags, fresh=False, **popen):
         self.folder = Path(folder)
         self.flags = ["--data-dir", self.folder / "data", "--http-port", 0, "--grpc-port", 0, *flags]
         self.log_path = self.folder / "server.log"
-        self._popen = popen
+        self._fresh, self._popen = fresh or shared_folder() is None, popen
 
     @classmethod
     def of(cls, shop, folder, *flags, **popen):
@@ -38,8 +42,11 @@ class Server:
         """`until` is "ready", or "listening" to return while the service is still unready."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with self.log_path.open("w") as log:
-            command = [sys.executable, "-m", "espalier", "serve", *map(str, self.flags)]
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, **self._popen)
+            command, options = ["espalier", "serve", *map(str, self.flags)], {"stdout": log, "stderr": log}
+            if self._fresh:
+                self.process = subprocess.Popen([sys.executable, "-m", *command], **options, **self._popen)
+            else:
+                self.process = Forked(command, **options, **self._popen)
         try:
             line = self.wait_for(until)
         except BaseException:
@@ -62,7 +69,7 @@ class Server:
                 return found[0]
             if ended:
                 break
-            time.sleep(0.05)
+            time.sleep(0.02)
         raise AssertionError(f"the server never logged {event!r}:\n{self.log_path.read_text()}")
 
     def pids(self, role="worker"):

@@ -1,16 +1,8 @@
-"""The command line, as a user runs it."""
-
-import subprocess
-import sys
+"""The command line, in the test's own process."""
 
 from typer.testing import CliRunner
 
 from espalier.cli.main import build_app
-
-
-def espalier(*arguments):
-    command = [sys.executable, "-m", "espalier", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=400)
 
 
 def in_process(*arguments):

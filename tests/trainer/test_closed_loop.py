@@ -7,10 +7,10 @@ from espalier.cli.shoppers import PLACEMENT, Shoppers
 from espalier.engine.messages import RecommendRequest
 from espalier.versions.messages import Arm, NewExperiment
 from tests.inventory.workers import eventually
+from tests.support.forked import espalier
 from tests.support.redis import RedisServer
 from tests.support.server import Server
 from tests.support.shop import trained_shop
-from tests.trainer.processes import espalier
 
 
 def share_liked(client, shoppers):

@@ -11,8 +11,9 @@ from espalier.events.messages import Event
 from espalier.trainer.records import Outcome, Records
 from espalier.versions.folder import VersionFolder
 from tests.inventory.workers import eventually
+from tests.support.forked import espalier
 from tests.support.server import Server
-from tests.trainer.processes import espalier, in_process
+from tests.trainer.processes import in_process
 from tests.trainer.shop import ITEMS, NEW_TASTE, OLD_TASTE, events
 
 

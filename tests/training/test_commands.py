@@ -18,6 +18,7 @@ from espalier.errors import InvalidInput
 from espalier.files import write_items
 from espalier.models.folder import load_model
 from espalier.training.synthetic import make_shop
+from tests.support.forked import Forked
 from tests.support.logs import make_typed_shop
 
 FILES = "--events events.csv --items items.csv"
@@ -198,16 +199,12 @@ with Interrupts() as interrupts:
 
 
 def interrupt_training(out):
-    arguments = shlex.split(f"-m espalier train {FILES} --epochs 10000 --out {out}")
-    with subprocess.Popen([sys.executable, *arguments], stderr=subprocess.PIPE, text=True) as training:
-        try:
-            assert any(line.startswith("epoch 2/") for line in training.stderr)
-            training.send_signal(signal.SIGINT)
-            errors = training.communicate(timeout=120)[1]
-        finally:
-            training.kill()
-    assert training.returncode == 130
-    return errors
+    arguments = shlex.split(f"espalier train {FILES} --epochs 10000 --out {out}")
+    with Forked(arguments, stderr=subprocess.PIPE) as training:
+        assert any(line.startswith("epoch 2/") for line in training.stderr)
+        training.send_signal(signal.SIGINT)
+        assert training.wait(120) == 130
+        return training.stderr.read()
 
 
 def test_an_interrupted_run_keeps_its_best_model(tmp_path):

@@ -1,9 +1,6 @@
 """The protocols of `benchmarks.quality`, and the command on a small shop."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +11,7 @@ from benchmarks.quality_protocols import PROTOCOLS, some_users
 from espalier.files import write_items
 from espalier.training.evaluation import baselines_for, measure_baselines
 from espalier.training.events import EventLog
+from tests.support import forked
 from tests.support.logs import DAY, make_typed_shop
 
 SHOP = make_typed_shop(items=60, users=400, visits=2)
@@ -71,17 +69,7 @@ def test_a_kept_model_is_reused_unless_it_may_know_the_test_events(tmp_path):
     write_items(SHOP.items, folder / "items.csv")
 
     def run(*flags):
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks.quality",
-            folder,
-            "--models",
-            models,
-            "--epochs=1",
-            *flags,
-        ]
-        return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+        return forked.run("benchmarks.quality", folder, "--models", models, "--epochs=1", *flags)
 
     first = run("--json")
     assert first.returncode == 0, first.stderr
