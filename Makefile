@@ -10,9 +10,13 @@ demo: .venv/.runtime
 
 install: .venv/.development
 
+# Many processes import the same files, so bytecode is kept. tests/conftest.py orders the files.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --dist loadfile --no-loadscope-reorder
+
+# More processes than two cores, since many tests wait for a lease, a failover or a browser.
 test: install
 	scripts/test-tools
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) --numprocesses 3
 
 # A cross-section of every layer, in under a minute once the kernels are compiled.
 QUICK := index search/test_kernels.py::TestCpuKernel engine/test_requests.py \
@@ -23,7 +27,7 @@ QUICK := index search/test_kernels.py::TestCpuKernel engine/test_requests.py \
 
 quick: install
 	scripts/test-tools
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix tests/,$(QUICK))
+	$(PYTEST) --numprocesses 2 $(addprefix tests/,$(QUICK))
 
 lint: install
 	$(BIN)/ruff check .

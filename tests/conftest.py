@@ -13,6 +13,20 @@ from tests.support.shared import new_shared_folder, shared_folder
 # Test processes run side by side, and the servers that they start inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# These files start first, so that none is left to run alone at the end.
+LONGEST = [
+    "fuzz/test_fuzzers",
+    "deploy/test_wheel",
+    "training/test_commands",
+    "training/test_shop_logs",
+    "trainer/test_closed_loop",
+    "deploy/test_compose",
+    "deploy/test_ray",
+    "models/test_heads",
+    "faults/test_runs",
+    "inventory/test_failover",
+]
+
 
 def pytest_configure(config):
     gc.set_threshold(50_000)  # As in a worker. Imports and compilers make objects by the million.
@@ -28,10 +42,18 @@ def pytest_configure(config):
         run.enter_context(fork_server())
 
 
-def pytest_collection_finish():
-    from tests.support.kernels import compile_in_turns
+def pytest_collection_modifyitems(items):
+    def place(item):
+        name = item.nodeid.partition(".py")[0].removeprefix("tests/")
+        return LONGEST.index(name) if name in LONGEST else len(LONGEST)
 
-    compile_in_turns()
+    items.sort(key=place)
+
+
+def pytest_collection_finish():
+    from tests.support.crowding import share_the_cores
+
+    share_the_cores()
     gc.freeze()  # Or each full collection would walk all of torch, numba and transformers.
 
 

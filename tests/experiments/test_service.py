@@ -27,8 +27,7 @@ def fleet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     with RedisServer(folder / "redis") as redis:
         shared = "--redis", redis.url, "--data-dir", folder / "data"
-        other = Server(folder / "b", *shared, fresh=True)  # With a hash seed of its own, as on another host.
-        with Server.of(trained_shop(), folder / "a", *shared) as a, other as b:
+        with Server.of(trained_shop(), folder / "a", *shared) as a, Server(folder / "b", *shared) as b:
             yield SimpleNamespace(a=a, b=b, folder=folder, store=VersionFolder(str(folder / "data")))
 
 
@@ -125,6 +124,7 @@ def test_users_keep_their_arms_and_arms_their_models_until_one_is_promoted(fleet
             trained_shop().model.changed(record={"copy": number}).save(tmp_path / str(number))
             client.publish(fleet.store.add_model(tmp_path / str(number)))
         fleet.b.stop()
+        fleet.b.fresh = True  # With a hash seed of its own, as on another host.
         fleet.b.start()
         assert seen(fleet.a) == seen(fleet.b) == before
 

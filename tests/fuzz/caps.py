@@ -11,6 +11,7 @@ from collections import Counter
 import numpy as np
 
 from espalier.errors import EspalierError
+from tests.support import forked, shared
 
 MOST_BYTES = 4 << 30
 
@@ -37,8 +38,16 @@ def fuzz(attempt, most_seconds):
 
 
 def outcomes_of(fuzzer, rounds, **environment):
-    command = [sys.executable, "-m", f"tests.fuzz.{fuzzer}", "1", str(rounds)]
-    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    """numba reads its `environment` as it is imported, so a fuzzer that has one cannot be forked."""
+    command = [f"tests.fuzz.{fuzzer}", "1", str(rounds)]
+    if environment:
+        variables = os.environ | environment
+        del variables[shared.VARIABLE]  # It trains a shop of its own, under the same checks.
+        result = subprocess.run(
+            [sys.executable, "-m", *command], env=variables, capture_output=True, text=True
+        )
+    else:
+        result = forked.run(*command, timeout=None)
     assert result.returncode == 0, result.stderr
     return set(json.loads(result.stdout))
 

@@ -1,10 +1,11 @@
 """Damages a model folder and an index behind their checksums, and serves from whatever still loads.
 
-Usage: NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=EMPTY_FOLDER python -m tests.fuzz.stored_files SEED ROUNDS
+Usage: NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=OWN_FOLDER python -m tests.fuzz.stored_files SEED ROUNDS
 
-With those settings a kernel's stray index raises IndexError.
+With those settings a kernel's stray index raises IndexError. The folder must hold no kernel without checks.
 """
 
+import gc
 import json
 import shutil
 import tempfile
@@ -94,6 +95,8 @@ def serve(folder, items):
 
 
 def main():
+    gc.freeze()
+    gc.set_threshold(50_000)  # Compiling makes objects by the million.
     shop = trained_shop()
     new = shop.items.slice(0, 10).set_column(0, "id", pa.array([f"new-{number}" for number in range(10)]))
     items = pa.concat_tables([shop.items, new.cast(shop.items.schema)])

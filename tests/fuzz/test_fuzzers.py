@@ -5,8 +5,9 @@ def test_any_filter_is_evaluated_or_refused():
     assert outcomes_of("filters", 400) == {"taken", "refused"}
 
 
-def test_a_damaged_model_or_index_is_refused_or_keeps_every_kernel_within_bounds(tmp_path):
-    outcomes = outcomes_of("stored_files", 300, NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path))
+def test_a_damaged_model_or_index_is_refused_or_keeps_every_kernel_within_bounds(cache):
+    kept = cache.mkdir("bounds-checked-kernels")  # As the others are, until a kernel's source changes.
+    outcomes = outcomes_of("stored_files", 300, NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(kept))
     assert outcomes == {"taken", "refused"}
 
 

@@ -1,11 +1,13 @@
 import asyncio
 import json
 import re
+import shutil
 import uuid
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 from espalier.events.stores import open_histories
 from tests.support.forked import espalier
@@ -32,6 +34,16 @@ def blocks():
         return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
     return blocks
+
+
+@pytest.fixture(scope="module")
+def browser():
+    # The whole browser draws its own menus for each new visitor, which takes a second of CPU time.
+    program = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+    if program is None:
+        pytest.fail("These tests need chromium on PATH: run scripts/test-tools.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
 
 
 @pytest.fixture

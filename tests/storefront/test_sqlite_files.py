@@ -222,7 +222,7 @@ def test_a_killed_worker_restarts_on_a_full_disk_with_all_that_it_acknowledged(t
     with Server(tmp_path) as server, closing(Http(server)) as api:
         api.call("write_items", items=[sell_out])
         api.call("add_events", events=[event])
-    limited = Server(tmp_path, fresh=True, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, FULL))
+    limited = Server(tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, FULL))
     with limited as server, closing(Http(server)) as api:
         served = ids(api.call("recommend", k=30))
         assert "item-8" in served and "item-9" not in served and history() == ["seen"]

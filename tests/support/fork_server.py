@@ -4,6 +4,7 @@ conftest.py starts it, and `forked.py` is its client. It loads nothing until it 
 when its standard input closes.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -18,7 +19,6 @@ import tempfile
 import threading
 import weakref
 from contextlib import suppress
-from functools import partial
 
 # What a command on a CPU with the built-in model never imports.
 NOT_PRELOADED = "espalier.__main__", "espalier.ray_serve", "espalier.search.gpu", "espalier.models.hf"
@@ -26,33 +26,45 @@ IMPORTED_LATE = "torch._dynamo", "sklearn.cluster", "pydantic.v1"  # By a traini
 
 
 def preload():
-    """Returns what loads the kernels that have been compiled by then. Neither may start a thread."""
+    """Returns the package's kernels. It must start no thread, since a fork takes none along."""
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # As the command does, before it imports torch.
     gc.disable()
+    from numba.core.registry import CPUDispatcher
+
     import espalier
-    from tests.support import kernels
+    from tests.support.crowding import share_the_cores
 
     for module in pkgutil.walk_packages(espalier.__path__, "espalier."):
         if not module.name.startswith(NOT_PRELOADED):
             importlib.import_module(module.name)
     for name in IMPORTED_LATE:
         importlib.import_module(name)
-    kernels.compile_in_turns()
-    load_kernels = partial(kernels.load_cached, kernels.imported())
+    share_the_cores()
+    kernels = [each for each in gc.get_objects() if type(each) is CPUDispatcher]
     for finalizer in weakref.finalize._registry:  # Or each child would unregister torch's operators.
         finalizer.atexit = False
     gc.enable()
-    return load_kernels
+    return kernels
+
+
+def load_cached(kernels):
+    """Load each that is not loaded yet, for every signature that the cache on disk has. Compile none."""
+    for kernel in kernels:
+        if not kernel.overloads and (index := getattr(kernel._cache, "_cache_file", None)):
+            for key in index._load_index():
+                (signature, *_), _ = key
+                if key == kernel._cache._index_key(signature, kernel.targetctx.codegen()):
+                    kernel.compile(signature)
 
 
 def serve(listener):
     """Returns only in a new process, with the arguments that it is to run."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps the watchers.
-    load_kernels = None
+    kernels = None
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
-        load_kernels = load_kernels or preload()
-        load_kernels()
+        kernels = kernels or preload()
+        load_cached(kernels)  # On a fresh clone, more are there each time.
         assert threading.active_count() == 1
         gc.freeze()  # Or each child's collector would walk it all, and so copy it.
         connection, _ = listener.accept()
@@ -104,6 +116,26 @@ def watch(pid, connection):
         os._exit(0)
 
 
+def run(module):
+    """Taking the interpreter apart takes most of a second, so only a service is tested to its very end."""
+    whole = sys.argv[1:2] == ["serve"]
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+        status = 0
+    except SystemExit as ending:
+        status = ending.code or 0
+    if whole:
+        sys.exit(status)
+    if not isinstance(status, int):
+        print(status, file=sys.stderr)
+        status = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 if __name__ == "__main__":
     sys.argv = serve(socket.socket(fileno=int(sys.argv[1])))
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    run(sys.argv[0])

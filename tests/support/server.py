@@ -19,14 +19,14 @@ class Server:
     The store is `folder/data` unless a flag names another, and the log is `folder/server.log`. After
     `stop` or `kill`, `start` runs it again on the same store, and on new ports.
 
-    Under pytest it is forked, unless it is to be `fresh`: a new interpreter, as a user starts one.
+    Under pytest it is forked. It is a new interpreter if `fresh` is set, as it is by any option for `Popen`.
     """
 
-    def __init__(self, folder, *flags, fresh=False, **popen):
+    def __init__(self, folder, *flags, **popen):
         self.folder = Path(folder)
         self.flags = ["--data-dir", self.folder / "data", "--http-port", 0, "--grpc-port", 0, *flags]
         self.log_path = self.folder / "server.log"
-        self._fresh, self._popen = fresh or shared_folder() is None, popen
+        self.fresh, self._popen = bool(popen) or shared_folder() is None, popen
 
     @classmethod
     def of(cls, shop, folder, *flags, **popen):
@@ -43,10 +43,10 @@ class Server:
         self.folder.mkdir(parents=True, exist_ok=True)
         with self.log_path.open("w") as log:
             command, options = ["espalier", "serve", *map(str, self.flags)], {"stdout": log, "stderr": log}
-            if self._fresh:
+            if self.fresh:
                 self.process = subprocess.Popen([sys.executable, "-m", *command], **options, **self._popen)
             else:
-                self.process = Forked(command, **options, **self._popen)
+                self.process = Forked(command, **options)
         try:
             line = self.wait_for(until)
         except BaseException:

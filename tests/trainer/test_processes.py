@@ -32,7 +32,7 @@ def test_the_command_says_what_it_lacks_and_makes_no_store(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_shop_with_no_log_improves_as_events_arrive_though_its_trainer_is_killed(tmp_path):
+def test_a_shop_with_no_log_improves_as_events_arrive_though_its_trainer_is_killed(tmp_path, monkeypatch):
     items, model, folder = (
         tmp_path / "items.parquet",
         tmp_path / "model",
@@ -41,13 +41,14 @@ def test_a_shop_with_no_log_improves_as_events_arrive_though_its_trainer_is_kill
     pq.write_table(ITEMS, items)
     in_process("train", "--items", items, "--epochs", 1, "--out", model)
     (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
     flags = "--model", model, "--items", items, "--train-every", "1s"
 
     def liked():
         return sum(int(item.id[5:]) in NEW_TASTE for item in client.recommend(RecommendRequest()).items)
 
     with (
-        Server(tmp_path, *flags, env=os.environ | {"TMPDIR": str(temporary)}) as server,
+        Server(tmp_path, *flags) as server,
         server.client() as client,
     ):
         assert "holds no event" in server.wait_for("training")["cause"] and liked() <= 5

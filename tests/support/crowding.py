@@ -1,14 +1,19 @@
-"""Keeps the processes of a run from each compiling, or each loading, the same kernels."""
-
-import gc
+"""What lets more processes than cores run tests side by side."""
 
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
+from espalier.versions import background
 from tests.support.shared import turn
 
 
-def compile_in_turns():
+def share_the_cores():
+    # Other tests keep every core busy, so work at the usual low priority would take ten times as long.
+    background.NICENESS = 1
+    _compile_in_turns()
+
+
+def _compile_in_turns():
     """On a fresh clone, a process then waits for a kernel that another is compiling, and loads that."""
     compile, compiling = CPUDispatcher.compile, set()
 
@@ -25,17 +30,3 @@ def compile_in_turns():
                 compiling.remove(kernel)
 
     CPUDispatcher.compile = in_turn
-
-
-def imported():
-    return [each for each in gc.get_objects() if type(each) is CPUDispatcher]
-
-
-def load_cached(kernels):
-    """Load each that is not loaded yet, for every signature that the cache on disk has. Compile none."""
-    for kernel in kernels:
-        if not kernel.overloads and (index := getattr(kernel._cache, "_cache_file", None)):
-            for key in index._load_index():
-                (signature, *_), _ = key
-                if key == kernel._cache._index_key(signature, kernel.targetctx.codegen()):
-                    kernel.compile(signature)
