@@ -46,7 +46,7 @@ def baseline(recipe: Recipe, folder: Path, histories: list[History]) -> Generate
     texts = ["".join(sid) + recipe.ending.format(eos=tokenizer.eos_token) for sid in spellings.values()]
     answers = map(tuple, tokenizer(texts, add_special_tokens=False).input_ids)
     return Generate(
-        library.load_network(folder, "cpu", "float32", plain=True),
+        library.load_network(folder, "cpu", "float32"),
         dict(zip(spellings, answers, strict=True)),
         {history: tokenizer.encode(recipe.prompt(spellings, history)) for history in histories},
     )

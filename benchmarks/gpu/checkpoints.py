@@ -64,7 +64,7 @@ def race(plan: Plan, name: str, folder: Path) -> Figures:
     snapshots = {"dense": snapshot_with(model, model.head, ids, plan.device)}
     histories = random.integers(len(ids), size=(plan.histories, HISTORY))
     generate = Generate(
-        library.load_network(folder, plan.device, "float32", plain=True),
+        library.load_network(folder, plan.device, "float32"),
         {id: tuple(layout.answer(sid)) for id, sid in zip(ids, model.sids, strict=True)},
         {tuple(map(str, rows)): layout.prompt(codes[rows]) for rows in histories},
     )

@@ -166,9 +166,9 @@ def replay_stale_histories(monkeypatch):
     monkeypatch.setattr(loading, "check_step", lambda *_: None)
     run = graphs.GraphRunner.run
 
-    def stale(self, bucket, pieces):
+    def stale(self, bucket, length, pieces):
         levels, records, inputs, *rest = pieces
-        return run(self, bucket, [levels, records, inputs.reshape(2, -1)[::-1].ravel(), *rest])
+        return run(self, bucket, length, [levels, records, inputs.reshape(2, -1)[::-1].ravel(), *rest])
 
     monkeypatch.setattr(graphs.GraphRunner, "run", stale)
 

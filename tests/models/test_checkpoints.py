@@ -1,77 +1,35 @@
 """Imported checkpoints, through the engine, against brute force by the library's own forward pass."""
 
-from functools import cache
-
 import numpy as np
 import pyarrow as pa
 import pytest
 import torch
 
-from espalier.catalog.table import Catalog
 from espalier.engine.explain import explain
 from espalier.engine.recommend import recommend
-from espalier.files import read_sids
 from espalier.models.base import Context
 from espalier.models.folder import load_model
-from espalier.models.hf import decoder, library
-from espalier.models.hf.importing import HeadOptions, import_checkpoint
-from espalier.models.hf.model import Scoring
-from espalier.models.hf.prompts import PromptFormat
-from espalier.search.gpu import loading
-from espalier.search.tensor import TensorKernel
-from tests.gpu.shops import DEVICE
-from tests.support.checkpoints import KINDS, Checkpoint
-from tests.support.engine import ask, unsorted
-
-ROUNDING = 2e-4
-WINDOW = 5
-HISTORIES = [["item-3", "item-39", "item-0"], [], [f"item-{i}" for i in range(9)], ["item-38"]]
+from espalier.models.hf import decoder, library, networks, t5_kernel
+from espalier.models.hf.stack import Stack
+from tests.support.checkpoints import KINDS
+from tests.support.engine import ask
+from tests.support.imported import HISTORIES, ROUNDING, WINDOW, assert_best, importer, pages, serve
 
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """(checkpoint, model folder) for a kind of checkpoint, a head and how to score."""
-    checkpoint_of = cache(lambda name: Checkpoint(name, tmp_path_factory.mktemp(name)))
-
-    @cache
-    def make(name, head="dense", **scoring):
-        checkpoint, folder = checkpoint_of(name), tmp_path_factory.mktemp("model")
-        sids = read_sids(checkpoint.sids_path)
-        form = PromptFormat(history_length=WINDOW, **checkpoint.kind.form)
-        heads = HeadOptions(head, calibration_states=200)
-        arguments = sids.ids, sids.codes, sids.spellings, form, Scoring(**scoring), heads
-        import_checkpoint(str(checkpoint.path), *arguments).model.save(folder)
-        return checkpoint, folder
-
-    return make
+    return importer(tmp_path_factory)
 
 
-def serve(model, ids, given=None, device="cpu"):
-    table = pa.table({"id": list(ids), "available": [True] * len(ids)})
-    return unsorted(model, Catalog.from_arrow(table), model.place(table, given=given), device=device)
-
-
-def pages(snapshot, histories=HISTORIES, **options):
-    answers = recommend(snapshot, [ask(history, exclude_history=False, **options) for history in histories])
-    for page in answers.pages:
-        if isinstance(page, Exception):
-            raise page
-    return answers.pages
-
-
-def assert_best(page, expected, k):
-    """The page is the true best k, within its tolerance, and no score is understated."""
-    slack = page.score_tolerance + ROUNDING
-    assert page.certified
-    assert len({item.id for item in page.items}) == k
-    for item, rival in zip(page.items, sorted(expected.values(), reverse=True), strict=False):
-        assert -ROUNDING <= item.score - expected[item.id] <= slack
-        assert expected[item.id] >= rival - slack
-
-
-@pytest.mark.parametrize("name", KINDS)
-def test_every_score_is_the_librarys(made, name):
+@pytest.mark.parametrize("name", [*KINDS, "t5 in torch", "t5-gated in torch"])
+def test_every_score_is_the_librarys(made, name, monkeypatch):
+    name, in_torch, _ = name.partition(" in torch")
     checkpoint, folder = made(name)
+    if in_torch:
+        monkeypatch.setattr(networks, "_MOST_COMPILED", 0)
+        monkeypatch.delattr(t5_kernel, "run")
+    elif name.startswith("t5"):
+        monkeypatch.delattr(Stack, "__call__")
     snapshot = serve(load_model(folder), checkpoint.sids)
     for history, page, short in zip(HISTORIES, pages(snapshot, k=40), pages(snapshot, k=3), strict=True):
         expected = checkpoint.brute_force(history[-WINDOW:])
@@ -91,23 +49,6 @@ def test_an_answer_does_not_depend_on_its_batch_or_its_chunks(made, name, monkey
         assert [item.score for item in one.items] == pytest.approx(
             [item.score for item in batched.items], abs=ROUNDING
         )
-
-
-@pytest.mark.parametrize("name", ["t5", "qwen2"])
-def test_the_gpus_kernels_give_the_same_pages(made, name, monkeypatch):
-    """With no GPU, Triton's interpreter runs the fused kernel."""
-    pytest.importorskip("triton")
-    monkeypatch.setattr(loading, "check_step", lambda *_: None)  # It does not involve the model.
-    checkpoint, folder = made(name, "int8", epsilon=0.5)
-    snapshot = serve(load_model(folder, DEVICE), checkpoint.sids, device=DEVICE)
-    assert (snapshot.default.model.head.name, type(snapshot.default.kernel).__name__) == (
-        "int8",
-        "FusedKernel",
-    )
-    for kernel in (snapshot.default.kernel, TensorKernel(snapshot.default.index.trie, DEVICE)):
-        snapshot.default.segment.kernel = kernel
-        for history, page in zip(HISTORIES[:2], pages(snapshot, HISTORIES[:2], k=8), strict=True):
-            assert_best(page, checkpoint.brute_force(history[-WINDOW:]), 8)
 
 
 @pytest.mark.parametrize(("name", "head"), [("t5", "int8"), ("qwen2", "int8"), ("qwen2", "cluster")])
@@ -132,17 +73,20 @@ def test_a_bounded_head_keeps_to_its_tolerance_and_exact_has_none(made, name, he
 
 def test_the_prompt_is_read_once_and_each_prefix_once(made, monkeypatch):
     checkpoint, folder = made("llama")
-    fed = []
-    network = library.load_network(folder, "cpu", "float32")
-    network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
-    monkeypatch.setattr(library, "load_network", lambda *_: network)
+    fed, run = [], Stack.__call__
+
+    def counted(stack, tokens, *rest, **named):
+        fed.append(len(tokens))
+        return run(stack, tokens, *rest, **named)
+
+    monkeypatch.setattr(Stack, "__call__", counted)
     model = load_model(folder)
     placement = model.place(pa.table({"id": list(checkpoint.sids)}))
     reader = model.encode(placement, [Context(np.array([0, 1]))])
-    assert fed == [len("^Bought:"), 1 + 4 + 2 + 4 + len(". Next?\n")]
     codes = torch.from_numpy(placement.sids).long()
     for _ in range(2):  # The second pass finds everything computed.
         list(reader.logits(torch.zeros(40, dtype=torch.int64), codes, range(5)))
+    assert fed[:2] == [len("^Bought:"), 1 + 4 + 2 + 4 + len(". Next?\n")]
     assert fed[2:] == [
         len({tuple(sid[:length]) for sid in checkpoint.sids.values() for length in range(1, 5)})
     ]
@@ -180,12 +124,14 @@ def test_a_new_item_needs_a_sid_that_the_checkpoint_can_spell(made):
     assert again.sids[0, :5].tolist() == explained.sid
 
 
-def test_one_requests_nan_stays_out_of_the_others(made, monkeypatch):
-    checkpoint, folder = made("qwen2", "int8", epsilon=0.5)
+@pytest.mark.parametrize("name", ["t5", "qwen2"])
+def test_one_requests_nan_stays_out_of_the_others(made, name, monkeypatch):
+    checkpoint, folder = made(name, "int8", epsilon=0.5)
     network = library.load_network(folder, "cpu", "float32")
+    network.lm_head.weight = torch.nn.Parameter(network.lm_head.weight.clone(), requires_grad=False)
     network.get_input_embeddings().weight[checkpoint.tokenizer.convert_tokens_to_ids("<a_7>")] = torch.nan
     monkeypatch.setattr(library, "load_network", lambda *_: network)
-    given = np.array([[7, 0, 1, -1, -1, -1]] * 41, np.int32)
+    given = np.array([[7, 0, 1, 2]] * 41, np.int32)
     snapshot = serve(load_model(folder), [*checkpoint.sids, "poison"], given)
     broken, sound = pages(snapshot, [["poison"] * 4, ["item-1"]], k=5, exclude=["poison"])
     assert [item.source for item in broken.items] == ["fallback"] * 5

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from espalier.cli.main import build_app
 from espalier.errors import Damaged, InvalidInput
 from espalier.models.folder import load_model
-from espalier.models.hf import networks
+from espalier.models.hf import batches
 from tests.support.checkpoints import INSTRUCTION, Checkpoint
 
 
@@ -182,13 +182,13 @@ def test_it_refuses_in_one_line_and_writes_nothing(here, damage, flags, message)
 
 
 def test_the_comparison_catches_wrong_attention(here, monkeypatch):
-    attend = networks.attend
+    attend = batches.attend_to_both
 
     def blind_to_paths(*args):
         *others, paths = args
         return attend(*others, paths._replace(bias=paths.bias - float("inf")))
 
-    monkeypatch.setattr(networks, "attend", blind_to_paths)
+    monkeypatch.setattr(batches, "attend_to_both", blind_to_paths)
     with pytest.raises(InvalidInput, match="scores differ from the library's"):
         run()
 

@@ -25,6 +25,7 @@ _CAUSAL = {
     "max_position_embeddings": 256,
     "initializer_range": 0.3,  # Large enough that history and position matter.
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 _T5 = {**_SHAPE, "d_model": 32, "d_ff": 48, "d_kv": 12, "num_heads": 3, "num_layers": 2}
 
 
@@ -44,19 +45,24 @@ KINDS = {
     "t5": Kind(transformers.T5Config(**_T5, decoder_start_token_id=0), wrapping="$A </s>"),
     "t5-gated": Kind(
         transformers.T5Config(
-            **_T5, decoder_start_token_id=0, feed_forward_proj="gated-gelu", tie_word_embeddings=False
+            **_T5 | {"d_model": 40, "d_kv": 36, "num_decoder_layers": 3, "relative_attention_num_buckets": 8},
+            decoder_start_token_id=0,
+            feed_forward_proj="gated-gelu",
+            tie_word_embeddings=False,
         ),
         {"sid_begin": "<|begin|>", "sid_end": "<|end|>"},
         lengths=(2, 3),
         wrapping="$A </s>",
     ),
     "llama": Kind(
-        transformers.LlamaConfig(**_CAUSAL),
+        transformers.LlamaConfig(**_CAUSAL, attention_bias=True, mlp_bias=True, rope_parameters=_YARN),
         {"template": INSTRUCTION, "separator": ", "},
         wrapping="<s> $A",
         text=INSTRUCTION,
     ),
-    "mistral": Kind(transformers.MistralConfig(**_CAUSAL, sliding_window=200), wrapping="<s> $A"),
+    "mistral": Kind(
+        transformers.MistralConfig(**_CAUSAL, sliding_window=200, hidden_act="relu2"), wrapping="<s> $A"
+    ),
     "qwen2": Kind(
         transformers.Qwen2Config(**_CAUSAL),
         {"template": INSTRUCTION, "separator": ", ", "ending": "\n{eos}"},
@@ -73,7 +79,13 @@ KINDS = {
     ),
     "gpt2": Kind(
         transformers.GPT2Config(
-            **_SHAPE, n_embd=32, n_layer=2, n_head=4, n_positions=128, initializer_range=0.3
+            **_SHAPE,
+            n_embd=32,
+            n_layer=2,
+            n_head=4,
+            n_positions=128,
+            initializer_range=0.3,
+            scale_attn_by_inverse_layer_idx=True,
         )
     ),
 }
@@ -90,7 +102,11 @@ class Checkpoint:
         self.tokenizer = _tokenizer(self.kind.wrapping, sorted(words))
         self.tokenizer.save_pretrained(self.path)
         torch.manual_seed(0)
-        self._family.from_config(self.kind.config).save_pretrained(self.path)
+        network = self._family.from_config(self.kind.config).requires_grad_(False)
+        for weights in network.parameters():
+            if weights.ndim == 1:  # Norms start at 1 and biases at 0, which would hide a mix-up of them.
+                weights += 0.2 * torch.randn_like(weights)
+        network.save_pretrained(self.path)
         self.sids_path.write_text(json.dumps(self.sids))
 
     @property

@@ -1,85 +1,94 @@
 """Attention for a forest of beams: each token sees its request's one prompt, and its own few ancestors.
 
 The tokens of all requests run through the network as one packed list, so that no matrix product is spent on
-padding. Queries are [key heads, tokens, queries per key head, head width].
+padding. Queries, and what attention gives for them, are [tokens, heads, head width].
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from espalier.arrays import Ints
 
 
-class Packing:
-    """Moves between packed tokens and one padded row per request, for the requests in `span`."""
+class Packing(NamedTuple):
+    """Moves between packed tokens and one padded row for each of a run of requests."""
 
-    def __init__(self, owners: Ints, device: torch.device) -> None:
+    requests: int
+    longest: int
+    first: int = 0  # The number of the first request.
+    places: Tensor | None = None  # Of the tokens in the padded rows, if there is any padding.
+
+    @classmethod
+    def of(cls, owners: Ints, device: torch.device) -> Self:
         """`owners` is each token's request, ascending."""
-        self.span = slice(int(owners[0]), int(owners[-1]) + 1)
-        counts = np.bincount(owners - owners[0])
-        self._shape = len(counts), int(counts.max())
-        self._places = None  # Of the tokens in the padded rows, if there is any padding.
+        counts, places = np.bincount(owners - owners[0]), None
         if counts.min() < counts.max():
-            present = np.arange(counts.max()) < counts[:, None]
-            self._places = torch.from_numpy(np.flatnonzero(present)).to(device)
+            places = torch.from_numpy(np.flatnonzero(np.arange(counts.max()) < counts[:, None])).to(device)
+        return cls(len(counts), int(counts.max()), int(owners[0]), places)
 
     def pad(self, packed: Tensor) -> Tensor:
-        """[heads, tokens, ...] to [requests, heads, longest, ...], with zeros as padding."""
-        if self._places is not None:
-            padded = packed.new_zeros(len(packed), self._shape[0] * self._shape[1], *packed.shape[2:])
-            packed = padded.index_copy_(1, self._places, packed)
-        return torch.unflatten(packed, 1, self._shape).transpose(0, 1)
+        """[tokens, heads, ...] to [requests, heads, longest, ...], with zeros as padding."""
+        if self.places is not None:
+            padded = packed.new_zeros(self.requests * self.longest, *packed.shape[1:])
+            packed = padded.index_copy_(0, self.places, packed)
+        return packed.view(self.requests, self.longest, *packed.shape[1:]).transpose(1, 2)
 
     def pack(self, padded: Tensor) -> Tensor:
-        packed = padded.transpose(0, 1).flatten(1, 2)
-        return packed if self._places is None else packed.index_select(1, self._places)
+        packed = padded.transpose(1, 2).flatten(0, 1)
+        return packed if self.places is None else packed.index_select(0, self.places)
 
 
 class KeyValues(NamedTuple):
-    """What tokens attend to. `bias` is added to the scores, and is -inf at padding."""
+    """What is attended to: [rows, key heads, length, head width]. A row is a prompt, or one token's path."""
 
     keys: Tensor
     values: Tensor
-    bias: Tensor
+    bias: Tensor  # Broadcasts to the scores [rows, heads, queries, length], and is -inf at padding.
+
+    def within(self, packing: Packing) -> "KeyValues":
+        """The prompts of its requests."""
+        if packing.requests == self.keys.shape[0]:
+            return self
+        return KeyValues(*(part.narrow(0, packing.first, packing.requests) for part in self))
 
 
-class KVCache:
-    """One layer's keys and values for the tokens of all beams. Each is stored once, by its node's number."""
-
-    def __init__(self) -> None:
-        self._stored: Tensor | None = None  # [keys and values, key heads, nodes, width]
-
-    def paths(self, new: Tensor, paths: Tensor, size: int) -> Tensor:
-        """Store `new` under each path's last node, which is below `size`, and return the whole paths.
-
-        `new` is [keys and values, key heads, tokens, width]. The result has the depth before the width.
-        """
-        self._stored = with_room(new[:, :, :0] if self._stored is None else self._stored, 2, size)
-        self._stored.index_copy_(2, paths[:, -1], new)
-        return torch.unflatten(self._stored.index_select(2, paths.flatten()), 2, paths.shape)
+def attend_to_prompts(queries: Tensor, scale: float, packing: Packing, prompts: KeyValues) -> Tensor:
+    keys, values, bias = prompts.within(packing)
+    grouped = keys.shape[1] < queries.shape[1]
+    return packing.pack(
+        scaled_dot_product_attention(
+            packing.pad(queries), keys, values, bias, scale=scale, enable_gqa=grouped
+        )
+    )
 
 
-def attend(queries: Tensor, scale: float, packing: Packing, prompts: KeyValues, paths: KeyValues) -> Tensor:
-    """One softmax over each token's prompt and its path. `queries` and the result are [heads, tokens, width].
+def attend_to_paths(queries: Tensor, scale: float, paths: KeyValues) -> Tensor:
+    return scaled_dot_product_attention(queries[:, :, None], *paths, scale=scale)[:, :, 0]
 
-    `prompts` is [requests, key heads, length, width], with a bias of [requests, 1, 1, length]. All of a
-    request's beams read its one copy, in one product. `paths` holds each token's ancestors and itself:
-    [key heads, tokens, depth, width], with a bias of [1, tokens, 1, depth].
-    """
-    grouped = queries.unflatten(0, (len(paths.keys), -1)).transpose(1, 2) * scale
-    keys, values, padding = (part[packing.span] for part in prompts)
-    padded = packing.pad(grouped)
-    rows = padded.shape[2:4]
-    prompt_scores = packing.pack((padded.flatten(2, 3) @ keys.mT).add_(padding).unflatten(2, rows))
+
+def attend_to_both(
+    queries: Tensor, scale: float, packing: Packing, prompts: KeyValues, paths: KeyValues
+) -> Tensor:
+    """One softmax over each token's prompt and its path. A request's beams read its prompt in one product."""
+    keys, values, padding = prompts.within(packing)
+    grouped = torch.unflatten(queries * scale, 1, (keys.shape[1], -1))  # By key head.
+
+    def by_request(packed: Tensor, matrices: Tensor) -> Tensor:
+        return packing.pad(packed).flatten(2, 3) @ matrices
+
+    def by_token(padded: Tensor) -> Tensor:
+        return packing.pack(torch.unflatten(padded, 2, grouped_rows))
+
+    grouped_rows = packing.longest, grouped.shape[2]
+    prompt_scores = by_token(by_request(grouped, keys.mT).add_(padding))
     path_scores = (grouped @ paths.keys.mT).add_(paths.bias)
-
-    weights = torch.cat([prompt_scores, path_scores], -1).softmax(-1, dtype=torch.float32).to(queries.dtype)
-    on_prompt, on_path = weights.tensor_split([prompt_scores.shape[-1]], -1)
-    from_prompt = packing.pack((packing.pad(on_prompt).flatten(2, 3) @ values).unflatten(2, rows))
-    return (from_prompt + on_path @ paths.values).transpose(1, 2).flatten(0, 1)
+    weights = torch.cat([prompt_scores, path_scores], 3).softmax(3, dtype=torch.float32).to(queries.dtype)
+    on_prompt, on_path = weights.split([keys.shape[2], paths.keys.shape[2]], 3)
+    return (by_token(by_request(on_prompt, values)) + torch.matmul(on_path, paths.values)).flatten(1, 2)
 
 
 def mask_bias(hidden: Tensor, dtype: torch.dtype) -> Tensor:
@@ -87,10 +96,10 @@ def mask_bias(hidden: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
-def with_room(store: Tensor, dimension: int, size: int) -> Tensor:
-    """`store`, or a copy that has at least `size` entries along `dimension`. New entries are unset."""
-    if store.shape[dimension] >= size:
+def with_room(store: Tensor, rows: int) -> Tensor:
+    """`store`, or a copy that has `rows` rows if that is more. New rows are unset."""
+    if store.shape[0] >= rows:
         return store
-    larger = store.new_empty(*store.shape[:dimension], 2 * size + 64, *store.shape[dimension + 1 :])
-    larger.narrow(dimension, 0, store.shape[dimension]).copy_(store)
+    larger = store.new_empty(rows, *store.shape[1:])
+    larger[: store.shape[0]] = store
     return larger

@@ -20,7 +20,6 @@ from espalier.models.hf.layout import Layout
 from espalier.models.hf.model import CheckpointModel, Scoring
 from espalier.models.hf.prompts import Prompter, PromptFormat
 
-_ROUNDING = {"float32": 2e-3, "bfloat16": 1.0}  # How far two sound ways to compute one score may differ.
 _ANSWERS_PER_HISTORY = 16
 _TRIAL_STATES = 160
 
@@ -79,13 +78,11 @@ def import_checkpoint(
     progress("Scoring samples with the library's own forward pass")
     histories, items = _samples(len(codes), form.history_length)
     kept = layout.scored_tokens if scoring.normalize == "sids" else None
-    plain = library.load_network(folder, device, scoring.precision, plain=True)
-    expected = np.array(
-        [[_plain_score(plain, prompter, seen, item, kept) for item in items] for seen in histories]
-    )
-    del plain
-
     network = library.load_network(folder, device, scoring.precision)
+    expected = np.array(
+        [[_plain_score(network, prompter, seen, item, kept) for item in items] for seen in histories]
+    )
+
     model = CheckpointModel(folder, network, form, layout, scoring, pa.array(ids, pa.string()), codes)
     placement = model.place(pa.table({"id": pa.array(ids, pa.string())}))
     dense_gap, _ = _compare(model, placement, histories, items, expected)
@@ -158,7 +155,7 @@ def _compare(
         scores += logits.gather(1, code.clamp(min=0)[:, None])[:, 0].where(code >= 0, 0)
     gaps = scores.cpu().numpy().reshape(expected.shape) - expected
     tolerance = max(decoder.tolerance(owner, sids) for owner in range(len(histories)))
-    rounding, worst = _ROUNDING[model.scoring.precision], float(np.abs(gaps).max())
+    rounding, worst = library.ROUNDING[library.PRECISIONS[model.scoring.precision]], float(np.abs(gaps).max())
     if not (gaps.min() >= -rounding and gaps.max() <= tolerance + rounding):
         raise InvalidInput(
             f"with the {model.head.name} head, scores differ from the library's by up to {worst:.3g}; "
@@ -205,7 +202,7 @@ def sample_states(model: CheckpointModel, placement: Placement, count: int, seed
             reach, size=length + _ANSWERS_PER_HISTORY
         )
         history, answers = np.split(in_order[near % len(in_order)], [length])
-        decoder = model.encode(placement, [Context(history)])
+        decoder = model.forest(placement, [Context(history)])
         found.append(decoder.states(np.zeros_like(answers), placement.sids[answers]))
     states = torch.cat(found)
     return states[generator.permutation(len(states))[:count].tolist()]

@@ -1,7 +1,6 @@
 """The one module that imports transformers. It loads no remote code and no pickles."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -9,50 +8,22 @@ import torch
 from torch import Tensor
 
 from espalier.errors import InvalidInput
-from espalier.models.hf.linear import PackedLinear, can_pack
 
 try:
     import huggingface_hub
     import transformers
-    from transformers.activations import NewGELUActivation
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-    from transformers.pytorch_utils import Conv1D
 except ModuleNotFoundError as missing:
     raise InvalidInput(f"imported models need {missing.name}: pip install 'espalier-serve[hf]'") from None
 
 Transformer: TypeAlias = Any  # A transformers model with its output layer.
 Tokenizer: TypeAlias = Any
 
-# (layer, queries, keys, values, scale) -> values mixed. All are [batch, heads, tokens, head width].
-Attend: TypeAlias = Callable[[Any, Tensor, Tensor, Tensor, float], Tensor]
-
 ARCHITECTURES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "t5")
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+ROUNDING = {torch.float32: 2e-3, torch.bfloat16: 1.0}  # How far two sound ways to one score may differ.
 
 _SHARDS = "model.safetensors.index.json"
 _HUB_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
-
-
-def _attention(
-    layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
-) -> tuple[Tensor, None]:
-    """The library's extension point. A forward pass that was given `attend=` has it do every attention."""
-    if "attend" not in options:
-        return sdpa_attention_forward(layer, query, key, value, mask, **options)[0], None
-    return options["attend"](layer, query, key, value, options["scaling"]).transpose(1, 2), None
-
-
-transformers.AttentionInterface.register("espalier", _attention)
-
-
-class _NoCache(transformers.DynamicCache):  # type: ignore[misc]
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return keys, values
-
-
-def cross_attention_cache() -> Any:
-    """Keeps the keys and values of an encoder's output, and leaves the decoder's own to `attend`."""
-    return transformers.EncoderDecoderCache(_NoCache(), transformers.DynamicCache())
 
 
 def silence() -> None:
@@ -111,8 +82,7 @@ def load_config(folder: Path) -> Any:
     )
 
 
-def load_network(folder: Path, device: str, precision: str, *, plain: bool = False) -> Transformer:
-    """The checkpoint with our attention or, if `plain`, just as the library runs it."""
+def load_network(folder: Path, device: str, precision: str) -> Transformer:
     config = load_config(folder)
     family = (
         transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
@@ -121,7 +91,7 @@ def load_network(folder: Path, device: str, precision: str, *, plain: bool = Fal
         network, loading = family.from_pretrained(
             folder,
             dtype=PRECISIONS[precision],
-            attn_implementation="sdpa" if plain else "espalier",
+            attn_implementation="sdpa",
             use_safetensors=True,
             trust_remote_code=False,
             generation_config=transformers.GenerationConfig(),  # Sampling settings are no part of a score.
@@ -133,21 +103,7 @@ def load_network(folder: Path, device: str, precision: str, *, plain: bool = Fal
     if unset := sorted([*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])]):
         raise InvalidInput(f"{folder} has no weights for {unset[0]} in the shape that config.json gives")
     network.to(device).requires_grad_(False)
-    # By name, so that each old layer is freed at once. The heads read the output layer's rows as they are.
-    for name in [] if plain else [name for name, _ in network.named_modules() if name not in ("", "lm_head")]:
-        network.set_submodule(name, _faster(network.get_submodule(name)))
     return network
-
-
-def _faster(layer: Any) -> Any:
-    """A layer that computes the same."""
-    if isinstance(layer, NewGELUActivation):
-        return torch.nn.GELU(approximate="tanh")
-    if isinstance(layer, torch.nn.Dropout):
-        return torch.nn.Identity()
-    if isinstance(layer, torch.nn.Linear | Conv1D) and can_pack(layer.weight):
-        return PackedLinear(layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
-    return layer
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

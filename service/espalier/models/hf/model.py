@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,13 @@ from espalier.models.heads.cluster import ClusterHead
 from espalier.models.heads.dense import Head, OutputLayer
 from espalier.models.heads.int8 import Int8Head
 from espalier.models.hf import library
+from espalier.models.hf.batches import Prompts
 from espalier.models.hf.decoder import ForestDecoder
 from espalier.models.hf.layout import Layout
-from espalier.models.hf.networks import batch_reader
+from espalier.models.hf.networks import Network
 from espalier.models.hf.prompts import PromptFormat
+from espalier.models.hf.static import DeferredPrompts, PromptEncoder
+from espalier.search.decoder import Decoder
 
 _BOUNDED_HEADS = {"cluster": ClusterHead, "int8": Int8Head}
 
@@ -49,7 +53,7 @@ class CheckpointModel(Model):
         ids: pa.Array,
         codes: Ints,
     ) -> None:
-        """Item `ids[i]` has the SID `codes[i]`. The head starts out dense."""
+        """Item `ids[i]` has the SID `codes[i]`. The head starts out dense. `network` loses its layers."""
         self._checkpoint, self._form, self.ids, self._codes = checkpoint, form, ids, codes
         self.layout, self.scoring = layout, scoring
         self.sids = layout.with_ending(codes)
@@ -58,12 +62,14 @@ class CheckpointModel(Model):
         self.sid_map = _digest(ids, self.sids)
         # Each beam costs a pass through the weights, and holds keys and values until its request is answered.
         self._budgets = (256, 4096) if network.num_parameters() < 20_000_000 else (64, 1024)
+        longest = layout.prompt(np.zeros((self.window, len(layout.code_tokens)), np.int64))
         with torch.inference_mode():
-            self._read = batch_reader(network, layout)
+            self._network = Network(network, layout, max(len(longest), len(layout.empty)))
         weight = network.get_output_embeddings().weight.detach().float().contiguous()
         layer = OutputLayer(weight, weight.new_zeros(len(weight)))  # No supported architecture has a bias.
         self._levels = [_rows_of(layer, tokens) for tokens in layout.tokens]
         self.head = Head(_rows_of(layer, layout.scored_tokens) if scoring.normalize == "sids" else layer)
+        self._encoder = PromptEncoder(self._network, layout, self._levels, self.head.layer)
         self.head_device: str | None = None  # Where `auto` timed the head. None if it was chosen by name.
 
     def place(self, items: pa.Table, taken: Ints | None = None, given: Ints | None = None) -> Placement:
@@ -73,13 +79,26 @@ class CheckpointModel(Model):
         sids[new] = -1 if given is None else self.layout.with_ending(given[new])
         return Placement(sids.astype(np.int32, copy=False))
 
-    def encode(self, placement: Placement, contexts: Sequence[Context]) -> ForestDecoder:
-        with torch.inference_mode():
-            histories = (placement.sids[one.history[-self.window :]] for one in contexts)
-            batch = self._read([self.layout.prompt(history) for history in histories])
-        decoder = ForestDecoder(batch, self.layout, self._levels, self.head, [one.exact for one in contexts])
+    def encode(self, placement: Placement, contexts: Sequence[Context]) -> Decoder:
+        prompts = self._prompts(placement, contexts)
+        read = partial(self._read, prompts, contexts)
+        # A bounded head decides on the host which rows to open, so no graph can hold it.
+        decoder = DeferredPrompts(self._encoder, prompts, read) if type(self.head) is Head else read()
         decoder.proof_width, decoder.exact_width = self._budgets
         return decoder
+
+    def forest(self, placement: Placement, contexts: Sequence[Context]) -> ForestDecoder:
+        """As `encode`, but never for a graph."""
+        return self._read(self._prompts(placement, contexts), contexts)
+
+    def _prompts(self, placement: Placement, contexts: Sequence[Context]) -> list[list[int]]:
+        histories = (placement.sids[one.history[-self.window :]] for one in contexts)
+        return [self.layout.prompt(history)[self._network.skipped :] for history in histories]
+
+    @torch.inference_mode()
+    def _read(self, prompts: Sequence[list[int]], contexts: Sequence[Context]) -> ForestDecoder:
+        batch = self._network.read(Prompts.of(prompts, self._network.device))
+        return ForestDecoder(batch, self.layout, self._levels, self.head, [one.exact for one in contexts])
 
     def save(self, path: Path) -> None:
         with new_folder(path, KIND) as draft:

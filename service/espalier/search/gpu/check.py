@@ -9,6 +9,8 @@ from torch import Tensor
 from espalier.index.bitmap import Bitmap
 from espalier.search.beam import Found, Kernel, Pass
 from espalier.search.decoder import Decoder
+from espalier.search.gpu.bucketed import BucketedEncoder
+from espalier.search.gpu.deferred import DeferredDecoder
 from espalier.search.query import Query, pack
 
 _OWNERS = 2
@@ -39,10 +41,11 @@ def check_step(fused: Kernel, plain: Kernel, normalized: bool) -> None:
         raise Mismatch(f"{differing} of {len(queries)} searches found other items or scores")
 
 
-def check_model(fused: Kernel, plain: Kernel, decoder: Decoder) -> None:
+def check_model(fused: Kernel, plain: Kernel, decoder: DeferredDecoder) -> None:
     """Both must give the same scores with the real model. Every candidate fits, so ties do not matter."""
     queries = [Query(owner=owner, candidates=_spread(plain.trie.size, _WIDTH)) for owner in range(_OWNERS)]
-    if _differing(_run(fused, decoder, queries), _run(plain, decoder, queries), _MODEL_ROUNDING):
+    rounding = decoder.encoder.rounding if isinstance(decoder.encoder, BucketedEncoder) else _MODEL_ROUNDING
+    if _differing(_run(fused, decoder, queries), _run(plain, decoder, queries), rounding):
         raise Mismatch("a graph gave other scores than the model does")
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from espalier.arrays import Ints
 from espalier.index.trie import Trie
 from espalier.search.beam import decode
+from espalier.search.gpu.bucketed import BucketedEncoder
 from espalier.search.gpu.deferred import DeferredDecoder, Encoder
 from espalier.search.gpu.device import Device, Launch
 from espalier.search.gpu.staging import Staging, inputs_at
@@ -43,36 +44,47 @@ class GraphRunner:
         self, trie: Trie, decoder: DeferredDecoder, device: Device, buckets: Iterable[Bucket]
     ) -> None:
         self._encoder = decoder.encoder  # Also keeps alive the weights whose addresses the graphs hold.
-        self._length = decoder.inputs.shape[1]
-        self._buckets = sorted(one for one in buckets if one.queries <= most_queries(trie, one.width))
-        most = max((bucket.queries for bucket in self._buckets), default=0)
-        self._staging = Staging(
-            device, inputs_at(len(trie.levels), most) + most * self._length + _SPARE_WORDS
-        )
+        samples = _samples(decoder)
+        buckets = sorted(one for one in buckets if one.queries <= most_queries(trie, one.width))
+        self._buckets = {  # By the length of the inputs.
+            length: [one for one in buckets if _suits(self._encoder, one, length)] for length in samples
+        }
+        shapes = [(bucket, length) for length, own in self._buckets.items() for bucket in own]
+        words = (inputs_at(len(trie.levels), one.queries) + one.queries * length for one, length in shapes)
+        self._staging = Staging(device, max(words, default=0) + _SPARE_WORDS)
         self._turn = device.turn
         self._recorder = device.recorder()
-        self._graphs: dict[Bucket, Launch] = {}
+        self._graphs: dict[tuple[Bucket, int], Launch] = {}
 
         # The largest goes first, so that the others fit in the memory that it leaves behind.
-        for bucket in sorted(self._buckets, key=lambda one: -one.queries * one.width):
+        for bucket, length in sorted(shapes, key=lambda one: (-one[0].queries * one[0].width, -one[1])):
             idle = np.zeros(inputs_at(len(trie.levels), bucket.queries), np.int64)  # Queries of width 0.
-            work = partial(read_and_search, trie, self._encoder, self._staging.words, bucket, self._length)
-            with self._staging.sent([idle, np.tile(decoder.inputs[0], bucket.queries)]):
-                self._graphs[bucket] = self._recorder.capture(work)
+            work = partial(read_and_search, trie, self._encoder, self._staging.words, bucket, length)
+            with self._staging.sent([idle, np.tile(samples[length], bucket.queries)]):
+                self._graphs[bucket, length] = self._recorder.capture(work)
 
     def bucket_for(self, decoder: DeferredDecoder, need: Bucket) -> Bucket | None:
         """The smallest that holds `need`, if these graphs read as `decoder` does."""
-        if decoder.encoder is not self._encoder or decoder.inputs.shape[1] != self._length:
-            return None
-        fitting = (one for one in self._buckets if one.queries >= need.queries and one.width >= need.width)
-        return next(fitting, None)
+        buckets = self._buckets.get(decoder.inputs.shape[1], ()) if decoder.encoder is self._encoder else ()
+        return next((one for one in buckets if one.queries >= need.queries and one.width >= need.width), None)
 
     def fits(self, pieces: Sequence[Ints]) -> bool:
         return sum(map(len, pieces)) <= len(self._staging.words)
 
-    def run(self, bucket: Bucket, pieces: Sequence[Ints]) -> Tensor:
+    def run(self, bucket: Bucket, length: int, pieces: Sequence[Ints]) -> Tensor:
         with self._turn:  # A version that is being checked shares these graphs with the one that serves.
-            return self._staging.exchange(pieces, self._graphs[bucket])
+            return self._staging.exchange(pieces, self._graphs[bucket, length])
+
+
+def _samples(decoder: DeferredDecoder) -> dict[int, Ints]:
+    """A valid row of inputs, for each length that they may have."""
+    if isinstance(decoder.encoder, BucketedEncoder):
+        return {length: np.zeros(length, np.int64) for length in decoder.encoder.lengths}
+    return {decoder.inputs.shape[1]: decoder.inputs[0]}
+
+
+def _suits(encoder: Encoder, bucket: Bucket, length: int) -> bool:
+    return not isinstance(encoder, BucketedEncoder) or encoder.suits(*bucket, length)
 
 
 def read_and_search(trie: Trie, encoder: Encoder, staged: Tensor, bucket: Bucket, length: int) -> Tensor:
@@ -90,6 +102,6 @@ _IN_USE: WeakValueDictionary[object, GraphRunner] = WeakValueDictionary()
 
 def runner_for(trie: Trie, decoder: DeferredDecoder, device: Device) -> GraphRunner:
     """The graphs of a version that is still alive, if they fit this one, or else new ones."""
-    key = decoder.encoder, decoder.inputs.shape[1], trie.vocab_sizes, len(trie.levels), device
+    key = decoder.encoder, tuple(_samples(decoder)), trie.vocab_sizes, len(trie.levels), device
     runner = _IN_USE[key] = _IN_USE.get(key) or GraphRunner(trie, decoder, device, BUCKETS)
     return runner

@@ -73,7 +73,7 @@ class FusedKernel(Kernel):
                 inputs = inputs.take(owners, 0)
             if graphs.fits(pieces := [self._levels, *pack(inputs)]):
                 self._counts["graph_replays"] += 1
-                return bucket, graphs.run(bucket, pieces)
+                return bucket, graphs.run(bucket, inputs.shape[1], pieces)
 
         self._counts["graph_misses"] += 1
         pieces = [self._levels, *pack(np.empty((len(group), 0), np.int64))]
