@@ -143,7 +143,7 @@ class Lane:
         return batch
 
     def _stands(self, now: float, length: int, growing: bool) -> bool:
-        """Whether the backlog has failed to shrink while watched. It also begins, renews or ends the watch."""
+        """Whether the backlog did not shrink while watched. It also begins, renews or ends the watch."""
         behind, watch = length - self._max_batch, self._watch
         if watch:
             watch.refused += self._refused
