@@ -73,6 +73,21 @@ def test_the_model_reads_positive_placed_events_in_time_order_and_whole_orders(s
     assert spelled(shop, told(shop, given)) == read
 
 
+@pytest.mark.parametrize(
+    ("first", "views", "window", "read"),
+    [
+        ("purchase", 1500, 1000, [0, *range(1301, 1501)]),
+        ("purchase", 999, 1000, range(1000)),
+        ("cart", 1500, 1000, range(501, 1501)),
+        ("purchase", 1500, 128, range(1373, 1501)),
+    ],
+)
+def test_views_push_no_purchase_out_of_a_long_window(first, views, window, read):
+    rows = np.arange(1 + views)
+    timeline = Timeline(["A"] * len(rows), [first, *["view"] * views], (NOON + rows) * SECOND)
+    assert timeline.context(rows, rows >= 0, window).history.tolist() == list(read)
+
+
 @pytest.mark.parametrize("given", ["A B", "G:view:1 A:dislike:2 B", "A:view:1 B C D"])
 def test_a_column_that_no_read_event_fills_is_none(shop, given):
     context = told(shop, given)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from espalier.arrays import Bools, Ints
-from espalier.catalog.event_types import NEGATIVE_TYPES, usual_name
+from espalier.catalog.event_types import NEGATIVE_TYPES, PURCHASE, usual_name
 from espalier.catalog.values import SECOND
 from espalier.engine.moments import micros_of
 from espalier.errors import InvalidInput
@@ -16,6 +16,8 @@ from espalier.models.base import NO_TIME, Context
 
 if TYPE_CHECKING:
     from espalier.engine.messages import PastEvent
+
+_KEPT_VIEWS = 200  # Of events other than purchases, as many as a stored history keeps by default.
 
 
 @dataclass(slots=True)
@@ -71,12 +73,25 @@ class Timeline:
             if np.count_nonzero(times[1:] < times[:-1]):
                 order = _time_order(times)
                 read, times = read[order], times[order]
-        if (start := len(read) - window) > 0:
-            if times is not None and times[start] > 0:
-                start = int((times == times[start]).argmax())  # The first line of that order.
+        start = _window_start(len(read), times, window)
+        if start and self.types and window > _KEPT_VIEWS:
+            bought = np.array([self.types[place] in (PURCHASE, None) for place in read.tolist()])
+            if bought[:start].any():  # As in a stored history, views push out no purchase.
+                kept = np.delete(np.arange(len(read)), np.flatnonzero(~bought)[:-_KEPT_VIEWS])
+                read, times = read[kept], None if times is None else times[kept]
+                start = _window_start(len(read), times, window)
+        if start:
             read, times = read[start:], None if times is None else times[start:]
         types = list(map(self.types.__getitem__, read.tolist())) if self.types else []
         return Context(rows[read], types=types if any(types) else None, times=_known(times))
+
+
+def _window_start(size: int, times: Ints | None, window: int) -> int:
+    """Of `size` events in time order, the first that a model reads. It is the first line of its order."""
+    start = max(size - window, 0)
+    return (
+        int((times == times[start]).argmax()) if start and times is not None and times[start] > 0 else start
+    )
 
 
 def _known(times: Ints | None) -> Ints | None:
