@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numba
 import numpy as np
 import pytest
@@ -84,6 +86,11 @@ def test_a_saved_trie_is_mapped_back(saved):
     loaded = Trie.load(path)
     assert list(walk(loaded)) == list(walk(trie))
     assert not loaded.tails.flags.owndata
+
+
+def test_the_first_releases_trie_is_the_one_that_is_built_today():
+    built, _ = build_trie([[1, 2, 3], [1, 2, 4], [5, 6, 7], [0, 7, -1]], vocab_size=8)
+    assert list(walk(Trie.load(Path(__file__).parents[1] / "fixtures/trie-1"))) == list(walk(built))
 
 
 def test_a_changed_file_fails_its_checksum(saved):

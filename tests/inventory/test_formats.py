@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from espalier import RecommendRequest
 from espalier.events.messages import Event
 from espalier.events.stores import open_histories
 from espalier.events.trend_stores import SqliteTrends
@@ -15,6 +16,7 @@ from espalier.versions.folder import VersionFolder
 from espalier.versions.seen import Seen, seen_items
 from espalier.versions.settings import BuildPolicy, StoreSettings
 from tests.inventory.workers import Worker
+from tests.support.server import Server
 
 HISTORY = ["item-3", "built-in"]
 BEST = {"item-9": -1.474, "item-11": -2.229, "item-0": -2.538, "item-10": -2.619, "item-8": -4.058}
@@ -128,3 +130,15 @@ def test_a_format_3_store_has_its_experiment_its_words_and_its_trends(tmp_path):
         assert "item-7" in worker.served(query=worker.catalog()["item-7"]["title"]) != worker.served()
     with closing(SqliteTrends(store / "trends.sqlite", 366 * 86_400)) as trends:
         assert trends.top() == (["item-7"], [56.0])
+
+
+def test_experiments_keep_their_results_their_users_arms_and_their_arms_models(tmp_path):
+    store = shutil.copytree(Path(__file__).parents[1] / "fixtures/experiments-1", tmp_path / "store")
+    asked = [RecommendRequest(user_id=f"n{n}", history=["item-3"], placement="home") for n in range(6)]
+    with Server(tmp_path / "server", "--data-dir", store) as server, server.client() as client:
+        stopped, pages = client.experiment("sale"), client.recommend_batch(asked)
+    counts = [(arm.name, arm.users, arm.clicks, arm.purchases, arm.value) for arm in stopped.arms]
+    assert counts == [("control", 0, 0, 0, 0), ("boosted", 6, 6, 6, 75)] and len(stopped.looks) == 7
+    assert [page.arm for page in pages] == ["live", "older", "older", "older", "live", "older"]
+    best = {page.items[0].id: page.items[0].score for page in pages}
+    assert best == pytest.approx({"item-22": -2.648, "item-0": -1.121}, abs=2e-3)
