@@ -70,11 +70,13 @@ class Generate:
         return dict(zip(answers, output.sequences_scores.tolist(), strict=True))
 
 
-def snapshot_with(model: CheckpointModel, head: Head, ids: Iterable[str], device: str = "cpu") -> Snapshot:
+def snapshot_with(
+    model: CheckpointModel, head: Head, ids: Iterable[str], runtime: Runtime | None = None
+) -> Snapshot:
     model = copy.copy(model)
     model.head = head
     items = Catalog.from_arrow(pa.table({"id": list(ids)}))
-    return Snapshot.of(model, items, Runtime(device))
+    return Snapshot.of(model, items, runtime or Runtime("cpu"))
 
 
 def ask(snapshot: Snapshot, history: History, beam: int) -> Page:

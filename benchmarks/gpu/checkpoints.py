@@ -1,6 +1,7 @@
 """Imported models against `generate`, and the output heads. Weights are random, so nothing is downloaded."""
 
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ import transformers
 
 from benchmarks import harness
 from benchmarks.checkpoint_baseline import Generate, check_head, snapshot_with, time_requests, warm_up
-from benchmarks.gpu.plan import Plan
+from benchmarks.gpu.plan import REHEARSAL, Plan
+from espalier.engine.retriever import Runtime
 from espalier.models.heads.cluster import ClusterHead
 from espalier.models.heads.dense import Head, OutputLayer
 from espalier.models.heads.fitting import fit_int8
@@ -19,6 +21,7 @@ from espalier.models.hf import library
 from espalier.models.hf.layout import Layout
 from espalier.models.hf.model import CheckpointModel, Scoring
 from espalier.models.hf.prompts import PromptFormat
+from espalier.search.gpu.device import device_named
 
 Figures = dict[str, float]
 
@@ -61,7 +64,11 @@ def race(plan: Plan, name: str, folder: Path) -> Figures:
 
     network = library.load_network(folder, plan.device, "float32")
     model = CheckpointModel(folder, network, PromptFormat(), layout, Scoring(), pa.array(ids), codes)
-    snapshots = {"dense": snapshot_with(model, model.head, ids, plan.device)}
+    started = time.perf_counter()
+    snapshots = {"dense": snapshot_with(model, model.head, ids, Runtime(plan.device))}
+    figures = {"capture_and_check_seconds": time.perf_counter() - started}
+    if plan is not REHEARSAL:
+        snapshots["eager"] = snapshot_with(model, model.head, ids, Runtime(plan.device, eager=True))
     histories = random.integers(len(ids), size=(plan.histories, HISTORY))
     generate = Generate(
         library.load_network(folder, plan.device, "float32"),
@@ -69,9 +76,13 @@ def race(plan: Plan, name: str, folder: Path) -> Figures:
         {tuple(map(str, rows)): layout.prompt(codes[rows]) for rows in histories},
     )
     warm_up(generate, snapshots)
-    return {
-        key: value for beam in plan.beams for key, value in time_requests(generate, snapshots, beam).items()
-    }
+    counts = device_named(plan.device).counts
+    replays = counts["graph_replays"]
+    for beam in plan.beams:
+        figures |= time_requests(generate, snapshots, beam)
+    if counts["graph_replays"] - replays != len(plan.beams) * len(generate.prompts):
+        raise SystemExit("not every request was answered by one graph")
+    return figures
 
 
 def time_heads(plan: Plan) -> Figures:
