@@ -80,8 +80,8 @@ def snapshot_with(
 
 
 def ask(snapshot: Snapshot, history: History, beam: int) -> Page:
-    """A whole request to the engine, from item IDs to item IDs."""
-    (page,) = recommend(snapshot, [bare.request(history, beam, beam)]).pages
+    """A whole request to the engine, from item IDs to item IDs. `generate` does not exclude the history."""
+    (page,) = recommend(snapshot, [bare.request(history, beam, beam, exclude_history=False)]).pages
     if isinstance(page, Exception):
         raise page
     return page
