@@ -17,6 +17,8 @@ WRAPPED = "<|sid_begin|>{}<|sid_end|>"
         ("a.json", '{"id": "007", "sid": [12, 7, 3]}\n{"id": 7, "sid": [0, 7]}', []),
         ("a.jsonl", '{"id": "007", "codes": [12, 7, 3]}\n{"id": 7, "codes": [0, 7, -1]}', []),
         ("a.csv", f"sku,SID\n007,{WRAPPED.format('<a_12><b_7><c_3>')}\n7,<a_0> <b_7>\n", TOKENS),
+        ("a.csv", 'pid,sid\n007,"[12, 7, 3]"\n7,[0 7]\n', []),
+        ("a.csv", "pid,id,sid\n1,007,12 7 3\n2,7,0 7\n", []),
         ("a.csv", "item_id;semantic_id\n007;12|7|3\n7;0-7\n", []),
         ("a.csv", "id,code_10,code_1,code_2\n007,3.0,12,7\n7,,0,7\nTotal,3,12,14\n", []),
     ],

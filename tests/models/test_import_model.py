@@ -33,14 +33,14 @@ def run(*flags):
     arguments = ["import-model", *usual, "--device", "cpu", *flags]
     result = CliRunner().invoke(build_app(arguments), arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output
-    return result.stdout
+    return result.output
 
 
 def edit_json(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-def test_it_reports_every_head_and_keeps_the_fastest(here, original):
+def test_auto_keeps_the_faster_of_dense_and_int8(here, original):
     (here / "prompt.txt").write_bytes(b"\xef\xbb\xbf" + INSTRUCTION.replace("\n", "\r\n").encode())
     output = run(
         "--template", "prompt.txt", "--separator", ", ", "--head", "auto", "--calibration-states", "64"
@@ -48,11 +48,17 @@ def test_it_reports_every_head_and_keeps_the_fastest(here, original):
     first, second = ("".join(original.sids[id]) for id in ("item-0", "item-1"))
     assert repr(f"<s>Bought: {first}, {second}. Next?\n") in output
     rows = {words[0]: words for line in output.splitlines() if (words := line.split())}
-    times = {name: float(rows[name][1]) for name in ("dense", "cluster", "int8")}
-    assert "median" in rows["cluster"]
+    times = {name: float(rows[name][1]) for name in ("dense", "int8")}
+    assert "cluster" not in output.lower()
     assert "12 scores agree with the library's forward pass" in output
     shutil.rmtree("checkpoint")
     assert times[load_model(here / "model").head.name] == min(times.values())
+
+
+def test_the_cluster_head_is_fitted_by_name(here):
+    (row,) = (line for line in run("--head", "cluster").splitlines() if line.startswith("cluster"))
+    assert "median" in row
+    assert load_model(here / "model").head.name == "cluster"
 
 
 def test_normalising_over_sids_says_that_scores_change(here):
@@ -105,6 +111,11 @@ def only_pickles(here):
     weights.unlink()
 
 
+def only_an_adapter(here):
+    """As LETTER saves one: beside the base model's config."""
+    (here / "checkpoint/model.safetensors").rename(here / "checkpoint/adapter_model.safetensors")
+
+
 def pickled_shards(here):
     only_pickles(here)
     index = {"weight_map": {"lm_head.weight": "pytorch_model.bin"}}
@@ -146,6 +157,8 @@ def file_with(name, content):
             "not finite",
         ),
         (lambda here: [path.unlink() for path in here.glob("checkpoint/token*")], [], "has no tokenizer"),
+        (lambda here: (here / "checkpoint/tokenizer.json").unlink(), [], "has no tokenizer"),
+        (only_an_adapter, [], "holds an adapter. Merge it"),
         (lambda here: (here / "checkpoint/chat_template.jinja").unlink(), ["--chat"], "has a chat template"),
         (
             file_with("checkpoint/chat_template.jinja", b"{{ raise_exception('No') }}"),

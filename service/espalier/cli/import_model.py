@@ -33,6 +33,9 @@ def command(
     sid_end: Annotated[str, _option(_PROMPT, "Text after each SID of the history.")] = "",
     ending: Annotated[str, _option(_PROMPT, "Text after the answer's SID, scored with it.")] = "{eos}",
     chat: Annotated[bool, _option(_PROMPT, "Send the template through the chat template.")] = False,
+    chat_template: Annotated[
+        Path | None, _option(_PROMPT, "A Jinja file to use in place of the tokenizer's. Implies --chat.")
+    ] = None,
     system: Annotated[str, _option(_PROMPT, "The chat's system message.")] = "",
     token_format: Annotated[str, _option(_PROMPT, "The token of a bare number.")] = "<{letter}_{code}>",
     precision: Annotated[Literal["float32", "bfloat16"], _option(_SCORES, "Of the network.")] = "float32",
@@ -43,7 +46,7 @@ def command(
         ),
     ] = "vocabulary",
     head: Annotated[
-        Literal["auto", "dense", "cluster", "int8"], _option(_HEAD, "auto is the fastest.")
+        Literal["auto", "dense", "cluster", "int8"], _option(_HEAD, "auto is the faster of dense and int8.")
     ] = "auto",
     epsilon: Annotated[float, _option(_HEAD, "The most that a token's score may be overstated.")] = 0.01,
     clusters: Annotated[int | None, _option(_HEAD, "By default 1.5% of the vocabulary.", min=1)] = None,
@@ -67,6 +70,7 @@ def command(
         raise InvalidInput("--epsilon must be above 0 and at most 1")
     check_replaceable(out, KIND)
     text = _read_template(template) if template else "{history}"
+    chat = chat or chat_template is not None
     form = PromptFormat(
         text, separator, history_length, sid_begin, sid_end, ending, chat, system, token_format
     )
@@ -81,11 +85,14 @@ def command(
         Scoring(precision, normalize, epsilon),
         HeadOptions(head, clusters, kmeans == "spherical", calibration_states, threads),
         tokenizer=tokenizer,
+        chat_template=_read_template(chat_template) if chat_template else None,
         device=choose_device(device),
         progress=lambda message: typer.echo(message, err=True),
     )
     imported.model.save(out)
     typer.echo("\n".join(_report(imported, out)))
+    for warning in imported.warnings:
+        typer.echo(f"Warning: {warning}.", err=True)
 
 
 def _read_template(path: Path) -> str:

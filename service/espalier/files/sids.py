@@ -1,7 +1,7 @@
 """SID maps: `*.index.json` as research code publishes it, or a table."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from espalier.catalog.schema import shown
 from espalier.errors import InvalidInput
 from espalier.files.cells import trimmed
-from espalier.files.ids import as_ids, read_item_rows
+from espalier.files.ids import as_ids, id_role, item_rows
 from espalier.files.options import DEFAULTS, FileOptions
 from espalier.files.sheet import Origin, Role, Sheet, SheetColumn, blank, flags, matches
-from espalier.files.sources import as_cell, read_json_object
+from espalier.files.sources import as_cell, read_json_object, read_sheet
 
 _MAX_DEPTH = 64
 _GAP = r"""[\s,;|"'\[\]()]"""
@@ -78,7 +78,9 @@ def _read_index(path: Path, options: FileOptions) -> tuple[SheetColumn, SheetCol
 
 def _read_table(path: Path, options: FileOptions) -> tuple[SheetColumn, SheetColumn]:
     """IDs, with SIDs in one column or in a numbered column for each level."""
-    key = read_item_rows(path, options)
+    role = id_role(options)
+    role = replace(role, usual=(*role.usual, "pid"))  # OpenOneRec's name.
+    key = item_rows(read_sheet(path, options, [role]), role)
     sheet = key.sheet
     if (column := sheet.optional(_SID)) is not None:
         return key, column

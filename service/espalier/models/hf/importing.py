@@ -22,11 +22,12 @@ from espalier.models.hf.prompts import Prompter, PromptFormat
 
 _ANSWERS_PER_HISTORY = 16
 _TRIAL_STATES = 160
+_AS_READ = {"clean_up_tokenization_spaces": False}  # Or a space before a comma would be hidden.
 
 
 @dataclass(frozen=True)
 class HeadOptions:
-    name: str = "auto"  # Or dense, cluster, int8.
+    name: str = "auto"  # The faster of dense and int8. Or one by name: dense, cluster, int8.
     clusters: int | None = None  # By default 1.5% of the vocabulary.
     spherical: bool = False
     calibration_states: int = 5000
@@ -50,6 +51,7 @@ class Imported:
     comparison: Comparison
     prompt: str  # A sample, decoded from the tokens that the network will read.
     answer: str
+    warnings: list[str]  # Signs that the prompt is not the one of training.
 
 
 def import_checkpoint(
@@ -62,6 +64,7 @@ def import_checkpoint(
     heads: HeadOptions,
     *,
     tokenizer: str | None = None,
+    chat_template: str | None = None,
     device: str = "cpu",
     progress: Callable[[str], object] = lambda _: None,
 ) -> Imported:
@@ -71,6 +74,7 @@ def import_checkpoint(
     folder = library.find_checkpoint(checkpoint)
     config = library.load_config(folder)
     words = library.load_tokenizer(library.find_checkpoint(tokenizer) if tokenizer else folder)
+    words.chat_template = chat_template or words.chat_template
     prompter = Prompter(form, words, codes, spellings, _decoder_start(config))
     layout = prompter.layout()
     _check_fits(layout, form, config, words)
@@ -93,9 +97,10 @@ def import_checkpoint(
         model.head = min(wanted, key=lambda trial: trial.milliseconds).head
         model.head_device = torch.device(device).type if heads.name == "auto" else None
     head_gap, tolerance = _compare(model, placement, histories, items, expected)
-    prompt, answer = layout.prompt(model.sids[: min(2, model.window)]), layout.answer(model.sids[-1])
+    prompt = words.decode(layout.prompt(model.sids[: min(2, model.window)]), **_AS_READ)
+    answer = words.decode(layout.answer(model.sids[-1]), **_AS_READ)
     comparison = Comparison(expected.size, dense_gap, head_gap, tolerance)
-    return Imported(model, trials, comparison, words.decode(prompt), words.decode(answer))
+    return Imported(model, trials, comparison, prompt, answer, prompter.warnings())
 
 
 def _decoder_start(config: Any) -> int | None:
@@ -171,11 +176,11 @@ def _calibrate(
     layer, epsilon = model.head.layer, model.scoring.epsilon
     always = torch.tensor(model.layout.scored_tokens, device=layer.weight.device)
     heads: list[Head] = [model.head]
-    if options.name in ("auto", "cluster"):
+    if options.name == "cluster":
         clusters = options.clusters or len(layer) * 3 // 200 + 1
         progress(f"Clustering {len(layer):,} output rows")
         heads.append(fit_clusters(layer, always, epsilon, clusters, spherical=options.spherical))
-    if options.name in ("auto", "int8"):
+    else:
         progress(f"Calibrating the int8 head on {options.calibration_states:,} states")
         heads.append(
             fit_int8(layer, always, epsilon, sample_states(model, placement, options.calibration_states, 1))

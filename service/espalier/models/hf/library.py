@@ -1,4 +1,4 @@
-"""The one module that imports transformers. It loads no remote code and no pickles."""
+"""The way in to transformers. It loads no remote code and no pickles."""
 
 import json
 from pathlib import Path
@@ -23,6 +23,7 @@ PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 ROUNDING = {torch.float32: 2e-3, torch.bfloat16: 1.0}  # How far two sound ways to one score may differ.
 
 _SHARDS = "model.safetensors.index.json"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")  # The first is read.
 _HUB_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
 
 
@@ -46,9 +47,13 @@ def find_checkpoint(name: str) -> Path:
 
 def checkpoint_files(folder: Path) -> list[Path]:
     """The files that define the network."""
+    if any(folder.glob("adapter_*")) and not any(folder.glob("model*.safetensors")):
+        raise InvalidInput(
+            f"{folder} holds an adapter. Merge it into its base model, "
+            "and name the tokenizer that training saved with --tokenizer"
+        )
     if not (folder / "config.json").is_file():
-        hint = "; merge the adapter into its base model first" if any(folder.glob("adapter_*")) else ""
-        raise InvalidInput(f"{folder} has no config.json{hint}")
+        raise InvalidInput(f"{folder} has no config.json")
     if (folder / "model.safetensors").is_file():
         return [folder / "config.json", folder / "model.safetensors"]
     if not (folder / _SHARDS).is_file():
@@ -107,22 +112,40 @@ def load_network(folder: Path, device: str, precision: str) -> Transformer:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    if not any(folder.glob("*token*")):  # The library would make up an empty one.
-        raise InvalidInput(f"{folder} has no tokenizer; save it there, or name its folder with --tokenizer")
+    """The tokenizer as the version that saved it ran it.
+
+    AutoTokenizer keeps only the vocabulary of Llama's, T5's or Qwen's, and applies today's rules to it.
+    """
+    saved = next((folder / name for name in _VOCABULARIES if (folder / name).is_file()), None)
+    if saved is None:  # The library would make up an empty one.
+        raise InvalidInput(
+            f"{folder} has no tokenizer: none of {', '.join(_VOCABULARIES)}. "
+            "Save it there, or name its folder with --tokenizer"
+        )
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if saved.name == "tokenizer.json":
+            return transformers.TokenizersBackend.from_pretrained(folder)
+        if saved.name == "vocab.json":
+            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        from espalier.models.hf import spiece
+
+        config = folder / "tokenizer_config.json"
+        return spiece.load(saved, json.loads(config.read_bytes()) if config.is_file() else {})
+    except ModuleNotFoundError as missing:
+        raise InvalidInput(f"{saved} needs {missing.name}: pip install 'espalier-serve[hf]'") from None
     except Exception as error:
         raise InvalidInput(f"cannot load the tokenizer in {folder}: {_reason(error)}") from None
 
 
 def chat_text(tokenizer: Tokenizer, turns: list[dict[str, str]]) -> str:
-    """`turns` and the start of the reply. The library renders the template in Jinja's sandbox."""
+    """`turns` and the start of a reply with no reasoning. The library renders it in Jinja's sandbox."""
     if not tokenizer.chat_template:
-        raise InvalidInput("--chat needs a tokenizer that has a chat template, and this one has none")
+        raise InvalidInput("--chat needs --chat-template, or a tokenizer that has a chat template")
     try:
-        return str(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+        return str(tokenizer.apply_chat_template(turns, **options))
     except Exception as error:
-        raise InvalidInput(f"the tokenizer's chat template failed: {_reason(error)}") from None
+        raise InvalidInput(f"the chat template failed: {_reason(error)}") from None
 
 
 def longest_sequence(config: Any) -> int | None:
@@ -133,11 +156,11 @@ def longest_sequence(config: Any) -> int | None:
 
 def plain_log_probs(network: Transformer, prompt: list[int], start: list[int], answer: list[int]) -> Tensor:
     """[answer tokens, vocabulary], by one ordinary forward pass. `start` comes before the answer."""
+    ids = torch.tensor([prompt + start + answer[:-1]], device=network.device)
     if network.config.is_encoder_decoder:
-        inputs = {"input_ids": prompt, "decoder_input_ids": start + answer[:-1]}
+        output = network(ids[:, : len(prompt)], decoder_input_ids=ids[:, len(prompt) :])
     else:
-        inputs = {"input_ids": prompt + start + answer[:-1]}
-    output = network(**{name: torch.tensor([ids], device=network.device) for name, ids in inputs.items()})
+        output = network(ids, logits_to_keep=len(answer))  # A long prompt's logits would take gigabytes.
     log_probs: Tensor = output.logits[0, -len(answer) :].float().log_softmax(1)
     return log_probs
 

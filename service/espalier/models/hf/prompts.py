@@ -14,6 +14,8 @@ from espalier.models.hf.library import Tokenizer, chat_text
 
 _HISTORY = "{history}"
 _CODE_LIMIT = 200_000  # A level has a logit for every code up to its largest.
+_BEGIN, _END = "<|sid_begin|>", "<|sid_end|>"  # OpenOneRec's markers.
+_NO_REASONING = re.compile(r"<think>\s*</think>")
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,10 @@ class PromptFormat:
         if self.system and not self.chat:
             raise InvalidInput("--system needs --chat")
 
-    def spell(self, level: int, code: int) -> str:
-        token = self.token_format.replace("{letter}", string.ascii_lowercase[level % 26])
-        return token.replace("{level}", str(level)).replace("{code}", str(code))
+
+def _spell(token_format: str, level: int, code: int) -> str:
+    token = token_format.replace("{letter}", string.ascii_lowercase[level % 26])
+    return token.replace("{level}", str(level)).replace("{code}", str(code))
 
 
 class Prompter:
@@ -65,14 +68,7 @@ class Prompter:
 
     def prompt(self, history: Ints) -> list[int]:
         """`history` is rows of the codes, oldest first."""
-        form = self._form
-        sids = form.separator.join(form.sid_begin + self._text(row) + form.sid_end for row in history)
-        text = form.template.replace(_HISTORY, sids)
-        if form.chat:
-            turns = [{"role": "system", "content": form.system}] * bool(form.system)
-            turns.append({"role": "user", "content": text})
-            text = chat_text(self._tokenizer, turns)
-        return self._encode(text + self._cue, special=not form.chat)
+        return self._encode(self._prompt_text(history), special=not self._form.chat)
 
     def answer(self, row: int) -> list[int]:
         if "{eos}" in self._form.ending and self._tokenizer.eos_token is None:
@@ -109,13 +105,43 @@ class Prompter:
                 )
         return layout
 
+    def warnings(self) -> list[str]:
+        """A tokenizer with OpenOneRec's markers is held to its prompt. A model of one's own may differ."""
+        if _BEGIN not in self._vocabulary or _END not in self._vocabulary:
+            return []
+        form, text = self._form, self._prompt_text(np.zeros(1, np.int64))
+        holds = {
+            f"has {_BEGIN} before each SID: pass --sid-begin '{_BEGIN}'": form.sid_begin.endswith(_BEGIN),
+            f"has {_END} after each SID: pass --sid-end '{_END}'": form.sid_end.startswith(_END),
+            "scores nothing after a SID: pass --ending ''": form.ending == "" or form.ending.startswith(_END),
+            "has one /no_think, and an empty <think> block before the answer: "
+            "pass its qwen3_soft_switch.jinja2 as --chat-template, and leave both out of --template": bool(
+                text.count("/no_think") == 1 and _NO_REASONING.search(text)
+            ),
+        }
+        return [f"the tokenizer is OpenOneRec's, which {rule}" for rule, held in holds.items() if not held]
+
+    def _prompt_text(self, history: Ints) -> str:
+        form = self._form
+        sids = form.separator.join(form.sid_begin + self._text(row) + form.sid_end for row in history)
+        text = form.template.replace(_HISTORY, sids)
+        if form.chat:
+            turns = [{"role": "system", "content": form.system}] * bool(form.system)
+            turns.append({"role": "user", "content": text})
+            text = chat_text(self._tokenizer, turns)
+        return text + self._cue
+
     def _spell_level(self, level: int, spelled: Mapping[int, str]) -> dict[int, str]:
         """The tokens of the codes in use, and those like them that the tokenizer has for later items."""
-        used = np.unique(self._codes[:, level]).tolist()
-        tokens = {code: spelled.get(code) or self._form.spell(level, code) for code in used if code >= 0}
+        tokens = {
+            code: spelled.get(code) or _spell(self._form.token_format, level, code)
+            for code in self._used(level)
+        }
         if missing := [token for token in tokens.values() if token not in self._vocabulary]:
             others = f" and {len(missing) - 1} more of level {level + 1}" if len(missing) > 1 else ""
-            raise InvalidInput(f"the tokenizer lacks the SID token {missing[0]!r}{others}")
+            fitting = None if spelled else self._fitting_format()
+            remedy = f"; it has them all with --token-format '{fitting}'" if fitting else ""
+            raise InvalidInput(f"the tokenizer lacks the SID token {missing[0]!r}{others}{remedy}")
         code, token = max(tokens.items())
         if code >= _CODE_LIMIT:
             raise InvalidInput(f"the SID token {token!r} has a code above the limit of {_CODE_LIMIT - 1:,}")
@@ -123,6 +149,21 @@ class Prompter:
         like = re.compile(f"{re.escape(before)}(0|[1-9][0-9]{{0,5}}){re.escape(after)}")
         added = filter(None, map(like.fullmatch, self._tokenizer.get_added_vocab()))
         return {int(match[1]): match[0] for match in added if int(match[1]) < _CODE_LIMIT} | tokens
+
+    def _used(self, level: int) -> list[int]:
+        return [code for code in np.unique(self._codes[:, level]).tolist() if code >= 0]
+
+    def _fitting_format(self) -> str | None:
+        """A token format in which the tokenizer has every code, taken from its tokens for the first."""
+        used = [self._used(level) for level in range(self._codes.shape[1])]
+        like = re.compile(rf"(.*[\W_])([a0])([\W_]*){used[0][0]}(\D*)")
+        for match in filter(None, map(like.fullmatch, self._tokenizer.get_added_vocab())):
+            before, mark, gap, after = match.groups()
+            guess = before + ("{letter}" if mark == "a" else "{level}") + gap + "{code}" + after
+            tokens = (_spell(guess, level, code) for level, codes in enumerate(used) for code in codes)
+            if all(token in self._vocabulary for token in tokens):
+                return guess
+        return None
 
     def _text(self, row: int) -> str:
         return "".join(
