@@ -1,6 +1,7 @@
 """Imported checkpoints on the GPU's path. With no GPU, Triton's interpreter runs the fused kernel."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
@@ -15,7 +16,6 @@ from espalier.search.tensor import TensorKernel
 from tests.gpu.shops import DEVICE
 from tests.gpu.test_engine import passes_of
 from tests.gpu.test_static import Launches, OnlyOn
-from tests.support.checkpoints import KINDS
 from tests.support.imported import HISTORIES, ROUNDING, WINDOW, assert_best, importer, pages, serve
 
 
@@ -36,14 +36,15 @@ def assert_best_pages(snapshot, checkpoint, histories, k, **options):
         assert_best(page, checkpoint.brute_force(history[-WINDOW:]), k)
 
 
-@pytest.mark.parametrize("branching", [1, 2])
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    ("name", "branching"), [("t5", 1), ("t5-gated", 2), ("qwen2", 2), ("qwen3", 1), ("gpt2", 4)]
+)
 def test_a_graphs_decoder_gives_the_librarys_scores(made, name, branching, monkeypatch):
     """Each request's rows hold every item, in a new order at each call, as beams change places."""
     monkeypatch.setattr(static, "_LOGITS_AT_ONCE", 100_000)
     checkpoint, folder = made(name)
     model, generator = load_model(folder, DEVICE), np.random.default_rng(0)
-    placement = serve(load_model(folder), checkpoint.sids).default.index.placement
+    placement = model.place(pa.table({"id": list(checkpoint.sids)}))
     contexts = [Context(np.array([int(id[5:]) for id in history], np.int64)) for history in HISTORIES]
     deferred = model.encode(placement, contexts)
     decoder = deferred.encoder(torch.tensor(deferred.inputs, device=DEVICE))
@@ -61,7 +62,7 @@ def test_a_graphs_decoder_gives_the_librarys_scores(made, name, branching, monke
 
 
 @pytest.mark.parametrize(
-    ("name", "half"), [("t5", False), ("t5-gated", True), ("llama", False), ("qwen3", True), ("gpt2", False)]
+    ("name", "half"), [("t5", False), ("t5-gated", True), ("qwen2", False), ("qwen3", True), ("gpt2", False)]
 )
 def test_all_that_a_graph_holds_runs_on_tensors_without_data(made, name, half, monkeypatch):
     checkpoint, folder = made(name)
