@@ -12,16 +12,18 @@ from tests.gpu.shops import DEVICE
 from tests.inventory.workers import ALL, EAGER, Site, eventually, hide, new_item
 from tests.support.server import Server
 
-# For the server's process: once a file exists, every wait fails, as after an illegal access.
+# For the server's process: once a file exists, every call fails, as after an illegal access.
 STICKY_ERROR = """
 import os, torch
 from espalier.search.gpu import device, loading
 
-def wait(_):
+def call(self):
     if os.path.exists(os.environ["POISON"]):
         raise torch.AcceleratorError("CUDA error: an illegal memory access\\nSome advice")
+    return self.turn
 
-device.Device.wait, loading.check_step, loading.check_model = wait, lambda *_: None, lambda *_: None
+device.Device.wait = device.Device.current = call
+loading.check_step = loading.check_model = lambda *_: None
 """
 
 
@@ -71,7 +73,7 @@ def test_after_a_sticky_error_it_turns_unready_and_exits(tmp_path):
         "TRITON_INTERPRET": "1",
     }
     settings = Site(tmp_path).settings
-    flags = "--model", settings.model, "--items", settings.items, "--device", "cpu:0", "--linger", 2
+    flags = "--model", settings.model, "--items", settings.items, "--device", "cpu:0", "--linger", 3
     with Server(tmp_path, *flags, env=variables) as server, httpx.Client(base_url=server.url) as client:
         assert client.get("/readyz").status_code == 200
         (tmp_path / "poison").touch()
