@@ -13,6 +13,7 @@ from espalier.errors import Damaged, InvalidInput
 from espalier.models.folder import load_model
 from espalier.models.hf import batches
 from tests.support.checkpoints import INSTRUCTION, Checkpoint
+from tests.support.importing import run
 
 
 @pytest.fixture(scope="module")
@@ -26,14 +27,6 @@ def here(original, tmp_path, monkeypatch):
     shutil.copytree(original.path.parent, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     return tmp_path
-
-
-def run(*flags):
-    usual = ["--checkpoint", "checkpoint", "--sids", "sids.index.json", "--out", "model", "--head", "dense"]
-    arguments = ["import-model", *usual, "--device", "cpu", *flags]
-    result = CliRunner().invoke(build_app(arguments), arguments, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.output
 
 
 def edit_json(path, **fields):

@@ -11,14 +11,13 @@ import tokenizers
 import torch
 import transformers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from typer.testing import CliRunner
 
-from espalier.cli.main import build_app
 from espalier.errors import InvalidInput
 from espalier.models import hf
 from espalier.models.folder import load_model
 from espalier.models.hf import library
 from tests.support.checkpoints import KINDS
+from tests.support.importing import run
 
 SIDS = {"A": ["<a_1>", "<b_10>"], "B": ["<a_10>", "<b_2>"], "C": ["<a_1>", "<b_2>"]}
 ADDED = ["<a_10>", "<a_1>", "<b_10>", "<b_2>"]
@@ -61,14 +60,6 @@ def save_weights(folder, kind):
     family.from_config(config).save_pretrained(folder)
 
 
-def run(*flags):
-    usual = ["--checkpoint", "checkpoint", "--out", "model", "--head", "dense", "--device", "cpu"]
-    arguments = ["import-model", *usual, *flags]
-    result = CliRunner().invoke(build_app(arguments), arguments, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result
-
-
 def prompt_and_answer(here):
     """The tokens that are served for a history of the first two items, and for the third as an answer."""
     model = load_model(here / "model")
@@ -104,14 +95,14 @@ SAVED_BY_VERSION_4 = [
 def test_a_sentencepiece_model_gives_the_ids_of_the_version_that_saved_it(here, family, config, expected):
     save_sentencepiece(here / "checkpoint", family, **config)
     save_weights(here / "checkpoint", family)
-    run("--sids", "sids.index.json", "--template", "prompt.txt", "--separator", ", ")
+    run("--template", "prompt.txt", "--separator", ", ")
     assert prompt_and_answer(here) == (expected, [270, 272, 2] if family == "llama" else [114, 116, 1])
 
 
 def test_the_sample_prompt_hides_no_space(here):
     save_sentencepiece(here / "checkpoint", "llama", clean_up_tokenization_spaces=True)
     save_weights(here / "checkpoint", "llama")
-    output = run("--sids", "sids.index.json", "--template", "prompt.txt", "--separator", ", ").output
+    output = run("--template", "prompt.txt", "--separator", ", ")
     assert repr("<s> x <a_1><b_10> , <a_10><b_2> . y\ny:") in output
 
 
@@ -186,7 +177,7 @@ def run_openonerec(*more, without=()):
 
 
 def test_the_documented_openonerec_command_gives_its_prompt(here, openonerec):
-    assert "Warning" not in run_openonerec().output
+    assert "Warning" not in run_openonerec()
     history = f"{BEGIN}<s_a_0><s_b_11><s_c_2>{END}{BEGIN}<s_a_10><s_b_1><s_c_0>{END}"
     prompt = f"[system]Help[user]x {history}. y\ny:/no_think[assistant]<think>\n\n</think>\n\n{BEGIN}"
     assert prompt_and_answer(here) == (openonerec.encode(prompt), openonerec.encode("<s_a_3><s_b_3><s_c_3>"))
@@ -206,7 +197,7 @@ def test_the_documented_openonerec_command_gives_its_prompt(here, openonerec):
 )
 def test_another_prompt_for_openonerec_is_pointed_out(here, openonerec, without, more, remedy):
     (here / "twice.txt").write_text("{history}/no_think")
-    output = run_openonerec(*more, without=without).stderr
+    output = run_openonerec(*more, without=without)
     (warning,) = (line for line in output.splitlines() if line.startswith("Warning"))
     assert remedy in warning
 
