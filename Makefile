@@ -18,12 +18,12 @@ test: install
 	scripts/test-tools
 	$(PYTEST) --numprocesses 3
 
-# A cross-section of every layer, in under a minute once the kernels are compiled.
-QUICK := index search/test_kernels.py::TestCpuKernel engine/test_requests.py \
+# A cross-section of every layer, in under a minute once the kernels are compiled. The longest lead.
+QUICK := api/test_recommend.py inventory/test_changes.py search/test_kernels.py::TestCpuKernel \
 	catalog/test_changes.py catalog/test_filters.py catalog/test_masks.py \
 	files/test_events.py files/test_formats.py files/test_items.py training/test_events.py \
-	inventory/test_changes.py inventory/test_formats.py serving/test_batcher.py \
-	api/test_recommend.py api/test_proto.py api/test_compatibility.py
+	index engine/test_requests.py inventory/test_formats.py serving/test_batcher.py \
+	api/test_proto.py api/test_compatibility.py
 
 quick: install
 	scripts/test-tools

@@ -24,7 +24,11 @@ LONGEST = [
     "deploy/test_ray",
     "models/test_heads",
     "faults/test_runs",
-    "inventory/test_failover",
+    "test_start_page",
+    "training/test_fit",
+    "training/test_quality_benchmark",
+    "trainer/test_processes",
+    "trainer/test_refresh",
 ]
 
 

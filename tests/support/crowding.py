@@ -15,18 +15,19 @@ def share_the_cores():
 
 def _compile_in_turns():
     """On a fresh clone, a process then waits for a kernel that another is compiling, and loads that."""
-    compile, compiling = CPUDispatcher.compile, set()
+    compile, in_a_turn = CPUDispatcher.compile, False
 
     def in_turn(kernel, signature):
-        # numba's lock comes first, or two threads could each hold one. Callers come before their callees.
+        nonlocal in_a_turn
+        # A process has one turn at most, which also covers the kernel's callees, so none can deadlock.
         with global_compiler_lock:
-            if not kernel.__module__.startswith("espalier.") or kernel in compiling:
+            if in_a_turn:
                 return compile(kernel, signature)
-            compiling.add(kernel)
+            in_a_turn = True
             try:
-                with turn(f"{kernel.__module__}.{kernel.__name__}"):
+                with turn(f"{kernel.py_func.__module__}.{kernel.py_func.__name__}"):
                     return compile(kernel, signature)
             finally:
-                compiling.remove(kernel)
+                in_a_turn = False
 
     CPUDispatcher.compile = in_turn
