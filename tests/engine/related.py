@@ -21,7 +21,8 @@ def with_random_companions(ids):
     counts = np.where(np.arange(KNOWN) % 3, 30, 0)
     items = np.concatenate([random.permutation(KNOWN)[:count] for count in counts]).astype(np.int32)
     weights = random.normal(0.05, 0.05, len(items)).astype(np.float32)
-    companions = Companions(np.append(0, counts.cumsum()), items, weights, counts.astype(np.int32))
+    bases = random.uniform(0, 0.02, KNOWN).astype(np.float32)
+    companions = Companions(np.append(0, counts.cumsum()), items, weights, counts.astype(np.int32), bases)
     ids = pa.array(ids, pa.large_string())
     return model.changed(known=replace(model.known, ids=ids, companions=companions))
 
@@ -50,9 +51,10 @@ def strengths_of(snapshot, shelf, anchors, items):
 
     weights, sums = as_matrix(SparseRows(*model.known.companions[:3]), KNOWN).toarray(), np.zeros(KNOWN)
     neighbours, their_cosines = model.content.nearest(terms, LOOKALIKES)
+    given = weights[[known[id] for id in anchors if id in known]].sum(0, dtype=float).clip(0)
     for id, at in zip(anchors, places, strict=True):
         if id in known and weights[known[id]].any():
-            sums += weights[known[id]]
+            sums += weights[known[id]] / np.sqrt(1 + given[known[id]] / 0.3)
             continue
         alike, cosines = neighbours[at], their_cosines[at]
         if id in known:
@@ -63,4 +65,5 @@ def strengths_of(snapshot, shelf, anchors, items):
         sums += next(
             (cosine * weights[item].astype(float) for item, cosine in pairs if weights[item].any()), 0
         )
+    sums += model.known.companions.bases * (sums > 0)
     return [sums[known[id]] if id in known else 0 for id in ids]

@@ -28,6 +28,8 @@ def page(snapshot, trends=None, **fields):
     request = ask(**fields)
     request.trends = trends or request.trends
     (found,) = recommend(snapshot, [request]).pages
+    if isinstance(found, Exception):
+        raise found
     assert found.certified
     return [(item.id, item.score) for item in found.items]
 

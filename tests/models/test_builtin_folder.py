@@ -66,6 +66,8 @@ def test_all_of_its_files_have_the_usual_permissions():
         ("companions", "weights", lambda array: np.nan * array),
         ("companions", "weights", lambda array: array.astype(np.float64)),
         ("companions", "baskets", lambda array: array[1:]),
+        ("companions", "bases", lambda array: array[1:]),
+        ("companions", "bases", lambda array: np.nan * array),
         ("network", "code_output.weight", lambda array: array[1:]),
     ],
 )
@@ -102,5 +104,5 @@ def test_a_format_3_model_gives_the_companions_that_it_gave():
     model = load_model(Path(__file__).parents[1] / "fixtures/model-format-3")
     request = ask(k=3, shelf="together", anchors=["item-3", "item-7"])
     (page,) = recommend(unsorted(model, Catalog.from_arrow(pa.table({"id": model.ids}))), [request]).pages
-    scores = {"item-0": -0.912, "item-6": -0.968, "item-2": -1.018}
+    scores = {"item-0": -0.892, "item-6": -0.955, "item-2": -0.998}
     assert {item.id: item.score for item in page.items} == pytest.approx(scores, abs=2e-3)

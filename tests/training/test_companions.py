@@ -5,7 +5,10 @@ import pyarrow as pa
 import pytest
 
 from espalier.catalog.table import Catalog
+from espalier.catalog.values import DAY
 from espalier.training import companions
+from espalier.training.baskets import Baskets
+from espalier.training.events import EventLog
 from espalier.training.fit import train
 from espalier.training.settings import Settings
 from espalier.training.synthetic import make_shop
@@ -56,6 +59,25 @@ def test_a_refresh_learns_new_pairs_and_keeps_those_of_items_that_its_log_lacks(
     assert [best(newer, number) for number in (0, 32, 5)] == [[31], [33], [18]]
 
 
+def test_of_two_equal_companions_the_one_that_sells_now_comes_first():
+    old, new = log_of([(0, 20), (0, 21), (5, 20)]), log_of([(6, 21)], type="cart")
+    dated = [
+        log.set_column(3, "time", pa.array([day * DAY] * len(log)))
+        for log, day in ((old, 20_000), (new, 20_060))
+    ]
+    model = train(pa.concat_tables(dated), ITEMS, BRIEF)
+    bases = dict(zip(model.ids.to_pylist(), model.known.companions.bases, strict=True))
+    assert bases[IDS[21]] > 10 * bases[IDS[20]] > 0
+    assert best(model, 0) == [21]
+
+
+def test_a_customers_basket_joins_their_orders_if_they_have_several():
+    lines = [("a", 0, 1), ("a", 1, 1), ("a", 1, 2), ("a", 2, 2), ("a", 3, 3), ("b", 4, 1), ("b", 5, 1)]
+    log = pa.Table.from_pylist([{"user": user, "item": IDS[n], "time": time} for user, n, time in lines])
+    (basket,) = Baskets.of_customers(EventLog.of(log, ITEMS)).items.toarray()
+    assert np.flatnonzero(basket).tolist() == [0, 1, 2]
+
+
 def test_a_log_with_no_two_items_together_leaves_the_lookalikes():
     model = train(log_of([(number,) for number in range(9)]), ITEMS, BRIEF)
     assert not len(model.known.companions.items)
@@ -69,7 +91,8 @@ def test_a_model_with_no_events_offers_what_is_alike(monkeypatch):
     assert IDS[best(model, 0)[0]] in model.ids.take(model.known.lookalikes[row]).to_pylist()
 
 
-def test_the_regression_is_each_items_own_least_squares():
+def test_with_no_symmetry_the_regression_is_each_items_own_least_squares(monkeypatch):
+    monkeypatch.setattr(companions, "_SYMMETRY", 0)
     baskets = (np.random.default_rng(0).random((60, 7)) < 0.4).astype(np.float32)
     weights = companions._regress(baskets.T @ baskets, np.full(7, 2, np.float32)).toarray()
     others = baskets[:, 1:]

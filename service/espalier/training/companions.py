@@ -4,34 +4,36 @@ That is EASE (Steck, 2019). Unlike a sum of similarities, it does not count twic
 Its cost is cubic, so it covers the commonest items. Any other pair has a similarity, on the same scale.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 from scipy import linalg, sparse
 
 from espalier.arrays import Bools, Floats, Ints
-from espalier.catalog.event_types import CART, PURCHASE
 from espalier.models.builtin.companions import Companions
+from espalier.models.builtin.items import KnownItems
 from espalier.models.builtin.model import BuiltinModel
+from espalier.training.baskets import Baskets
 from espalier.training.events import EventLog
 from espalier.training.features import as_matrix
 from espalier.training.inheritance import rows_in
 from espalier.training.start import Start
 
 _MOST_REGRESSED = 4096  # Items. They take a few seconds, and 64 MB for each of a few matrices.
-_KEPT, _KEPT_OF_OTHERS = 128, 24  # For each item: of the regression's weights, and of the similarities.
+_KEPT, _KEPT_OF_OTHERS = 192, 24  # For each item: of the regression's weights, and of the similarities.
 _RIDGE, _OWN_RIDGE = 0.3, 0.4  # Shares of the regressed items' mean weight in baskets, and of an item's own.
 _SHRINK = 3.0  # Baskets. A cosine between items that are in few is mostly chance.
-_LOOKALIKE = 0.03  # What an item with the same content adds. It makes up for the pairs not yet seen.
+# From the regression's weights, at 0, to partial correlations, at 1. The latter favour common items less.
+_SYMMETRY = 0.25
+_ALIKE_GAIN = 0.5  # The share by which a weight grows between items that have the same content.
+# A sparse log understates the usual weight of lookalikes, so we take its geometric mean with this.
+_ALIKE_WEIGHT = 0.3
 
-_MOST_LINES = 256  # A longer order is divided, since its pairs grow as the square.
-_RUN = 4  # Where a user takes items one at a time, so many in a row are a basket.
-_RUN_WEIGHT, _BROWSING_WEIGHT = (
-    0.25,
-    0.025,
-)  # An order has 1. What is viewed together is seldom kept together.
-_HALF_LIFE, _OLDEST_WEIGHT = 45 * 86_400, 0.05  # Seconds; and what a basket of any age still counts for.
+# Which items go together changes slowly, and how well each one sells changes fast.
+_HALF_LIFE, _OLDEST_WEIGHT = 100, 0.05  # Days; and what a basket of any age still counts for.
+_RECENT_HALF_LIFE = 10
+_TREND_POWER = 0.1
+_BASE_SCALE, _BASE_SHRINK = 0.7, 100  # The latter is in baskets: a short log says little about shares.
 _PAIRS_AT_ONCE = 2_000_000
 
 
@@ -45,16 +47,25 @@ def learn_companions(
     model: BuiltinModel, events: EventLog, earlier: BuiltinModel | None = None
 ) -> Companions:
     """The events' catalog is the model's items, whose lookalikes must still be those of content alone."""
-    baskets, weights = _baskets(events)
+    baskets, customers = Baskets.of(events), Baskets.of_customers(events)
     known, size = model.known, len(model.ids)
-    counts: Ints = np.bincount(baskets.indices, minlength=size)
-    terms = as_matrix(model.content.known, len(model.content.vocabulary))
-    pairs = _pair_weights(baskets, weights)
-    pairs.data *= 1 + _cosines(terms, pairs)
-
-    alike = _LOOKALIKE * known.similarity**2 * (counts > 0)[:, None]
-    starts = np.arange(size + 1) * alike.shape[1]
-    pairs += sparse.csr_array((alike.ravel(), known.lookalikes.ravel(), starts), (size, size))
+    counts: Ints = np.bincount(baskets.items.indices, minlength=size)
+    weights = baskets.weights(_HALF_LIFE, _OLDEST_WEIGHT)
+    unit = weights.mean() if len(weights) else 1
+    by_item = _by_item(baskets, weights / unit)
+    totals = by_item.sum(1)
+    pairs = sparse.csr_array((size, size), dtype=np.float32)
+    if len(weights):
+        by_customer = _by_item(customers, customers.weights(_HALF_LIFE, _OLDEST_WEIGHT) / unit)
+        pairs, ridge = _pair_weights(baskets.items, by_item, customers.items, by_customer)
+        alike = _lookalike_weights(known, pairs, totals, ridge)
+        terms = as_matrix(model.content.known, len(model.content.vocabulary))
+        pairs.data *= 1 + _ALIKE_GAIN * _cosines(terms, pairs)
+        pairs += alike
+        trends = (_recent_totals(baskets, by_size=0.5) + _SHRINK) / (totals + _SHRINK)
+        pairs.data *= trends[pairs.indices] ** _TREND_POWER
+    # Small baskets count most, since the weights say least about those.
+    bases = _BASE_SCALE * _recent_totals(baskets, by_size=1.5) / (len(weights) + _BASE_SHRINK)
     if earlier and len(earlier.known.companions.baskets):
         pairs, counts = _with_earlier(pairs, counts, model, earlier)
     pairs.eliminate_zeros()
@@ -63,69 +74,60 @@ def learn_companions(
         pairs.indices.astype(np.int32),
         pairs.data.astype(np.float32),
         counts.astype(np.int32),
+        bases.astype(np.float32),
     )
 
 
-def _baskets(events: EventLog) -> tuple[sparse.csr_array, Floats]:
-    """[basket, item], each with two items or more; and their weights, whose mean is 1."""
-    seconds, ages = events.seconds(), np.zeros(len(events))
-    if not np.isnan(seconds).all():  # A quantile, since one stray date must not make all others old.
-        ages = np.nan_to_num(np.nanquantile(seconds, 0.999) - seconds, nan=np.inf).clip(0)
-    recency = _OLDEST_WEIGHT + 0.5 ** (ages / _HALF_LIFE)
-
-    parts, weights = [], []
-    for lines, begins, weight in _groupings(events):
-        starts = np.append(np.flatnonzero(begins), len(lines))
-        cells = np.ones(len(lines), np.float32), events.items[lines], starts
-        part = sparse.csr_array(cells, (len(starts) - 1, len(events.catalog)), copy=True)
-        part.sum_duplicates()
-        part.data[:] = 1
-        sizes = np.diff(part.indptr)
-        parts.append(part[sizes > 1])
-        weights.append((weight * recency[lines[begins]] / np.sqrt(sizes))[sizes > 1])
-    joined = np.concatenate(weights)
-    return sparse.vstack(parts, "csr"), (joined / (joined.mean() if len(joined) else 1)).astype(np.float32)
+def _by_item(baskets: Baskets, weights: Floats) -> sparse.csr_array:
+    """[item, basket]"""
+    return (sparse.diags_array(weights.astype(np.float32)) @ baskets.items).T.tocsr()
 
 
-def _groupings(events: EventLog) -> Iterator[tuple[Ints, Bools, float]]:
-    """Each way to make baskets: some events, which of them begin a basket, and its weight."""
-
-    def places(groups: Ints) -> Ints:
-        return np.arange(len(groups)) - np.searchsorted(groups, groups)
-
-    is_taken = events.of_type("", CART, PURCHASE)
-    taken = np.flatnonzero(is_taken)
-    orders = events.orders[taken]
-    yield taken, places(orders) % _MOST_LINES == 0, 1.0
-    runs = [(taken[np.bincount(orders)[orders] == 1], _RUN_WEIGHT)]
-    runs += [] if is_taken.all() else [(np.arange(len(events)), _BROWSING_WEIGHT)]
-    for lines, weight in runs:
-        place = places(events.firsts[lines])
-        for shift in (0, _RUN // 2):  # Runs overlap, so that no two neighbours are always apart.
-            yield lines, (place == 0) | (place % _RUN == shift), weight
+def _recent_totals(baskets: Baskets, by_size: float) -> Floats:
+    """In how many baskets each item would be, if all were like the recent ones."""
+    weights = baskets.weights(_RECENT_HALF_LIFE, by_size=by_size)
+    return np.asarray(weights @ baskets.items * (len(weights) / max(weights.sum(), 1e-30)))
 
 
-def _pair_weights(baskets: sparse.csr_array, weights: Floats) -> sparse.csr_array:
-    """[anchor, companion]"""
-    size = baskets.shape[1]
-    if not baskets.nnz:
-        return sparse.csr_array((size, size), dtype=np.float32)
-    by_item = (sparse.diags_array(weights) @ baskets).T.tocsr()
-    totals = by_item.sum(1)
+def _lookalike_weights(
+    known: KnownItems, pairs: sparse.csr_array, totals: Floats, ridge: float
+) -> sparse.csr_array:
+    """What stands in for the pairs that an anchor's few baskets have not shown.
+
+    The ridge draws a weight towards 0. This draws it towards the usual weight of items so alike in this shop.
+    """
+    starts = np.arange(len(totals) + 1) * known.lookalikes.shape[1]
+    cells = known.similarity.ravel() ** 2, known.lookalikes.ravel(), starts
+    alike = sparse.csr_array(cells, pairs.shape, copy=True)
+    usual = totals @ alike.multiply(pairs).sum(1) / max(totals @ alike.multiply(alike).sum(1), 1e-30)
+    scale = np.sqrt(max(usual, 0) * _ALIKE_WEIGHT)
+    return sparse.diags_array(scale * ridge / (totals + ridge) * (totals > 0)) @ alike
+
+
+def _pair_weights(
+    baskets: sparse.csr_array,
+    by_item: sparse.csr_array,
+    customers: sparse.csr_array,
+    by_customer: sparse.csr_array,
+) -> tuple[sparse.csr_array, float]:
+    """[anchor, companion], and the ridge. Only the regression can afford the customers' many pairs."""
+    size, totals = baskets.shape[1], by_item.sum(1)
     common = np.sort(np.argsort(-totals, kind="stable")[: min(_MOST_REGRESSED, np.count_nonzero(totals))])
-    ridge = _RIDGE * totals[common].mean()
     scales = (totals + _SHRINK) ** -0.5
 
     gram = (by_item[common] @ baskets[:, common]).toarray()
-    regressed = _regress(gram, ridge + _OWN_RIDGE * totals[common]).tocoo()
+    gram += (by_customer[common] @ customers[:, common]).toarray()
+    ridge = _RIDGE * float(gram.diagonal().mean())
+    regressed = _regress(gram, ridge + _OWN_RIDGE * gram.diagonal()).tocoo()
     rows, columns = common[regressed.row], common[regressed.col]
     pairs = sparse.csr_array((regressed.data, (rows, columns)), (size, size))
     if len(common) == np.count_nonzero(totals):
-        return pairs
+        return pairs, ridge
     # The factor that best turns a squared cosine into a weight, where both are known.
-    squares = (gram[regressed.row, regressed.col] * scales[rows] * scales[columns]) ** 2
+    sizes = gram.diagonal() + _SHRINK
+    squares = gram[regressed.row, regressed.col] ** 2 / sizes[regressed.row] / sizes[regressed.col]
     factor = max(float(squares @ regressed.data) / max(float(squares @ squares), 1e-30), 0.01)
-    return pairs + factor * _other_pairs(baskets, by_item, scales, np.isin(np.arange(size), common))
+    return pairs + factor * _other_pairs(baskets, by_item, scales, np.isin(np.arange(size), common)), ridge
 
 
 def _regress(gram: Floats, ridges: Floats) -> sparse.csr_array:
@@ -134,7 +136,8 @@ def _regress(gram: Floats, ridges: Floats) -> sparse.csr_array:
     system[np.diag_indices(len(gram))] += ridges
     factor, _ = linalg.cho_factor(system.T, lower=True, overwrite_a=True, check_finite=False)
     lower = np.tril(linalg.lapack.spotri(factor, lower=True, overwrite_c=True)[0])
-    weights = (lower + lower.T) / -np.diag(lower)
+    weights = (lower + lower.T) / -(np.diag(lower) ** (1 - _SYMMETRY / 2))
+    weights /= np.diag(lower)[:, None] ** (_SYMMETRY / 2)
     np.fill_diagonal(weights, 0)
     if len(weights) > _KEPT:
         for row in weights:

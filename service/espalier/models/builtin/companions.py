@@ -14,12 +14,12 @@ class Companions(NamedTuple):
     items: Ints  # int32
     weights: Floats  # float32. A negative one takes back what other anchors would count twice.
     baskets: Ints  # int32 [items]: how many each row was learned from.
+    bases: Floats  # float32 [items]: what each has of its own, once the anchors speak for it.
 
     @classmethod
     def none(cls) -> Self:
-        return cls(
-            np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, np.int32)
-        )
+        ints, floats = np.zeros(0, np.int32), np.zeros(0, np.float32)
+        return cls(np.zeros(1, np.int64), ints, floats, ints, floats)
 
     def counts(self, items: Ints) -> Ints:
         """How many each of `items` has."""
@@ -27,11 +27,12 @@ class Companions(NamedTuple):
 
     def check(self, size: int) -> None:
         """Raise ValueError unless it fits a model of `size` items."""
-        starts, items, weights, baskets = self
+        starts, items, weights, baskets, bases = self
         if [(array.dtype, array.ndim) for array in self] != [(array.dtype, 1) for array in self.none()]:
             raise ValueError("the companions have the wrong type")
         if (
             len(baskets) not in (0, size)
+            or len(bases) != len(baskets)
             or len(starts) != len(baskets) + 1
             or starts[0] != 0
             or (np.diff(starts) < 0).any()
@@ -40,5 +41,5 @@ class Companions(NamedTuple):
             raise ValueError("the companions do not add up")
         if items.min(initial=0) < 0 or items.max(initial=0) >= size:
             raise ValueError("a companion is not an item")
-        if not np.isfinite(weights).all() or (baskets < 0).any():
-            raise ValueError("a companion's weight or count is out of range")
+        if not np.isfinite(weights).all() or (baskets < 0).any() or not ((bases >= 0) & (bases <= 1)).all():
+            raise ValueError("a companion's weight, count or base is out of range")

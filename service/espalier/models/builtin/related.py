@@ -16,6 +16,8 @@ from espalier.models.builtin.items import LOOKALIKES, KnownItems
 _ALIKE = 100  # The nearest items that the anchors list between them. Each lists at least LOOKALIKES.
 # An anchor with no companions has its lookalikes, at this share of their likeness.
 _LOOKALIKE_WEIGHT = 0.1
+# An anchor that the others speak for repeats them. At this weight from them, its own count 1 / sqrt(2).
+_REDUNDANT = 0.3
 
 
 class _Part(NamedTuple):
@@ -86,11 +88,12 @@ class BuiltinRelated(Related):
         return np.concatenate([rows for rows, _ in lists]), np.concatenate([each for _, each in lists])
 
     def together(self, anchors: Ints) -> tuple[Ints, Floats]:
-        """The sum of the weights that the anchors give to each of their companions."""
+        """The sum of the weights that the anchors give to each of their companions, and its base."""
         known, companions = self._known, self._known.companions
         items, profiles = self._read(anchors)
         has_some = companions.counts(items) > 0
         sources, shares = items[has_some], np.ones(np.count_nonzero(has_some))
+        own = len(sources)
         found: list[Ints] = []
         weights: list[Floats] = []
         if len(profiles) or not has_some.all():
@@ -106,9 +109,17 @@ class BuiltinRelated(Related):
             cells = lends, cosines[lends].argmax(1)
             sources, shares = np.append(sources, alike[cells]), np.append(shares, cosines[cells])
         theirs = _take(SparseRows(companions.starts, companions.items, companions.weights), sources)
+        lengths = np.diff(theirs.starts)
+        if own > 1:
+            firsts = slice(theirs.starts[own])
+            shares[:own] /= np.sqrt(
+                1 + _given(sources[:own], theirs.columns[firsts], theirs.weights[firsts]) / _REDUNDANT
+            )
         found.append(theirs.columns)
-        weights.append(theirs.weights * shares.repeat(np.diff(theirs.starts)))
-        return self._in_catalog(*_sums(np.concatenate(found), np.concatenate(weights)))
+        weights.append(theirs.weights * shares.repeat(lengths))
+        items, sums = _sums(np.concatenate(found), np.concatenate(weights))
+        items, sums = items[sums > 0], sums[sums > 0]
+        return self._in_catalog(items, sums + companions.bases[items] if len(companions.bases) else sums)
 
     def _evened(self, rows: SparseRows) -> Floats:
         """The weights of unit rows in which a term's rarity counts only by its root.
@@ -153,6 +164,13 @@ def _take(matrix: SparseRows, rows: Ints) -> SparseRows:
     starts = np.append(0, lengths.cumsum())
     cells = np.arange(starts[-1]) + (firsts - starts[:-1]).repeat(lengths)
     return SparseRows(starts, matrix.columns[cells], matrix.weights[cells])
+
+
+def _given(items: Ints, keys: Ints, values: Floats) -> Floats:
+    """For each of `items`, the sum of the values that have it as their key, or 0 if that is more."""
+    distinct, sums = _sums(keys, values)
+    at = distinct.searchsorted(items)
+    return np.append(sums, 0)[at].clip(0) * (np.append(distinct, -1)[at] == items)
 
 
 def _sums(keys: Ints, values: Floats) -> tuple[Ints, Floats]:
