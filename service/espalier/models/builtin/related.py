@@ -170,7 +170,7 @@ def _given(items: Ints, keys: Ints, values: Floats) -> Floats:
     """For each of `items`, the sum of the values that have it as their key, or 0 if that is more."""
     distinct, sums = _sums(keys, values)
     at = distinct.searchsorted(items)
-    return np.append(sums, 0)[at].clip(0) * (np.append(distinct, -1)[at] == items)
+    return np.asarray(np.append(sums, 0)[at].clip(0) * (np.append(distinct, -1)[at] == items))
 
 
 def _sums(keys: Ints, values: Floats) -> tuple[Ints, Floats]:
