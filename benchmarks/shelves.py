@@ -32,7 +32,7 @@ from espalier.training.ranking import Ranker
 from espalier.training.settings import Settings
 
 K = 10
-_QUICK_EVENTS = 8000
+_QUICK_EVENTS = 4000
 _BATCH = 64
 _ANCHORS = 2000
 _TIMED = 200  # Requests of each kind.
