@@ -189,3 +189,9 @@ def test_format_1_has_a_stock_attribute_if_its_unchanged_rows_follow_one(tmp_pat
     with pa.ipc.new_file(tmp_path / FILE, table.schema) as writer:
         writer.write_table(table)
     assert load_catalog(tmp_path).schema.stock == stock
+
+
+def test_many_ids_are_looked_up_at_once():
+    catalog = Catalog.from_arrow(pa.table({"id": [f"i{number}" for number in range(700)]}))
+    numbers = range(999, 0, -3)
+    assert catalog.rows([f"i{n}" for n in numbers]).tolist() == [n if n < 700 else -1 for n in numbers]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from espalier.index.build import build_trie
 from espalier.search.cpu import CpuKernel
 from espalier.search.proof import beam_search
-from espalier.search.query import Query
+from espalier.search.query import Query, pack
 from espalier.search.scan import scan
 from espalier.search.softmax import log_sum_exp
 from espalier.search.tensor import TensorKernel
@@ -69,3 +69,13 @@ def test_a_scan_gives_the_page_that_an_exact_beam_does(case):
     for scanned, beam in zip(scan(decoder, sids[order], queries, ties, "cpu"), beams, strict=True):
         assert (scanned.items, scanned.certified) == (beam.items, True)
         assert scanned.scores == pytest.approx(beam.scores, abs=1e-4)
+
+
+@pytest.mark.parametrize("count", [0, 1, 10, 40, 3000])
+def test_listed_items_are_packed_ascending_and_once_each(count):
+    random = np.random.default_rng(count)
+    exclude, mask = random.integers(-5, 1005, count).tolist(), bitmap(random.choice(1000, 700), 1000)
+    packed = pack([Query(exclude=exclude), Query(mask=mask, exclude=exclude)], 1000)
+    within = sorted(set(exclude) & set(range(1000)))
+    assert packed.listed.tolist() == within + [item for item in within if item in mask]
+    assert packed.offsets[1] == len(within)

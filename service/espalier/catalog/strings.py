@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from espalier.arrays import Bools, Ints
 from espalier.catalog.schema import shown
 from espalier.errors import InvalidInput
-from espalier.jit import brief_kernel, inline, kernel
+from espalier.jit import brief_kernel, inline, kernel, prefetch
 
 T = TypeVar("T", bound=np.generic)
 
 END = 0xFF  # Ends each element of a packed list. UTF-8 never uses this byte.
+_BLOCK = 64  # Keys that are looked up together.
 
 
 def with_room(array: NDArray[T], size: int) -> NDArray[T]:
@@ -212,15 +213,38 @@ def _probe(
     return slot
 
 
+@inline
+def _likely(count: int, slots: Ints, hashed: int) -> int:
+    """The first code that `_probe` would compare, or else 0."""
+    last, tag = len(slots) - 1, _tag(hashed, slots)
+    slot = hashed >> 31 & last
+    while slots[slot] and (slots[slot] ^ tag) > count:
+        slot = (slot + 1) & last
+    code = (slots[slot] ^ tag) - 1
+    return int(code) if 0 <= code < count else 0
+
+
 @brief_kernel
 def _find(
     count: int, data: Ints, offsets: Ints, slots: Ints, seed: int, keys: bytes, bounds: Ints, codes: Ints
 ) -> None:
-    for i in range(len(codes)):
-        hashed = _hash(seed, keys, bounds[i], bounds[i + 1])
-        slot = _probe(count, data, offsets, slots, hashed, keys, bounds[i], bounds[i + 1])
-        code = (slots[slot] & (len(slots) - 1)) - 1
-        codes[i] = code if code < count else -1  # Another thread may just have filled the empty slot.
+    """A look-up reads a slot, then an offset, then bytes. A block takes each step together, so that its
+    cache misses overlap. Until a key's code is known, `codes` holds its hash.
+    """
+    last = len(slots) - 1
+    for first in range(0, len(codes), _BLOCK):
+        block = range(first, min(first + _BLOCK, len(codes)))
+        for i in block:
+            codes[i] = _hash(seed, keys, bounds[i], bounds[i + 1])
+            prefetch(np.int64(slots.ctypes.data) + 4 * (codes[i] >> 31 & last))
+        for i in block:
+            prefetch(np.int64(offsets.ctypes.data) + 8 * _likely(count, slots, codes[i]))
+        for i in block:
+            prefetch(np.int64(data.ctypes.data) + offsets[_likely(count, slots, codes[i])])
+        for i in block:
+            slot = _probe(count, data, offsets, slots, codes[i], keys, bounds[i], bounds[i + 1])
+            code = (slots[slot] & last) - 1
+            codes[i] = code if code < count else -1  # Another thread may just have filled the empty slot.
 
 
 @kernel

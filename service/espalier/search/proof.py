@@ -6,7 +6,7 @@ Passes keep no model state between them, so each has static shapes and can be on
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -45,39 +45,43 @@ def beam_search(
     if tie_ranks is not None and tie_ranks.shape != (trie.size,):
         raise ValueError("every item needs one tie rank")
     constraints = pack(queries, trie.size)
-    schedules = [_widths(query, decoder, max(trie.vocab_sizes)) for query in queries]
+    # A batch has few kinds of query, so each kind's passes are worked out once.
+    numbers: dict[tuple[int, int | None, bool], int] = {}
+    kinds = np.array([numbers.setdefault((one.k, one.beam, one.exact), len(numbers)) for one in queries])
+    schedules = [_widths(*kind, decoder, max(trie.vocab_sizes)) for kind in numbers]
+    rooms = np.array([min(k, trie.size) for k, _, _ in numbers])[kinds]
 
-    offsets = [0, *accumulate(min(query.k, trie.size) for query in queries)]
+    offsets = np.zeros(len(queries) + 1, np.int64)
+    total = rooms.cumsum(out=offsets[1:])[-1]
     counts, proven = np.zeros((2, len(queries)), np.int64)
-    scores, bounds = np.empty((2, offsets[-1]), np.float32)
-    best = _Best(np.array(offsets), counts, proven, np.empty(offsets[-1], np.int64), scores, bounds)
+    scores, bounds = np.zeros((2, total), np.float32)
+    best = _Best(offsets, counts, proven, np.empty(total, np.int64), scores, bounds)
 
     floors = np.full(len(queries), -np.inf, np.float32)
-    widths = [schedule.pop(0) for schedule in schedules]
-    while any(widths):
-        reach = Pass(np.array(widths), floors)
+    for turn, by_kind in enumerate(zip_longest(*schedules, fillvalue=0)):
+        widths = np.array(by_kind)[kinds]
+        if turn and not np.count_nonzero(widths := widths * (proven < counts)):
+            break
+        reach = Pass(widths, floors)
         found = kernel.run(decoder, queries, constraints, reach)
         _absorb(best, found, reach, _NO_TIES if tie_ranks is None else tie_ranks)
-        unproved = (proven < counts).tolist()
-        widths = [
-            rest.pop(0) if rest and again else 0 for rest, again in zip(schedules, unproved, strict=True)
-        ]
 
-    items = best.items.tolist()
-    finite = [score if score > UNSCORED else None for score in scores.tolist()]
+    items, finite = best.items.tolist(), scores.tolist()
+    if np.count_nonzero(scores > UNSCORED) < total:
+        finite = [score if score > UNSCORED else None for score in finite]
     return [
         Result(items[start : start + count], finite[start : start + count], sure)
-        for start, count, sure in zip(offsets, counts.tolist(), proven.tolist(), strict=False)
+        for start, count, sure in zip(offsets.tolist(), counts.tolist(), proven.tolist(), strict=False)
     ]
 
 
-def _widths(query: Query, decoder: Decoder, vocab_size: int) -> list[int]:
+def _widths(k: int, beam: int | None, exact: bool, decoder: Decoder, vocab_size: int) -> list[int]:
     """The width of each pass that a query may use. None is below k, which is why pages are full."""
-    first = max(query.k, NARROW if query.beam is None else query.beam)
-    if query.beam is not None and not query.exact:
+    first = max(k, NARROW if beam is None else beam)
+    if beam is not None and not exact:
         return [first]
     widths = [first, max(decoder.proof_width, 4 * first)]
-    widest = min(decoder.exact_width, _MOST_LOGITS // vocab_size) if query.exact else 0
+    widest = min(decoder.exact_width, _MOST_LOGITS // vocab_size) if exact else 0
     while widths[-1] < widest:
         widths.append(min(widths[-1] * _GROWTH, widest))
     return widths

@@ -10,7 +10,7 @@ import numpy as np
 from espalier.arrays import Floats, Ints
 from espalier.errors import InvalidInput
 from espalier.index.bitmap import BITS, Bitmap, rank
-from espalier.jit import brief_kernel, inline, load_int64, popcount
+from espalier.jit import brief_kernel, inline, load_int64, popcount, prefetch
 
 _NO_BONUSES = np.zeros(0, np.float32)
 
@@ -60,18 +60,22 @@ def pack(queries: Sequence[Query], size: int) -> Constraints:
 def flatten(queries: Sequence[Query], size: int) -> tuple[Ints, Floats]:
     """Two arrays for `unflatten`. Each array that a kernel is given costs as much as a query does here."""
     numbers, bonuses = [len(queries), 0], list[float]()
+    addresses: dict[Bitmap | None, int] = {None: 0}
     for query in queries:
         if query.k < 1:
             raise InvalidInput(f"k must be at least 1, not {query.k}")
-        named, mask = query.candidates, 0 if query.mask is None else _address(query.mask, size)
-        listed = sorted(set(query.exclude) if named is None else set(named).difference(query.exclude))
-        numbers += query.owner, mask, named is not None, len(query.bonuses), len(listed)
+        named, mask = query.candidates, query.mask
+        if mask is not None and mask not in addresses:
+            addresses[mask] = _address(mask, size)
+        listed = query.exclude if named is None else set(named).difference(query.exclude)
+        numbers += query.owner, addresses[mask], named is not None, len(query.bonuses), len(listed)
         for members, bonus in query.bonuses:
             numbers.append(_address(members, size))
             bonuses.append(bonus)
             numbers[1] = max(numbers[1], len(query.bonuses))
-        numbers += listed
-    return np.array(numbers, np.int64), np.array(bonuses, np.float32) if bonuses else _NO_BONUSES
+        numbers.extend(listed)
+    words = np.fromiter(numbers, np.int64, len(numbers))
+    return words, np.array(bonuses, np.float32) if bonuses else _NO_BONUSES
 
 
 def _address(bitmap: Bitmap, size: int) -> int:
@@ -87,7 +91,9 @@ def _unflatten(numbers: Ints, bonuses: Floats, size: int) -> tuple[Any, ...]:
 
 @inline
 def unflatten(numbers: Ints, bonuses: Floats, size: int) -> Constraints:
-    """Listed items that the mask rules out anyway are dropped, so that counts can be subtracted."""
+    """Listed items are sorted in `numbers`. Repeats and those that the mask rules out anyway are dropped,
+    so that counts can be subtracted.
+    """
     queries, rules, at, bonus = numbers[0], numbers[1], 2, 0
     columns, listed = np.zeros((4, queries + 1), np.int64), np.empty(len(numbers), np.int64)
     owners, masks, offsets, only = columns[0, :-1], columns[1, :-1], columns[2], columns[3, :-1]
@@ -98,12 +104,31 @@ def unflatten(numbers: Ints, bonuses: Floats, size: int) -> Constraints:
         for rule in range(own_rules):
             bonus_masks[query, rule], their[query, rule] = numbers[at], bonuses[bonus]
             at, bonus = at + 1, bonus + 1
+        for item in numbers[at : at + count if mask else at]:
+            prefetch(mask + 8 * (item >> 5))
+        _sort(numbers, at, at + count)
+        before = -1
         for item in numbers[at : at + count]:
-            if 0 <= item < size and (mask == 0 or rank(mask, item + 1) > rank(mask, item)):
-                listed[kept] = item
+            if before < item < size and (mask == 0 or load_int64(mask, item >> 5) >> (item & 31) & 1):
+                listed[kept], before = item, item
                 kept += 1
         at, offsets[query + 1] = at + count, kept
     return Constraints(owners, masks, listed[: offsets[-1]], offsets, only, bonus_masks, their)
+
+
+@inline
+def _sort(numbers: Ints, first: int, end: int) -> None:
+    """Shell's sort. numba's own allocates for each call, which costs more than sorting a history does."""
+    gap = 1
+    while 9 * gap < end - first:
+        gap = 3 * gap + 1
+    while gap:
+        for start in range(first + gap, end):
+            number, at = numbers[start], start
+            while at - gap >= first and numbers[at - gap] > number:
+                numbers[at], at = numbers[at - gap], at - gap
+            numbers[at] = number
+        gap //= 3
 
 
 @inline
