@@ -3,6 +3,7 @@
 Each replica is the worker of `espalier serve`, with its ESPALIER_* settings, behind Ray's HTTP proxy.
 """
 
+import asyncio
 import gc
 import os
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from espalier.cli.serve import assemble
-from espalier.errors import InvalidInput
+from espalier.errors import InvalidInput, NotReady
 
 METRICS_PORTS = 32  # Replicas that share a machine take the first free port of so many.
 
@@ -49,6 +50,11 @@ class RayWorker:
 
         # Ray's proxy knows nothing of /readyz, so a replica that is past --max-staleness must refuse.
         return create_app(self._service, self._keys, self._ports.cors_origins, only_if_ready=True)
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica for which this raises."""
+        if fault := await asyncio.to_thread(self._service.inventory.snapshot.device_fault):
+            raise NotReady(fault)
 
     async def __del__(self) -> None:
         if hasattr(self, "_running"):

@@ -1,5 +1,6 @@
 """Two replicas on a real local Ray, following one feed."""
 
+import asyncio
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.request import urlopen
 
 import httpx
@@ -16,8 +18,8 @@ import psutil
 import pytest
 
 from espalier import Client, EspalierError, RecommendRequest
-from espalier.errors import InvalidInput, Unauthenticated
-from espalier.ray_serve import METRICS_PORTS, build
+from espalier.errors import InvalidInput, NotReady, Unauthenticated
+from espalier.ray_serve import METRICS_PORTS, RayWorker, build
 from loadtest.stack import ROOT, free_ports, program, wait_until
 from tests.support.redis import RedisServer
 from tests.support.shop import trained_shop
@@ -176,3 +178,11 @@ def test_replicas_need_a_feed_and_keys(settings, variable):
     settings.delenv(variable)
     with pytest.raises(InvalidInput, match=variable):
         build({})
+
+
+def test_a_replica_whose_device_has_failed_is_unhealthy():
+    replica = Mock()
+    replica._service.inventory.snapshot.device_fault.side_effect = [None, "an illegal memory access"]
+    asyncio.run(RayWorker.check_health(replica))
+    with pytest.raises(NotReady, match="illegal"):
+        asyncio.run(RayWorker.check_health(replica))
