@@ -27,6 +27,7 @@ from benchmarks.checkpoint_recipes import Recipe, causal_recipe, checkpoint_for,
 from espalier.engine.snapshot import Snapshot
 from espalier.files import read_sids
 from espalier.models.heads.dense import Head
+from espalier.models.heads.fitting import fit_clusters
 from espalier.models.heads.trials import TOP, HeadTiming, try_heads
 from espalier.models.hf import library
 from espalier.models.hf.importing import HeadOptions, import_checkpoint
@@ -115,7 +116,7 @@ def measure(recipe: Recipe, folder: Path, rounds: int, quick: bool) -> tuple[dic
     model = imported.model
     heads = {"dense": Head(model.head.layer)}
     if not quick:
-        heads["certified"] = min(imported.trials[1:], key=lambda trial: trial.milliseconds).head
+        heads["certified"] = imported.trials[1].head
     snapshots = {kind: snapshot_with(model, head, sids.ids) for kind, head in heads.items()}
 
     histories = random.Random(1).sample(
@@ -148,7 +149,9 @@ def measure(recipe: Recipe, folder: Path, rounds: int, quick: bool) -> tuple[dic
             gain = alone[f"rows{rows}_{rival}_ms"] / alone[f"rows{rows}_certified_ms"]
             ratios[f"{name}_head_vs_{rival}_rows{rows}"] = gain
     bounds: Figures = {}
-    for trial in try_heads([trial.head for trial in imported.trials], states[:256]):
+    layer, always = model.head.layer, torch.tensor(model.layout.scored_tokens)
+    cluster = fit_clusters(layer, always, model.scoring.epsilon, len(layer) * 3 // 200 + 1)
+    for trial in try_heads([*heads.values(), cluster], states[:256]):
         bounds |= describe(trial)
     title = f"{name}: the {heads['certified'].name} head alone"
     return {name: requests, title: alone, f"{name}: bounds on real beams": bounds}, ratios
