@@ -121,6 +121,8 @@ def _read_fields(file: Path) -> dict[str, object]:
 
 
 def _lift(interval: "Interval") -> str:
+    if interval.estimate is None:
+        return "not known yet"
     estimate, low, high = (
         "?" if each is None else f"{each:+.1%}" for each in msgspec.structs.astuple(interval)
     )
