@@ -203,7 +203,8 @@ def test_an_erased_id_leaves_every_file_within_the_hour(worker, run, tmp_path, c
     assert archived(histories) == [("kept", "A"), (None, "p3")]
     assert b"second-gone" in on_disk()  # Files are not rewritten at every pass.
     clock(3601)
-    histories.archiver.step()
+    while histories.archiver.step():  # A pass ends at its time limit, and says if work is left.
+        pass
     assert b"-gone" not in on_disk() and b"visitor" not in on_disk() and b"kept" in on_disk()
     assert histories.log.archive.head("").moves == []
     histories.log.append_pages("3", buffered[:1])
