@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -140,6 +141,29 @@ def test_the_budget_evicts_the_least_recently_used():
         assert masks.nbytes <= 10_000
     assert masks.recent(50) == [None, under[-1], under[-2]]
     assert len(Masks(items, 100, 0).get(under[0])) == 10
+
+
+def test_a_small_catalog_keeps_a_bounded_number_of_masks():
+    masks = Masks(shop(10), 10, 1 << 27)
+    under = [parse("price < :p", {"p": p}, SCHEMA) for p in range(1100)]
+    for filter in under:
+        masks.get(filter)
+    assert masks.recent(2000) == under[:-1025:-1]
+
+
+def test_a_long_filter_is_patched_and_leaves_the_collector_little_to_walk():
+    items, listed = shop(300), {"listed": list(range(200, 250))}
+    masks = Masks(items, 300, 1 << 20)
+    pairs = " OR ".join(f"(price > {n - 1} AND price < {n + 1})" for n in range(0, 200, 2))
+    filter = parse(f"{pairs} OR price IN :listed", listed, SCHEMA)
+    masks.get(None)
+    gc.collect()
+    before = len(gc.get_objects())
+    assert len(masks.get(filter)) == 150
+    gc.collect()
+    assert len(gc.get_objects()) - before < 100
+    change(items, Change("a0", {"price": 1}), Change("a1", {"price": 249}), Change("a3", {"price": 2}))
+    assert len(masks.get(filter)) == 151
 
 
 def test_a_filter_that_no_longer_fits_the_schema_is_refused():

@@ -23,6 +23,9 @@ from espalier.index.order import Order
 TICK = SECOND // 2  # now() moves in steps of this, so that most requests find their mask current.
 MOST_TESTED = 2000  # Up to so many candidates are tested row by row, and need no filter's mask.
 QUICK_PATCH_ROWS = 1 << 14  # A mask that is further behind is better rebuilt off the engine thread.
+# The budget bounds the number of masks too. A small catalog's would otherwise be so many that the collector
+# stops every request for a large part of a second while it walks them.
+FEWEST_ADMITTED, BYTES_PER_ADMISSION = 1024, 1 << 17
 
 
 class MaskCache:
@@ -118,7 +121,8 @@ class MaskCache:
             mask.charged = mask.nbytes
             self.nbytes += mask.charged
             self._masks[key] = mask
-            while self.nbytes > self.budget_bytes and len(self._masks) > 1:
+            most = max(FEWEST_ADMITTED, self.budget_bytes // BYTES_PER_ADMISSION)
+            while len(self._masks) > (1 if self.nbytes > self.budget_bytes else most):
                 self.nbytes -= self._masks.popitem(last=False)[1].charged
 
 

@@ -4,6 +4,7 @@ Every step over many rows is one numpy or numba call that releases the GIL.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +20,10 @@ from espalier.catalog.table import Catalog
 from espalier.catalog.values import from_json, now_micros
 from espalier.errors import InvalidFilter, InvalidInput
 from espalier.jit import kernel
+
+# A kept test is several objects, and the collector stops every request while it walks those of all cached
+# filters. So a filter with more leaves than this makes their tests at each use, but for its long lists.
+MOST_KEPT = 32
 
 
 class Offers(NamedTuple):
@@ -75,9 +80,29 @@ def evaluate(filter: Filter, table: pa.Table) -> Bools:
     return _compile(filter.root, columns)(Offers(slice(0, len(table)), None), now_micros())
 
 
-def _compile(node: tree.Node, columns: Mapping[str, Column]) -> Test:
-    if isinstance(node, tree.And | tree.Or):
-        return _connect([_compile(part, columns) for part in node.parts], isinstance(node, tree.And))
+def _compile(root: tree.Node, columns: Mapping[str, Column]) -> Test:
+    leaves = list(tree.leaves(root))
+    if len(leaves) > MOST_KEPT:
+        leaves = [leaf for leaf in leaves if isinstance(leaf, tree.OneOf) and len(leaf.values) > MOST_KEPT]
+    return partial(_walk, root, columns, {id(leaf): _leaf_test(leaf, columns) for leaf in leaves})
+
+
+def _walk(
+    node: tree.Node, columns: Mapping[str, Column], kept: Mapping[int, Test], offers: Offers, now: int
+) -> Bools:
+    if not isinstance(node, tree.And | tree.Or):
+        return (kept.get(id(node)) or _leaf_test(node, columns))(offers, now)
+    conjunction, rows = isinstance(node, tree.And), offers.rows
+    if not node.parts:
+        return np.full(rows.stop - rows.start if isinstance(rows, slice) else len(rows), conjunction)
+    combine = np.logical_and if conjunction else np.logical_or
+    passed = _walk(node.parts[0], columns, kept, offers, now)
+    for part in node.parts[1:]:
+        combine(passed, _walk(part, columns, kept, offers, now), out=passed)
+    return passed
+
+
+def _leaf_test(node: tree.Leaf, columns: Mapping[str, Column]) -> Test:
     column = columns[node.attribute]
     match node:
         case tree.IsNull(negated=negated):
@@ -95,21 +120,6 @@ def _compile(node: tree.Node, columns: Mapping[str, Column]) -> Test:
                 raise _retyped(node, column)
             pool, element = column.pool, value.encode()
             return _by_string(column, lambda codes: pool.hold(codes, element) != negated)
-
-
-def _connect(tests: list[Test], conjunction: bool) -> Test:
-    combine = np.logical_and if conjunction else np.logical_or
-
-    def test(offers: Offers, now: int) -> Bools:
-        if not tests:
-            rows = offers.rows
-            return np.full(rows.stop - rows.start if isinstance(rows, slice) else len(rows), conjunction)
-        passed = tests[0](offers, now)
-        for other in tests[1:]:
-            combine(passed, other(offers, now), out=passed)
-        return passed
-
-    return test
 
 
 def _cell(leaf: tree.Leaf, column: Column, value: Constant) -> Any:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import msgspec
+
 OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "=": operator.eq,
     "!=": operator.ne,
@@ -19,8 +21,11 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Moment:
+class _Part(msgspec.Struct, frozen=True, gc=False):
+    """Trees have no cycles. Caches hold many, and the collector would stop every request to walk them."""
+
+
+class Moment(_Part, frozen=True):
     micros: int  # From the Unix epoch or, if `relative`, from now().
     relative: bool = False
 
@@ -28,47 +33,40 @@ class Moment:
 Constant: TypeAlias = float | str | bool | Moment
 
 
-@dataclass(frozen=True, slots=True)
-class Compare:
+class Compare(_Part, frozen=True):
     attribute: str
     operator: str  # One of OPERATORS.
     value: Constant
 
 
-@dataclass(frozen=True, slots=True)
-class CompareAttributes:
+class CompareAttributes(_Part, frozen=True):
     attribute: str
     operator: str
     other: str
 
 
-@dataclass(frozen=True, slots=True)
-class OneOf:
+class OneOf(_Part, frozen=True):
     attribute: str
     values: tuple[Constant, ...]  # At least one, and none relative to now().
     negated: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Contains:
+class Contains(_Part, frozen=True):
     attribute: str  # A list.
     value: str
     negated: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class IsNull:
+class IsNull(_Part, frozen=True):
     attribute: str
     negated: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class And:
+class And(_Part, frozen=True):
     parts: tuple["Node", ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Or:
+class Or(_Part, frozen=True):
     parts: tuple["Node", ...]
 
 
