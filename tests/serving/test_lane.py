@@ -96,6 +96,10 @@ def test_a_standing_queue_is_shed_and_the_engine_stays_busy(simulate, engine, se
     assert np.quantile(waits, 0.99) < 20 * sum(engine)
 
 
+def test_the_stalest_of_a_backlog_are_refused_and_not_answered(simulate):
+    assert max(simulate(poisson(3 * peak(FAST), 0, 1), FAST).waits(0)) < 0.2
+
+
 def test_shedding_ends_with_the_overload(simulate):
     after = poisson(0.8 * peak(FAST), 1, 2) + [2.5] * 1000
     outcome = simulate(poisson(3 * peak(FAST), 0, 1) + after, FAST)

@@ -120,7 +120,8 @@ class Lane:
         else:
             self._allowed, stands = 0, self._stands(now, length, growing)
         self._length, self._refused = length, 0
-        if self._watch and growing and length + self._watch.refused > self._watch.length + self._max_batch:
+        watch = self._watch
+        if stands or (watch and growing and length + watch.refused > watch.length + self._max_batch):
             batch = self._batch(self._jobs.pop, self._short_batch())[::-1]
         else:
             batch = self._batch(self._jobs.popleft, self._max_batch)
