@@ -47,7 +47,10 @@ class Tiles:
 
 
 class X86Tiles(Tiles):
-    """The same without ever storing the logits."""
+    """The same without ever storing the logits.
+
+    torch's int8 product is slow on a CPU with AVX2 alone: with it, a T5 request takes nine times as long.
+    """
 
     excess = x86.EXCESS
 
