@@ -175,6 +175,20 @@ def test_an_event_survives_leaving_the_page(script, site, root, user):
     assert history(root, f"{user}-2") == []
 
 
+def test_an_event_that_met_overload_is_sent_by_the_next_page(script, site, root, user):
+    problem = {"code": "overloaded", "detail": "Try again."}
+    script.page.route(
+        "**/v1/events",
+        lambda route: route.fulfill(status=429, json=problem, headers={"access-control-allow-origin": "*"}),
+        times=1,
+    )
+    sent = """return new Espalier({ token }).send({ item_id: "item-1" }).catch((error) => error.code);"""
+    assert script(sent, token=sign(user)) == "overloaded"
+    script.page.goto(f"{site}/next")
+    script("new Espalier({ token });", token=sign(user))
+    eventually(lambda: history(root, user), [("view", "item-1")])
+
+
 def test_each_error_says_what_went_wrong(script, site, user):
     faults = script(
         """return Promise.all([

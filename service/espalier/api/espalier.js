@@ -48,7 +48,8 @@ export class Espalier {
 
   /** Send an event or a list of them, credited to the `page` that led to them. The user may leave at once. */
   send(events, page) {
-    // With the user named, nobody who signs in meanwhile gets these events.
+    // With the user named, nobody who signs in meanwhile gets these events. Before the first token there is
+    // no user to name, so they are those of the tab's next token.
     const shared = { user_id: userOf(this.#token), recommendation_id: page?.recommendation_id };
     const own = [events].flat().map((event) => ({ ...shared, event_id: newId(), ...event }));
     const entry = { id: newId(), time: Date.now(), events: own };
@@ -64,7 +65,8 @@ export class Espalier {
       await sending;
       forget();
     } catch (error) {
-      if (error.status >= 400 && error.status < 500) forget(); // It was refused, and did not just fail.
+      const refused = error.status >= 400 && error.status < 500 && error.code !== "overloaded";
+      if (refused) forget(); // One that only failed may yet be stored.
       throw error;
     } finally {
       this.#sending.delete(sending);
