@@ -128,3 +128,19 @@ def test_a_rollback_is_offered_and_announced_only_while_that_holds(visit, client
     expect(page.locator("#rollback")).to_be_enabled()
     client.rollback()
     expect(page.locator("#versions-notes")).to_be_empty()
+
+
+def test_a_late_answer_leaves_the_fault_of_an_invalid_input(visit, client):
+    page, held = visit(), []
+    shows(page, client)
+    page.route("**/v1/recommend", lambda route: held.append(route))
+    with page.expect_request("**/v1/recommend"):
+        page.locator("#k").fill("3")
+    page.locator("#k").fill("")
+    expect(page.locator("#fault")).to_be_visible()
+    with page.expect_event("requestfinished", lambda sent: sent.url.endswith("/v1/recommend")):
+        for route in held:
+            route.continue_()
+    page.wait_for_event("request", lambda sent: sent.url.endswith("/status"))
+    expect(page.locator("#fault")).to_be_visible()
+    expect(page.locator("#results")).to_have_class(re.compile("pending"))

@@ -88,7 +88,8 @@ function drawResults({ started, arms, balanced, winner, verdict, looks }, experi
   );
   const cells = (arm, place) => [
     [el("bdi", {}, arm.name), " ", arm.name === winner && badge("winner", "good"), setup(experiment.arms[place])],
-    ...[arm.weight, arm.users, arm.pages, arm.clicks, arm.purchases].map(count),
+    String(arm.weight),
+    ...[arm.users, arm.pages, arm.clicks, arm.purchases].map(count),
     money(arm.value),
   ];
   show(byId("arms"), table("", ["Arm", "Weight", "Users", "Pages", ...Object.values(MEASURES)], arms.map(cells)));

@@ -18,7 +18,7 @@ function offerAttributes(select, chosen) {
   return offer(select, names.map((name) => [name, name]), chosen);
 }
 
-const attributeSelect = () => offerAttributes(el("select"), "brand" in state.attributes ? "brand" : "");
+const attributeSelect = () => offerAttributes(el("select"), state.attributes.brand === "text" ? "brand" : "");
 
 // For each kind of rule: its two inputs, the name of the first, and the rule that their values spell.
 const RULES = {

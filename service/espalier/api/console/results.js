@@ -20,7 +20,7 @@ async function refresh() {
   if (!request) return;
   emit("named");
   const result = await fetchPage("recommend", asTrial(request));
-  if (!result) return;
+  if (!result || byId("request").querySelector("input:invalid")) return; // An input may be invalid by now.
   const { answer: page, problem, timing } = result;
   show(byId("curl"), asCurl(request));
   if (problem) {
