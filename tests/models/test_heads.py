@@ -10,9 +10,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from espalier.errors import Damaged
 from espalier.models.heads import dense, vectors, x86
 from espalier.models.heads.dense import Groups, Head, OutputLayer
 from espalier.models.heads.fitting import fit_clusters, fit_int8
+from espalier.models.heads.int8 import Int8Head
 from espalier.models.heads.tiles import Tiles, X86Tiles, quantize
 
 ROWS, WIDTH, EPSILON = 3000, 72, 0.05
@@ -169,3 +171,13 @@ def test_the_kernels_are_right_when_built_for_older_processors(features):
     older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
     chosen = ["-k", "sixteen_bit or mass_of_chosen"]
     subprocess.run([sys.executable, "-m", "pytest", __file__, *chosen], env=os.environ | older, check=True)
+
+
+@pytest.mark.parametrize("name", ["codes", "scales", "offsets", "basis"])
+def test_stored_arrays_that_the_kernel_would_overrun_are_refused(name):
+    head = head_of("int8", "scattered")
+    stored = head.tensors()
+    Int8Head(head.layer, EPSILON, **stored)
+    stored[name] = stored[name][..., :-1]
+    with pytest.raises(Damaged, match="do not fit"):
+        Int8Head(head.layer, EPSILON, **stored)

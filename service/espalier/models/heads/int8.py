@@ -10,9 +10,11 @@ import sys
 import torch
 from torch import Tensor
 
+from espalier.errors import Damaged
 from espalier.models.heads.bounded import BoundedHead, Bounds
 from espalier.models.heads.dense import OutputLayer
 from espalier.models.heads.tiles import quantize, tiles_for
+from espalier.models.heads.x86 import BLOCK, TILE
 
 
 class Int8Head(BoundedHead):
@@ -26,7 +28,16 @@ class Int8Head(BoundedHead):
         self._centre = stored["centre"]  # float64 [width]: the mean state.
         self._basis = stored["basis"]  # float64 [width, padded width + 1]. The last column is the mean row.
         self._errors = stored["errors"]  # [2, tiles]: the largest |e_w| and |q| in each tile.
-        self._tiles = tiles_for(stored["codes"], stored["scales"], stored["offsets"])
+        codes, scales, offsets = stored["codes"], stored["scales"], stored["offsets"]
+        rows, width = len(self.sizes) * TILE, self._basis.shape[-1] - 1
+        # The x86 kernel reads these by address.
+        if (
+            width % BLOCK
+            or (codes.dtype, codes.shape) != (torch.int8, (rows, width))
+            or not scales.shape == offsets.shape == (rows,)
+        ):
+            raise Damaged("the int8 head's arrays do not fit one another")
+        self._tiles = tiles_for(codes, scales, offsets)
         self._centre_norm = float(self._centre.norm())
 
     def bounds(self, states: Tensor) -> Bounds:
