@@ -111,7 +111,10 @@ def test_a_failing_request_leaves_its_batch_alone(shop, reruns):
         ask(fields=["gone"]),
         ask(exclude=["A"], k=1),
     ]
-    first, second, third, fourth = recommend(shop, requests).pages
+    answers = recommend(shop, requests)
+    first, second, third, fourth = answers.pages
+    assert answers.counts == recommend(shop, [ask(k=1), ask(exclude=["A"], k=1)]).counts != {}
+    assert answers.seconds["search"] > 0
     assert isinstance(first, InvalidFilter)
     assert isinstance(third, Exception)
     assert (second.items[0].id, fourth.items[0].id) == ("A", "B")

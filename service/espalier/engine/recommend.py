@@ -1,8 +1,8 @@
 """A batch of requests to pages: bind, encode, search, and name the items."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -46,7 +46,20 @@ def recommend(snapshot: Snapshot, requests: Sequence[Request], pause: Pause | No
         if len(requests) == 1:
             return Answers([error])
         logger.error(RERUN, exc_info=True)
-        return Answers([recommend(snapshot, [request], pause).pages[0] for request in requests], rerun=True)
+        alone = [recommend(snapshot, [request], pause) for request in requests]
+        return Answers(
+            [answers.pages[0] for answers in alone],
+            _sums(answers.seconds for answers in alone),
+            _sums(answers.counts for answers in alone),
+            rerun=True,
+        )
+
+
+def _sums(tallies: Iterable[Mapping[str, float]]) -> dict[str, Any]:
+    sums = Counter[str]()
+    for tally in tallies:
+        sums.update(tally)
+    return sums
 
 
 def _recommend(snapshot: Snapshot, requests: Sequence[Request], pause: Pause | None) -> Answers:
