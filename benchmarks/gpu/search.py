@@ -17,12 +17,13 @@ from benchmarks.search_baselines import TableModel
 from benchmarks.shapes import BATCH
 from espalier.index.build import build_trie
 from espalier.search.beam import Pass, decode
+from espalier.search.constraints import pack
 from espalier.search.gpu.check import check_step
 from espalier.search.gpu.device import Launch, device_named
 from espalier.search.gpu.kernel import FusedKernel
 from espalier.search.gpu.staging import pack_levels, pack_queries
 from espalier.search.gpu.step import FusedBeams, split_answer
-from espalier.search.query import Query, pack
+from espalier.search.query import Query
 from espalier.search.tensor import TensorBeams, TensorKernel
 
 Figures = dict[str, float]

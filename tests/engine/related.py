@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from espalier.models.builtin.companions import Companions
-from espalier.models.builtin.content import SparseRows
 from espalier.models.builtin.items import LOOKALIKES
+from espalier.models.builtin.sparse import SparseRows
 from espalier.training.features import as_matrix
 from tests.models.test_builtin import KNOWN, model_of
 from tests.support.engine import ask

@@ -9,10 +9,10 @@ import pytest
 from espalier.catalog.values import SECOND, now_micros
 from espalier.engine.explain import explain
 from espalier.engine.messages import PastEvent, RecommendRequest
-from espalier.engine.moments import micros_of
 from espalier.engine.recommend import recommend
 from espalier.engine.resolve import resolve
 from espalier.engine.timeline import Timeline
+from espalier.engine.times import micros_of
 from espalier.errors import InvalidInput
 from espalier.models.base import NO_TIME
 from tests.engine.catalogs import TableModel, snapshot_of

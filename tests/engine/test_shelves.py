@@ -151,7 +151,7 @@ def test_no_request_builds_an_index_and_none_outlives_its_snapshot(monkeypatch):
     snapshot.warm_up()
     change(snapshot, like(5))
     with monkeypatch.context() as patched:
-        patched.setattr(content, "_transpose", None)
+        patched.setattr(content, "transpose", None)
         assert len(page(snapshot, shelf="similar", anchors=[IDS[5]])) == 10
     related = weakref.ref(snapshot.default.model.related(snapshot.default.index.placement))
     del snapshot

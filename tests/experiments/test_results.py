@@ -10,7 +10,7 @@ import pytest
 import tea_tasting
 
 from espalier.catalog.values import DAY, SECOND
-from espalier.engine.moments import micros_of
+from espalier.engine.times import micros_of
 from espalier.experiments import statistics
 from espalier.experiments.attribution import report
 from espalier.experiments.messages import Interval, Lift

@@ -15,11 +15,12 @@ from torch.utils._pytree import tree_leaves
 from espalier.index.bitmap import Bitmap
 from espalier.models.base import Context
 from espalier.search.beam import Pass, decode
+from espalier.search.constraints import pack
 from espalier.search.gpu import step
 from espalier.search.gpu.bitmaps import BitmapCopy
 from espalier.search.gpu.device import Device
 from espalier.search.gpu.graphs import Bucket, read_and_search
-from espalier.search.query import Query, pack
+from espalier.search.query import Query
 from espalier.search.tensor import TensorBeams, TensorKernel
 from tests.gpu.shops import IDS, model_on, snapshot_on
 from tests.support.tables import TableDecoder

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 
 from espalier.index.build import build_trie
+from espalier.search.constraints import pack
 from espalier.search.cpu import CpuKernel
 from espalier.search.proof import beam_search
-from espalier.search.query import Query, pack
+from espalier.search.query import Query
 from espalier.search.scan import scan
 from espalier.search.softmax import log_sum_exp
 from espalier.search.tensor import TensorKernel

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from espalier.engine.moments import micros_of
+from espalier.engine.times import micros_of
 from espalier.errors import InvalidInput
 from espalier.experiments.lifecycle import started
 from espalier.trainer import refresh

@@ -118,7 +118,7 @@ class MatchedMask:
         return self._catalog.id_column.pool.least(offers[held], places[held], len(products))
 
     def _in_order(self, order: Order) -> Ints:
-        if not order.nbytes:  # Its positions are the rows.
+        if not order.is_mapped:
             return self._products
         if order.size <= _SMALL_ORDER:
             return bits.of(np.flatnonzero(bits.holds(self._products, order.rows())), order.size)

@@ -120,5 +120,10 @@ def _micros(value: str | datetime) -> int | None:
             value = datetime.fromisoformat(value)
         except ValueError:
             return None
-    micros = (value.replace(tzinfo=value.tzinfo or UTC) - _EPOCH) // _MICROSECOND
+    return micros_at(value)
+
+
+def micros_at(time: datetime) -> int | None:
+    """Since 1970, or None outside the years 1 to 9999. A datetime with no zone is in UTC."""
+    micros = (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // _MICROSECOND
     return micros if FIRST_TIME <= micros <= LAST_TIME else None

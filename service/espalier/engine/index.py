@@ -61,14 +61,10 @@ class Index:
     def sorted_sids(self) -> Ints:
         """By trie position."""
         sids = self.placement.sids
-        return sids[self.order.rows()] if self.order.nbytes else sids[: self.order.size]
-
-    def placed(self, row: int) -> bool:
-        """Whether the item has a SID here. A deleted one keeps it, and so still counts as history."""
-        return row in self.order or (row < len(self.placement.sids) and self.placement.sids[row, 0] >= 0)
+        return sids[self.order.rows()] if self.order.is_mapped else sids[: self.order.size]
 
     def are_placed(self, rows: Ints) -> Bools:
-        """As `placed`, for each of `rows`. One that is -1 is not."""
+        """Whether each has a SID here. A deleted item keeps its own. Row -1 has none."""
         return self._placed[np.minimum(rows, len(self._placed) - 1)]
 
     @cached_property
@@ -81,7 +77,7 @@ class Index:
         self.trie.write(folder)
         self.placement.write(folder)
         np.save(folder / "id_rank.npy", self.id_rank)
-        if self.order.nbytes:
+        if self.order.is_mapped:
             np.save(folder / "rows.npy", self.order.rows().astype(np.int32))
 
     @classmethod

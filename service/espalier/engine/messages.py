@@ -1,7 +1,4 @@
-"""A request for a page, as callers send it on either transport.
-
-The engine only reads one, so the rest of it does not import msgspec, which a bare GPU host lacks.
-"""
+"""A request for a page, as callers send it on either transport."""
 
 import sys
 from datetime import datetime

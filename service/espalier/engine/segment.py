@@ -89,7 +89,7 @@ class Segment:
             results = self._searcher.search(decoder, queries, [plan is Plan.SCAN for plan in plans])
         else:
             results = self._search_apart(decoder, queries, plans)
-        if self.order.nbytes:
+        if self.order.is_mapped:
             rows = iter(self.order.rows([item for result in results for item in result.items]).tolist())
             for result in results:
                 result.items = list(islice(rows, len(result.items)))
@@ -106,7 +106,7 @@ class Segment:
     def _prepare(self, searches: Sequence[Search]) -> tuple[list[Query], list[Plan]]:
         """Each as a query of this trie, and its plan. Those that share a mask share the work on it."""
         order, queries, plans = self.order, [], []
-        is_mapped, beam = bool(order.nbytes), Plan.BEAM
+        is_mapped = order.is_mapped
         bitmaps: dict[int, Bitmap] = {}  # By the mask's identity.
         planned: dict[tuple[Bitmap | None, int], Plan] = {}
         for search in searches:
@@ -136,7 +136,7 @@ class Segment:
             )
             queries.append(query)
             if query.beam:
-                plans.append(beam)
+                plans.append(Plan.BEAM)
             elif candidates is not None:
                 plans.append(self._plan(query))
             else:
@@ -161,7 +161,7 @@ class Segment:
             places = [place for place, other in enumerate(ways) if other is way]
             theirs = [queries[place] for place in places]
             if way is Plan.BEAM:
-                # Only the CPU's kernel computes just the rows that are filled.
+                # A GPU's kernels compute every row of a beam, so later passes are narrowed.
                 kernel = self.kernel if self._device == "cpu" else Narrowing(self.kernel)
                 found = beam_search(kernel, timed, theirs, self._id_rank)
             elif way is Plan.SCAN:

@@ -22,7 +22,7 @@ ON_CPU = Runtime()
 
 
 class Snapshot:
-    """Only the engine's thread may change `catalog`, and only between batches.
+    """Only the engine's thread may change `catalog`: between batches, or in a costly request's pause.
 
     Any thread may admit newcomers, and move `feed_position` to an entry whose newcomers are admitted.
     """
@@ -95,7 +95,7 @@ class Snapshot:
             return "unplaced"
         if retriever.holds(row):
             return "indexed"
-        return "pending" if row >= len(index.placement.sids) or index.placed(row) else "unplaced"
+        return "pending" if row >= len(index.placement.sids) or index.are_placed(products)[0] else "unplaced"
 
     def awaits_newcomers(self) -> bool:
         return any(admissions.is_due() for admissions in self._admissions.values())

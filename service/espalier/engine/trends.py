@@ -21,14 +21,18 @@ class Trends:
         self._made: tuple[ref[Catalog], int, Listing] | None = None
 
     def listing(self, catalog: Catalog) -> Listing:
-        """A product has its variants' counts too. Its score is the log of its count."""
-        if self._made is None or self._made[0]() is not catalog or self._made[1] != len(catalog):
+        """A product has its variants' counts too. Its score is the log of its count.
+
+        A variant that moves to another product takes its count there with the next counts.
+        """
+        size = len(catalog)  # Read first, since the engine's thread may add items meanwhile.
+        if self._made is None or self._made[0]() is not catalog or self._made[1] != size:
             rows = catalog.rows(self._ids)
             products, places = np.unique(catalog.products(rows[rows >= 0]), return_inverse=True)
             counts = np.bincount(places, self._counts[rows >= 0], len(products))
             trending = counts > LEAST_COUNT
             listing = Listing(products[trending], np.log(counts[trending]), math.log(LEAST_COUNT))
-            self._made = ref(catalog), len(catalog), listing
+            self._made = ref(catalog), size, listing
         return self._made[2]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from espalier.catalog.changes import MOST_AHEAD
 from espalier.catalog.event_types import NEGATIVE_TYPES, RETURN, usual_name
 from espalier.catalog.values import format_time
-from espalier.engine.moments import micros_of
+from espalier.engine.times import micros_of
 from espalier.errors import InvalidInput
 from espalier.events.messages import Event
 

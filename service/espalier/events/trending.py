@@ -13,7 +13,7 @@ import numpy as np
 
 from espalier.catalog.event_types import NEGATIVE_TYPES, usual_name
 from espalier.catalog.values import SECOND, now_micros
-from espalier.engine.moments import micros_of
+from espalier.engine.times import micros_of
 from espalier.engine.trends import LEAST_COUNT, NO_TRENDS, Trends
 from espalier.errors import EspalierError
 from espalier.events.messages import Event

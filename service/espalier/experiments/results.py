@@ -7,7 +7,7 @@ import numpy as np
 from duckdb import DuckDBPyConnection
 
 from espalier.catalog.values import SECOND, format_time
-from espalier.engine.moments import micros_of
+from espalier.engine.times import micros_of
 from espalier.experiments import statistics
 from espalier.experiments.attribution import CLOCK_ERROR, Products, credit
 from espalier.experiments.messages import ArmResult, Interval, Lift, Look, Results

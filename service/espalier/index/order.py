@@ -9,7 +9,7 @@ class Order:
     """`rows[p]` is the catalog row of the trie's item p. The trie may leave rows out.
 
     A row that it leaves out gets a position outside [0, size), which bitmaps and searches pass over.
-    Where the rows are the positions, nothing is looked up or kept.
+    Where the rows are the positions, nothing is looked up or kept. Rows must not be negative.
     """
 
     def __init__(self, rows: Ints) -> None:
@@ -20,6 +20,11 @@ class Order:
             self._rows = frozen(rows.astype(np.int32, copy=False))
             self._positions = np.full(self.span + 1, -1, np.int32)  # The last serves every later row.
             self._positions[rows] = np.arange(self.size, dtype=np.int32)
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether positions differ from rows."""
+        return self._rows is not None
 
     @property
     def nbytes(self) -> int:

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from espalier.arrays import Floats, Ints
 from espalier.index.trie import Trie
+from espalier.search.constraints import Constraints
 from espalier.search.decoder import Decoder
-from espalier.search.query import Constraints, Query
+from espalier.search.query import Query
 
 _FLOAT32 = {torch.float32, np.dtype(np.float32)}
 UNSCORED = -(2.0**100)

@@ -14,9 +14,10 @@ from espalier.index.bitmap import rank
 from espalier.index.trie import END, Level, Trie
 from espalier.jit import LANES, brief_kernel, inline, kernel, not_below, popcount
 from espalier.search.beam import UNSCORED, Found, Kernel, Pass, decode
+from espalier.search.constraints import Constraints, is_live, most_bonus
 from espalier.search.decoder import Decoder
 from espalier.search.heap import bound_of, key_of, node_of, pop, push
-from espalier.search.query import Constraints, Query, is_live, most_bonus
+from espalier.search.query import Query
 from espalier.search.softmax import log_sum_exp
 
 _STRETCH = 8 * LANES  # Children are listed this many at a time, so that a rising bar spares the later ones.

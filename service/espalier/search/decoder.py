@@ -37,7 +37,7 @@ class Decoder(ABC):
     def logits(self, owners: Tensor, codes: Tensor, levels: range) -> Iterable[Tensor]:
         """For each of `levels`, float32 [rows, the level's vocabulary]: the code after `codes[:, :level]`.
 
-        `owners` is int64 [rows], ascending within a query, and says whose history each row continues.
+        `owners` is int64 [rows], and says whose history each row continues. A query's rows are adjacent.
         `codes` is int64 [rows, levels[-1] or more]. Several levels are asked for at once when the rest
         of each SID is forced. Past the end of a short SID a code is -1, and its logits are ignored.
         The search has finished with one level's tensor before it takes the next.

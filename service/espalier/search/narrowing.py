@@ -10,8 +10,9 @@ import numpy as np
 
 from espalier.arrays import Bools, Floats, Ints
 from espalier.search.beam import UNSCORED, Found, Kernel, Pass
+from espalier.search.constraints import Constraints
 from espalier.search.decoder import Decoder
-from espalier.search.query import Constraints, Query
+from espalier.search.query import Query
 
 # Probabilities fall about as 1 / rank, so if the best pruned prefix is n times as likely as the k-th item,
 # about n beams' worth of prefixes beat that item. A guess that is too low costs a pass, hence the margin.

@@ -14,8 +14,9 @@ import numpy as np
 from espalier.arrays import Floats, Ints
 from espalier.jit import brief_kernel, inline
 from espalier.search.beam import UNSCORED, Found, Kernel, Pass
+from espalier.search.constraints import pack
 from espalier.search.decoder import Decoder
-from espalier.search.query import Query, Result, pack
+from espalier.search.query import Query, Result
 
 NARROW = 16
 _GROWTH = 16

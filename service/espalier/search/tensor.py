@@ -14,9 +14,10 @@ from torch import Tensor
 from espalier.arrays import Ints
 from espalier.index.trie import END, Trie
 from espalier.search.beam import UNSCORED, Found, Kernel, Pass, decode
+from espalier.search.constraints import Constraints
 from espalier.search.decoder import Decoder
 from espalier.search.mask_pool import MaskPool, count_members
-from espalier.search.query import Constraints, Query
+from espalier.search.query import Query
 
 _NONE = -torch.inf  # The score of a row that holds no beam.
 _MOST_CELLS = 1 << 25  # Children in one step, over all of its queries.

@@ -4,7 +4,7 @@ from contextlib import suppress
 from itertools import compress
 
 from espalier.catalog.values import format_time
-from espalier.engine.moments import micros_of
+from espalier.engine.times import micros_of
 from espalier.errors import InvalidInput, NotReady
 from espalier.events.export import write_events
 from espalier.events.incoming import UNDATED

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from espalier.catalog.event_types import NEGATIVE_TYPES
 from espalier.catalog.table import Catalog
 from espalier.catalog.values import datetime_of
-from espalier.engine.moments import micros_of
+from espalier.engine.times import micros_of
 from espalier.errors import InvalidInput, NotReady
 from espalier.events.export import in_sequence
 from espalier.events.log import Log

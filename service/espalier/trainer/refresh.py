@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from safetensors import SafetensorError
 
 from espalier.catalog.values import datetime_of
-from espalier.engine.moments import micros_of
+from espalier.engine.times import micros_of
 from espalier.errors import EspalierError, StoreUnavailable
 from espalier.events.log import Log
 from espalier.feed.lease import Busy, Fenced

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from espalier.arrays import Floats, Ints
 from espalier.jit import inline, kernel
-from espalier.models.builtin.content import insert
 from espalier.models.builtin.items import LOOKALIKES
+from espalier.models.builtin.sparse import insert
 from espalier.training.events import EventLog
 from espalier.training.features import succession, successions
 

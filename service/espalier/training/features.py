@@ -8,7 +8,8 @@ from sklearn.utils.extmath import randomized_svd
 
 from espalier.arrays import Floats, Ints
 from espalier.jit import inline, kernel
-from espalier.models.builtin.content import Content, SparseRows
+from espalier.models.builtin.content import Content
+from espalier.models.builtin.sparse import SparseRows
 from espalier.training.events import EventLog
 
 _REACH = 3  # Items co-occur when they are at most this many events apart,

@@ -9,9 +9,10 @@ import pyarrow.compute as pc
 
 from espalier.arrays import Ints
 from espalier.errors import InvalidInput
-from espalier.models.builtin.content import Content, ContentColumns, SparseRows
+from espalier.models.builtin.content import Content, ContentColumns
 from espalier.models.builtin.items import KnownItems
 from espalier.models.builtin.model import BuiltinModel
+from espalier.models.builtin.sparse import SparseRows
 
 
 def rows_in(ids: pa.Array, listed: pa.Array) -> Ints:

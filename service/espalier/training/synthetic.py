@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from espalier.arrays import Ints
 from espalier.catalog.values import DAY, now_micros
-from espalier.engine.moments import micros_of
+from espalier.engine.times import micros_of
 
 # Shoppers tend to move on from one product to the next in its list.
 _PRODUCTS = {

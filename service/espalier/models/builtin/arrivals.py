@@ -14,9 +14,10 @@ import torch
 from espalier.arrays import Bools, Floats, Ints, frozen, spread
 from espalier.errors import Damaged
 from espalier.models.base import Placement
-from espalier.models.builtin.content import LEAST_WEIGHT, MAX_TERMS, Content, SparseRows
+from espalier.models.builtin.content import MAX_TERMS, Content
 from espalier.models.builtin.items import LOOKALIKES, SPARE_SHARES, KnownItems
 from espalier.models.builtin.network import Network
+from espalier.models.builtin.sparse import LEAST_WEIGHT, SparseRows
 
 _NEW_LOOKALIKES = 8  # New items that one history item points to.
 LIST_LENGTH = _NEW_LOOKALIKES + 1  # Those, and the free SID.
@@ -60,13 +61,13 @@ class BuiltinPlacement(Placement):
     def spread(self, at: Bools) -> Self:
         return replace(super().spread(at), inputs=spread(self.inputs, at))
 
-    def anchors(self, rows: Ints) -> tuple[Ints, Floats]:
+    def nearest(self, rows: Ints) -> tuple[Ints, Floats]:
         """For new items: the most similar known item and the cosine with it, or -1 and 0."""
-        anchors, cosines = np.full(len(rows), -1), np.zeros(len(rows), np.float32)
+        nearest, cosines = np.full(len(rows), -1), np.zeros(len(rows), np.float32)
         if (alike := self.inputs[rows] <= -2).any():
             profiles = self.profiles(rows[alike])
-            anchors[alike], cosines[alike] = profiles["neighbours"][:, 0], profiles["cosines"][:, 0]
-        return anchors, cosines
+            nearest[alike], cosines[alike] = profiles["neighbours"][:, 0], profiles["cosines"][:, 0]
+        return nearest, cosines
 
     def profiles(self, rows: Ints) -> np.ndarray:
         """For new items that are like a known one."""
@@ -99,13 +100,13 @@ class Links(NamedTuple):
 
 
 def profile(content: Content, terms: SparseRows) -> tuple[Floats, Ints]:
-    """New items' profiles, and their anchors. Anchor -1 means nothing similar."""
+    """New items' profiles, and their nearest known items. -1 means nothing similar."""
     profiles = np.zeros(len(terms.starts) - 1, _PROFILE)
     neighbours, cosines = profiles["neighbours"], profiles["cosines"] = content.nearest(terms, LOOKALIKES)
     filled = np.arange(MAX_TERMS) < np.diff(terms.starts)[:, None]
     profiles["terms"][filled], profiles["weights"][filled] = terms.columns, terms.weights
-    anchors = np.where(cosines[:, 0] > 0, neighbours[:, 0], -1)
-    return profiles.view(np.float32).reshape(-1, PROFILE_WIDTH), anchors
+    nearest = np.where(cosines[:, 0] > 0, neighbours[:, 0], -1)
+    return profiles.view(np.float32).reshape(-1, PROFILE_WIDTH), nearest
 
 
 def terms_of(profiles: np.ndarray) -> SparseRows:
@@ -118,9 +119,9 @@ def used_spares(known: KnownItems, sids: Ints) -> set[bytes]:
     return {sid.tobytes() for sid in sids[sids[:, -1] >= known.stride].astype(np.int32)}
 
 
-def spare_sids(known: KnownItems, anchors: Ints, taken: Set[bytes]) -> Ints:
-    """The first spare SID of each anchor that is not taken, or else its last."""
-    sids = np.where(anchors[:, None] < 0, known.free_sid, known.sids[anchors])
+def spare_sids(known: KnownItems, nearest: Ints, taken: Set[bytes]) -> Ints:
+    """The first spare SID of each of these known items that is not taken, or else its last."""
+    sids = np.where(nearest[:, None] < 0, known.free_sid, known.sids[nearest])
     used = set[bytes]()
     for sid in sids:
         for _ in SPARE_SHARES:

@@ -1,4 +1,4 @@
-"""Items' content as weighted terms, and the search for the known items that are most like another."""
+"""Items' content as weighted terms, by which one item is like another."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,14 @@ import pyarrow.compute as pc
 
 from espalier.arrays import Floats, Ints
 from espalier.errors import InvalidInput
-from espalier.jit import kernel
+from espalier.models.builtin.sparse import (
+    LEAST_WEIGHT,
+    SparseRows,
+    find_nearest,
+    row_numbers,
+    take_rows,
+    transpose,
+)
 
 _MAX_CHARACTERS = 2000  # Read from one cell.
 MAX_TERMS = 48  # Kept for one item: its weightiest.
@@ -23,16 +30,7 @@ _BETWEEN_NUMBERS = r"[\s,;|\[\]]+"
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"  # Scripts in which each character is a term.
 _DIRECTIONS, _DIRECTIONS_KEPT = 2048, 32  # An embedding's terms are the fixed directions that it is nearest.
-LEAST_WEIGHT = 1e-12  # The search takes a product of 0 to mean that it has not met an item yet.
 _CHUNK = 20_000
-
-
-class SparseRows(NamedTuple):
-    """A sparse matrix, by rows."""
-
-    starts: Ints  # int64 [rows + 1]
-    columns: Ints  # int32
-    weights: Floats  # float32
 
 
 class _Uses(NamedTuple):
@@ -142,7 +140,7 @@ class Content:
         budget = int(np.clip(4e8 / size, 1000, 20_000))
         items = np.zeros((len(queries.starts) - 1, count), np.int32)
         cosines = np.zeros(items.shape, np.float32)
-        _nearest(queries, self.known, self._postings, budget, items, cosines)
+        find_nearest(queries, self.known, self._postings, budget, items, cosines)
         return items, cosines
 
     def lookalikes(self, count: int) -> tuple[Ints, Floats]:
@@ -155,14 +153,14 @@ class Content:
 
     def take(self, rows: Ints) -> Self:
         """With these of the known items, in this order. Row -1 is an item with no content."""
-        lengths = np.append(np.diff(self.known.starts), 0)[rows]
-        starts = np.append(0, lengths.cumsum())
-        cells = np.arange(starts[-1]) + (self.known.starts[rows] - starts[:-1]).repeat(lengths)
-        return replace(self, known=SparseRows(starts, self.known.columns[cells], self.known.weights[cells]))
+        with_blank = self.known._replace(starts=np.append(self.known.starts, self.known.starts[-1]))
+        return replace(
+            self, known=take_rows(with_blank, np.where(rows < 0, len(self.known.starts) - 1, rows))
+        )
 
     @cached_property
     def _postings(self) -> SparseRows:
-        return SparseRows(*_transpose(self.known, len(self.vocabulary)))
+        return SparseRows(*transpose(self.known, len(self.vocabulary)))
 
 
 def embedding_width(items: pa.Table, column: str) -> int:
@@ -208,10 +206,6 @@ def _split(text: pa.Array, separator: str) -> tuple[Ints, pa.Array]:
     return pc.list_parent_indices(lists).filter(filled).to_numpy(), words.filter(filled)
 
 
-def _row_numbers(rows: SparseRows) -> Ints:
-    return np.arange(len(rows.starts) - 1, dtype=np.int32).repeat(np.diff(rows.starts))
-
-
 def _count(uses: list[_Uses], vocabulary: pa.Array, size: int) -> SparseRows:
     """How much each item uses each term of the vocabulary, from the uses in each chunk of items."""
     rows = np.concatenate([chunk.rows + number * _CHUNK for number, chunk in enumerate(uses)])
@@ -235,73 +229,9 @@ def _numbers(words: pa.ChunkedArray, vocabulary: pa.Array) -> Ints:
 
 def _weigh(counts: SparseRows, idf: Floats) -> SparseRows:
     """TF-IDF rows of length 1, each with its weightiest terms first."""
-    rows, weights = _row_numbers(counts), np.sqrt(counts.weights) * idf[counts.columns]
+    rows, weights = row_numbers(counts), np.sqrt(counts.weights) * idf[counts.columns]
     order = np.lexsort((-weights, rows))
     kept = order[np.arange(len(rows)) - counts.starts[rows] < MAX_TERMS]
     rows, weights = rows[kept], weights[kept]
     weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
     return SparseRows(np.searchsorted(rows, np.arange(len(counts.starts))), counts.columns[kept], weights)
-
-
-@kernel
-def _transpose(rows: SparseRows, width: int) -> tuple[Ints, Ints, Floats]:
-    starts = np.zeros(width + 2, np.int64)
-    for column in rows.columns:
-        starts[column + 2] += 1
-    starts = starts.cumsum()
-    numbers, weights = np.empty(len(rows.columns), np.int32), np.empty(len(rows.columns), np.float32)
-    for row in range(len(rows.starts) - 1):
-        for cell in range(rows.starts[row], rows.starts[row + 1]):
-            at = starts[rows.columns[cell] + 1]  # It ends up as the start of the next column.
-            numbers[at], weights[at], starts[rows.columns[cell] + 1] = row, rows.weights[cell], at + 1
-    return starts[:-1], numbers, weights
-
-
-@kernel
-def _nearest(
-    queries: SparseRows, known: SparseRows, postings: SparseRows, budget: int, items: Ints, cosines: Floats
-) -> None:
-    partial = np.zeros(len(known.starts) - 1, np.float32)
-    dense = np.zeros(len(postings.starts) - 1, np.float32)
-    met = np.empty(budget, np.int32)
-    shortlist, shortlist_scores = (
-        np.zeros(3 * items.shape[1] + 16, np.int32),
-        np.empty(3 * items.shape[1] + 16, np.float32),
-    )
-    for q in range(len(items)):
-        count, left = 0, budget
-        for i in range(queries.starts[q], queries.starts[q + 1]):
-            term = queries.columns[i]
-            dense[term] = queries.weights[i]
-            first = postings.starts[term]
-            for p in range(first, min(postings.starts[term + 1], first + left)):
-                item = postings.columns[p]
-                if partial[item] == 0:
-                    met[count] = item
-                    count += 1
-                partial[item] += queries.weights[i] * postings.weights[p]
-                left -= 1
-
-        shortlist_scores[:] = 0
-        for item in met[:count]:
-            if partial[item] > shortlist_scores[-1]:
-                insert(shortlist, shortlist_scores, item, partial[item])
-            partial[item] = 0
-        for item in shortlist[:count]:
-            cosine = np.float32(0)
-            for i in range(known.starts[item], known.starts[item + 1]):
-                cosine += dense[known.columns[i]] * known.weights[i]
-            if cosine > cosines[q, -1]:
-                insert(items[q], cosines[q], item, cosine)
-        for i in range(queries.starts[q], queries.starts[q + 1]):
-            dense[queries.columns[i]] = 0
-
-
-@kernel
-def insert(items: Ints, scores: Floats, item: int, score: np.float32) -> None:
-    """Put an item into a list that is sorted best first, in place of its worst."""
-    at = len(items) - 1
-    while at > 0 and scores[at - 1] < score:
-        items[at], scores[at] = items[at - 1], scores[at - 1]
-        at -= 1
-    items[at], scores[at] = item, score

@@ -16,7 +16,7 @@ from espalier.arrays import Floats, Ints, aligned
 from espalier.jit import LANES, LINE, borrowing_kernel, inline, kernel, widest_vectors
 from espalier.models.builtin.cpu_products import affine, dot, matrix
 from espalier.models.builtin.cpu_reader import Reading
-from espalier.models.builtin.items import FLOOR, SPARE_SHARES, WITH_SPARES, KnownItems
+from espalier.models.builtin.items import FLOOR, SEATS, SPARE_SHARES, WITH_SPARES, KnownItems
 from espalier.models.builtin.network import Network
 from espalier.search.decoder import Decoder
 from espalier.search.softmax import log_sum_exp
@@ -243,7 +243,7 @@ def _member_logits(
 
     if level + 1 < sids.shape[1]:
         return unit - math.log(WITH_SPARES), total * WITH_SPARES
-    stride = len(logs) // (1 + len(SPARE_SHARES))
+    stride = len(logs) // SEATS
     for spare, share in enumerate(SPARE_SHARES):
         spares, shift = logs[(spare + 1) * stride :], np.float32(math.log(share))
         for code in range(stride):

@@ -18,14 +18,14 @@ from espalier.models.builtin.cpu_decoder import (
     Scratch,
     continues,
 )
-from espalier.models.builtin.cpu_groups import SEATS, seat_of
+from espalier.models.builtin.cpu_groups import seat_of
 from espalier.models.builtin.cpu_reader import Reading
-from espalier.models.builtin.items import FLOOR, SPARE_SHARES, WITH_SPARES
+from espalier.models.builtin.items import FLOOR, SEATS, SPARE_SHARES, WITH_SPARES
 
-FEW = 4  # A group's items are bounded first if under one in this many is eligible.
+FEW = 4  # Few is at most one eligible item for this many of a group's items, or of a prefix's children.
 _MARGIN = np.float32(1e-3)  # Added to each bound, since it is rounded in another way than a score is.
 BLOCK = 2 * TILE_ROWS  # Prefixes that share a matrix product.
-SEATS_AHEAD = 96  # Those of the largest group that training makes.
+SEATS_AHEAD = 96  # Seats to prefetch: about the largest group when training makes the SIDs.
 LOG_SHARES = np.log([1, *SPARE_SHARES]).astype(np.float32)
 NONE: Any = np.float32(-np.inf)
 

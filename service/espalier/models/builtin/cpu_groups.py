@@ -8,9 +8,8 @@ from espalier.arrays import Floats, Ints, frozen
 from espalier.errors import Damaged
 from espalier.jit import inline, kernel
 from espalier.models.builtin.cpu_decoder import HeadWeights
-from espalier.models.builtin.items import SPARE_SHARES
+from espalier.models.builtin.items import SEATS
 
-SEATS = 1 + len(SPARE_SHARES)  # For each member of a group: its own SID, and its spares.
 CODE, LOW, HIGH, BELOW = range(4)
 
 

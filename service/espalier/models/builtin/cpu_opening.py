@@ -34,12 +34,12 @@ from espalier.models.builtin.cpu_frontier import (
     seat_pointers,
     wide,
 )
-from espalier.models.builtin.cpu_groups import BELOW, CODE, HIGH, LOW, SEATS, Groups
+from espalier.models.builtin.cpu_groups import BELOW, CODE, HIGH, LOW, Groups
 from espalier.models.builtin.cpu_reader import Reading
-from espalier.models.builtin.items import FLOOR
+from espalier.models.builtin.items import FLOOR, SEATS
 from espalier.search.beam import UNSCORED
+from espalier.search.constraints import is_live, most_bonus, next_allowed
 from espalier.search.heap import bound_of, key_of, push
-from espalier.search.query import is_live, most_bonus, next_allowed
 from espalier.search.softmax import log_sum_exp
 
 

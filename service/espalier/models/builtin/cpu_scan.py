@@ -30,10 +30,11 @@ from espalier.models.builtin.cpu_frontier import (
     seat_pointers,
     wide,
 )
-from espalier.models.builtin.cpu_groups import BELOW, HIGH, LOW, SEATS, Groups
+from espalier.models.builtin.cpu_groups import BELOW, HIGH, LOW, Groups
 from espalier.models.builtin.cpu_products import dot
 from espalier.models.builtin.cpu_reader import Reading
-from espalier.search.query import most_bonus, next_allowed
+from espalier.models.builtin.items import SEATS
+from espalier.search.constraints import most_bonus, next_allowed
 
 _AHEAD = 8  # Groups between a prefetch and its use.
 

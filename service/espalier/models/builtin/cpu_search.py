@@ -42,15 +42,16 @@ from espalier.models.builtin.cpu_frontier import (
     Waiting,
     bound_of_mass,
 )
-from espalier.models.builtin.cpu_groups import HIGH, LOW, SEATS, Groups
+from espalier.models.builtin.cpu_groups import HIGH, LOW, Groups
 from espalier.models.builtin.cpu_opening import open_group, open_prefixes
 from espalier.models.builtin.cpu_reader import Reading
 from espalier.models.builtin.cpu_scan import bound_items
-from espalier.models.builtin.items import WITH_SPARES
+from espalier.models.builtin.items import SEATS, WITH_SPARES
 from espalier.search.beam import UNSCORED
+from espalier.search.constraints import flatten, is_live, most_bonus, unflatten
 from espalier.search.decoder import Decoder
 from espalier.search.heap import bound_of, pop
-from espalier.search.query import Query, Result, flatten, is_live, most_bonus, unflatten
+from espalier.search.query import Query, Result
 
 _BUDGET = 2048  # The prefixes that a default search may open, once it has k items. About 2 ms.
 _ROUND = np.float32(0.6)  # A round takes the prefixes whose bounds are within this of the best.

@@ -12,9 +12,10 @@ from espalier.models.builtin.inputs import HABITS
 from espalier.models.builtin.shape import Shape
 
 LOOKALIKES = 16  # For each item.
-# A new item sits beside its anchor, the most similar known item: it has the anchor's SID, with the last code
-# moved up by one, two or three strides. Each of these spare SIDs gets a share of the anchor's mass.
+# A new item sits beside its nearest known item: it has that item's SID, with the last code
+# moved up by one, two or three strides. Each of these spare SIDs gets a share of that item's mass.
 SPARE_SHARES = (0.02, 0.0175, 0.015)
+SEATS = 1 + len(SPARE_SHARES)  # For each member of a group: its own SID, and its spares.
 WITH_SPARES = 1 + sum(SPARE_SHARES)
 MAX_CODE = 2**20 - 1
 # The least log-probability of a code, so that every SID has a finite score.
@@ -48,7 +49,7 @@ class KnownItems:
     def unlike_sids(self) -> Ints:
         """The spares of the free SID, which are for new items that are like no known one."""
         sids = np.tile(self.free_sid, (len(SPARE_SHARES), 1))
-        sids[:, -1] = self.stride * np.arange(1, 1 + len(SPARE_SHARES))
+        sids[:, -1] = self.stride * np.arange(1, SEATS)
         return sids
 
     def check(self, shape: Shape) -> None:

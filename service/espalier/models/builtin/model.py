@@ -30,17 +30,18 @@ from espalier.models.builtin.arrivals import (
     used_spares,
 )
 from espalier.models.builtin.companions import Companions
-from espalier.models.builtin.content import Content, ContentColumns, SparseRows
+from espalier.models.builtin.content import Content, ContentColumns
 from espalier.models.builtin.cpu_decoder import CpuDecoder, HeadWeights
 from espalier.models.builtin.cpu_groups import Groups, find_centres
 from espalier.models.builtin.cpu_reader import CpuReader
 from espalier.models.builtin.cpu_search import CpuSearcher
 from espalier.models.builtin.histories import Requests, pack_contexts, read_requests
-from espalier.models.builtin.items import SPARE_SHARES, KnownItems
+from espalier.models.builtin.items import SEATS, KnownItems
 from espalier.models.builtin.network import Network, weights_of_format_1
 from espalier.models.builtin.newcomers import BuiltinPlacer
 from espalier.models.builtin.related import BuiltinRelated
 from espalier.models.builtin.shape import Shape
+from espalier.models.builtin.sparse import SparseRows
 from espalier.models.builtin.tensor_decoder import TensorDecoder, TensorWeights, pack_histories
 from espalier.models.folder import FORMAT, KIND
 from espalier.search.decoder import Decoder
@@ -72,7 +73,7 @@ class BuiltinModel(Model):
         self.sid_map, self.window, self.goals = sid_map, network.shape.memory, network.shape.types
         group_codes = network.shape.group_codes
         middle = known.sids[:, len(group_codes) : -1].max(0) + 1
-        self.vocab_sizes = (*group_codes, *middle.tolist(), known.stride * (1 + len(SPARE_SHARES)))
+        self.vocab_sizes = (*group_codes, *middle.tolist(), known.stride * SEATS)
         self._links: WeakKeyDictionary[Placement, Links] = WeakKeyDictionary()
         self._related: WeakKeyDictionary[Placement, BuiltinRelated] = WeakKeyDictionary()
 
@@ -111,20 +112,20 @@ class BuiltinModel(Model):
             sids[whole] = given[whole]
         if not len(new) or not len(self.content.vocabulary):
             return BuiltinPlacement(sids, inputs, np.zeros((0, PROFILE_WIDTH), np.float32))
-        profiles, anchors = profile(self.content, self.content.vectors(items.take(new)))
-        inputs[new[anchors >= 0]] = -2 - np.arange((anchors >= 0).sum())
-        return BuiltinPlacement(sids, inputs, profiles[anchors >= 0])
+        profiles, nearest = profile(self.content, self.content.vectors(items.take(new)))
+        inputs[new[nearest >= 0]] = -2 - np.arange((nearest >= 0).sum())
+        return BuiltinPlacement(sids, inputs, profiles[nearest >= 0])
 
     def with_spares(
         self, described: BuiltinPlacement, used: Set[bytes], closest_first: bool
     ) -> BuiltinPlacement:
-        """Give those items their SIDs, in order of rows or else of likeness to their anchors."""
+        """Give those items their SIDs, in order of rows or else of likeness to their nearest known items."""
         if not (len(self.content.vocabulary) or self.network.shape.prior):
             return described
         waiting, sids = np.flatnonzero(~described.placed), described.sids.copy()
-        anchors, cosines = described.anchors(waiting)
+        nearest, cosines = described.nearest(waiting)
         order = np.argsort(-cosines, kind="stable") if closest_first else slice(None)
-        sids[waiting[order]] = spare_sids(self.known, anchors[order], used)
+        sids[waiting[order]] = spare_sids(self.known, nearest[order], used)
         return replace(described, sids=sids)
 
     def placer(self, placement: Placement) -> Placer:

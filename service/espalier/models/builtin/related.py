@@ -10,8 +10,9 @@ from espalier.arrays import Floats, Ints
 from espalier.errors import InvalidInput
 from espalier.models.base import Related
 from espalier.models.builtin.arrivals import BuiltinPlacement, terms_of
-from espalier.models.builtin.content import Content, SparseRows
+from espalier.models.builtin.content import Content
 from espalier.models.builtin.items import LOOKALIKES, KnownItems
+from espalier.models.builtin.sparse import SparseRows, row_numbers, take_rows
 
 _ALIKE = 100  # The nearest items that the anchors list between them. Each lists at least LOOKALIKES.
 # An anchor with no companions has its lookalikes, at this share of their likeness.
@@ -61,7 +62,7 @@ class BuiltinRelated(Related):
                 "Train it with --items that have text or an embedding"
             )
         items, profiles = self._read(anchors)
-        old, new = _take(self._content.known, items), terms_of(profiles)
+        old, new = take_rows(self._content.known, items), terms_of(profiles)
         queries = SparseRows(
             np.append(old.starts, old.starts[-1] + new.starts[1:]),
             np.append(old.columns, new.columns),
@@ -75,7 +76,7 @@ class BuiltinRelated(Related):
         def nearest(content: Content) -> tuple[Ints, Floats]:
             found, cosines = content.nearest(queries, max(LOOKALIKES, _ALIKE // described))
             found = np.unique(found[cosines > 0])
-            theirs = _take(content.known, found)
+            theirs = take_rows(content.known, found)
             at = terms.searchsorted(theirs.columns).clip(max=len(terms) - 1)
             products = self._evened(theirs) * weights[at] * (terms[at] == theirs.columns)
             return found, np.add.reduceat(products, theirs.starts[:-1])
@@ -108,7 +109,7 @@ class BuiltinRelated(Related):
             lends = np.flatnonzero(cosines.any(1))
             cells = lends, cosines[lends].argmax(1)
             sources, shares = np.append(sources, alike[cells]), np.append(shares, cosines[cells])
-        theirs = _take(SparseRows(companions.starts, companions.items, companions.weights), sources)
+        theirs = take_rows(SparseRows(companions.starts, companions.items, companions.weights), sources)
         lengths = np.diff(theirs.starts)
         if own > 1:
             firsts = slice(theirs.starts[own])
@@ -127,7 +128,7 @@ class BuiltinRelated(Related):
         The rarest words name a brand or a range, whose other items are complements. Others name a kind.
         """
         weights = rows.weights / np.sqrt(self._content.idf[rows.columns], dtype=np.float64)
-        numbers = np.arange(len(rows.starts) - 1).repeat(np.diff(rows.starts))
+        numbers = row_numbers(rows)
         return np.asarray(weights / np.sqrt(np.bincount(numbers, weights**2))[numbers])
 
     def _read(self, anchors: Ints) -> tuple[Ints, np.ndarray]:
@@ -154,16 +155,7 @@ class BuiltinRelated(Related):
 def _prepare(content: Content) -> None:
     """Its first search builds an index of its terms, which no request should wait for."""
     if len(content.known.columns):
-        content.nearest(_take(content.known, np.zeros(1, np.int64)), 1)
-
-
-def _take(matrix: SparseRows, rows: Ints) -> SparseRows:
-    """In a time that does not grow with the matrix."""
-    firsts = matrix.starts[rows]
-    lengths = matrix.starts[rows + 1] - firsts
-    starts = np.append(0, lengths.cumsum())
-    cells = np.arange(starts[-1]) + (firsts - starts[:-1]).repeat(lengths)
-    return SparseRows(starts, matrix.columns[cells], matrix.weights[cells])
+        content.nearest(take_rows(content.known, np.zeros(1, np.int64)), 1)
 
 
 def _given(items: Ints, keys: Ints, values: Floats) -> Floats:

@@ -27,7 +27,7 @@ from espalier.models.hf import library
 from espalier.models.hf.batches import Prompts
 from espalier.models.hf.decoder import ForestDecoder
 from espalier.models.hf.layout import Layout
-from espalier.models.hf.networks import Network
+from espalier.models.hf.networks import MOST_SMALL, Network
 from espalier.models.hf.prompts import PromptFormat
 from espalier.models.hf.static import DeferredPrompts, PromptEncoder
 from espalier.search.decoder import Decoder
@@ -61,7 +61,7 @@ class CheckpointModel(Model):
         self.window = form.history_length
         self.sid_map = _digest(ids, self.sids)
         # Each beam costs a pass through the weights, and holds keys and values until its request is answered.
-        self._budgets = (256, 4096) if network.num_parameters() < 20_000_000 else (64, 1024)
+        self._budgets = (256, 4096) if network.num_parameters() <= MOST_SMALL else (64, 1024)
         longest = layout.prompt(np.zeros((self.window, len(layout.code_tokens)), np.int64))
         with torch.inference_mode():
             self._network = Network(network, layout, max(len(longest), len(layout.empty)))

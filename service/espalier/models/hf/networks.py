@@ -13,8 +13,9 @@ from espalier.models.hf.library import Transformer
 from espalier.models.hf.linear import Linear, fastest_linear
 from espalier.models.hf.stack import Stack
 
-# Above this many parameters the products outweigh the calls, and torch may have several threads for them.
-_MOST_COMPILED = 20_000_000
+# The most parameters of a small network. Above this the products outweigh the calls, and torch may have
+# several threads for them.
+MOST_SMALL = 20_000_000
 
 
 class Network:
@@ -53,5 +54,5 @@ def _compiles(network: Transformer) -> bool:
     return (
         (network.device.type, network.dtype) == ("cpu", torch.float32)
         and (network.config.dense_act_fn, network.config.is_gated_act) in FEED_FORWARDS
-        and network.num_parameters() <= _MOST_COMPILED
+        and network.num_parameters() <= MOST_SMALL
     )

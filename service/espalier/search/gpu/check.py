@@ -8,10 +8,11 @@ from torch import Tensor
 
 from espalier.index.bitmap import Bitmap
 from espalier.search.beam import Found, Kernel, Pass
+from espalier.search.constraints import pack
 from espalier.search.decoder import Decoder
 from espalier.search.gpu.bucketed import BucketedEncoder
 from espalier.search.gpu.deferred import DeferredDecoder
-from espalier.search.query import Query, pack
+from espalier.search.query import Query
 
 _OWNERS = 2
 _WIDTH = 16

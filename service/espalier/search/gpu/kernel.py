@@ -12,6 +12,7 @@ from torch import Tensor
 from espalier.arrays import Ints
 from espalier.index.bitmap import Bitmap
 from espalier.search.beam import Found, Kernel, Pass, decode
+from espalier.search.constraints import Constraints
 from espalier.search.decoder import Decoder
 from espalier.search.gpu.bitmaps import BitmapCopy
 from espalier.search.gpu.deferred import DeferredDecoder
@@ -19,7 +20,7 @@ from espalier.search.gpu.device import Device
 from espalier.search.gpu.graphs import BUCKETS, Bucket, GraphRunner, most_queries
 from espalier.search.gpu.staging import Staging, pack_levels, pack_queries
 from espalier.search.gpu.step import FusedBeams, split_answer, staged_owners
-from espalier.search.query import Constraints, Query
+from espalier.search.query import Query
 from espalier.search.tensor import TensorKernel
 
 

@@ -20,8 +20,9 @@ from torch import Tensor
 from espalier.arrays import Floats, Ints
 from espalier.index.bitmap import Bitmap
 from espalier.search.beam import Pass
+from espalier.search.constraints import Constraints
 from espalier.search.gpu.device import Device, Launch
-from espalier.search.query import Constraints, Query
+from espalier.search.query import Query
 from espalier.search.tensor import TensorLevel
 
 # Both lengths are even: Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.

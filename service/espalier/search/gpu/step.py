@@ -1,7 +1,7 @@
 """The fused step. A branching level is two launches, and a forced one is one.
 
 `_expand` divides a query's beams among programs. Each takes the log-sum-exp of its rows, gathers their
-children, and keeps the best live ones on a shortlist. `_select` merges a query's shortlists into its next
+children, and keeps the best live ones on a top list. `_select` merges a query's top lists into its next
 beams. Sizes and addresses are read on the device, so shapes depend only on the bucket and the vocabularies.
 """
 
@@ -23,7 +23,8 @@ from espalier.search.gpu.lookups import (
     live,
     log_sum_exp,
 )
-from espalier.search.gpu.shortlist import (
+from espalier.search.gpu.staging import CODES, FLOOR, LEVEL, OFFSETS, OWNER, RECORD, TAILS, WIDTH
+from espalier.search.gpu.top_list import (
     NO_KEY,
     TILE,
     append,
@@ -34,7 +35,6 @@ from espalier.search.gpu.shortlist import (
     node_of,
     shrink,
 )
-from espalier.search.gpu.staging import CODES, FLOOR, LEVEL, OFFSETS, OWNER, RECORD, TAILS, WIDTH
 
 _MOST_PARTS = tl.constexpr(128)  # Programs that share one query.
 _PROGRAMS = 1024  # Enough to fill a large GPU. More would only lengthen the merge.
@@ -54,7 +54,7 @@ class BeamState(NamedTuple):
     codes: Tensor  # int64 [queries * rows, depth]
 
 
-class Shortlists(NamedTuple):
+class TopLists(NamedTuple):
     """One for each of a query's parts, and one more for their merge."""
 
     keys: Tensor  # int64 [queries, parts + 1, capacity]
@@ -69,7 +69,7 @@ def _expand(
     level: tl.tensor,
     records: tl.tensor,
     beams: BeamState,
-    lists: Shortlists,
+    lists: TopLists,
     logits: tl.tensor,
     rows: tl.tensor,
     vocab_size: tl.tensor,
@@ -115,7 +115,7 @@ def _expand(
 
 @triton.jit
 def _merge(
-    lists: Shortlists, first: tl.tensor, parts: tl.tensor, capacity: tl.tensor, width: tl.tensor
+    lists: TopLists, first: tl.tensor, parts: tl.tensor, capacity: tl.tensor, width: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Merge `parts` lists, from number `first` on, into the one after them. Returns its count and bar."""
     keys, parents = lists.keys + (first + parts) * capacity, lists.parents + (first + parts) * capacity
@@ -144,7 +144,7 @@ def _select(
     records: tl.tensor,
     beams: BeamState,
     new: BeamState,
-    lists: Shortlists,
+    lists: TopLists,
     logits: tl.tensor,
     rows: tl.tensor,
     new_rows: tl.tensor,
@@ -244,7 +244,7 @@ class FusedBeams:
         columns, tiles = _tiling(rows, vocab_size)
         parts = min(tiles, _MOST_PARTS.value, max(1, _PROGRAMS // queries))
         capacity = capacity_for(new_rows)
-        lists = Shortlists(
+        lists = TopLists(
             old.codes.new_empty(queries, parts + 1, capacity),
             old.nodes.new_empty(queries, parts + 1, capacity),
             old.nodes.new_empty(queries, parts + 1),

@@ -1,12 +1,10 @@
 """A time as callers give it, a datetime or Unix seconds, in microseconds since 1970."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 
-from espalier.catalog.values import FIRST_TIME, LAST_TIME, SECOND
+from espalier.catalog.values import FIRST_TIME, SECOND, micros_at
 from espalier.errors import InvalidInput
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
 # As seconds this is in the year 5138, and as milliseconds in 1973, so no real time is taken for the other.
 _MOST_SECONDS = 10**11
 _LEAST_SECONDS = FIRST_TIME // SECOND
@@ -15,8 +13,7 @@ _LEAST_SECONDS = FIRST_TIME // SECOND
 def micros_of(time: datetime | float) -> int:
     """A datetime with no zone is in UTC."""
     if isinstance(time, datetime):
-        micros = (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // _MICROSECOND
-        if FIRST_TIME <= micros <= LAST_TIME:
+        if (micros := micros_at(time)) is not None:
             return micros
     elif _LEAST_SECONDS <= time < _MOST_SECONDS:
         return round(time * SECOND)
