@@ -27,7 +27,7 @@ def made(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def as_for_a_real_checkpoint(monkeypatch):
     monkeypatch.setattr(static, "_SHORTEST", 4)  # These short prompts get several lengths too.
-    monkeypatch.setattr(networks, "_MOST_COMPILED", 0)  # A GPU runs a T5 in torch.
+    monkeypatch.setattr(networks, "MOST_SMALL", 0)  # A GPU runs a T5 in torch.
     monkeypatch.setattr(loading, "check_step", lambda *_: None)  # It does not involve the model.
 
 

@@ -26,7 +26,7 @@ def test_every_score_is_the_librarys(made, name, monkeypatch):
     name, in_torch, _ = name.partition(" in torch")
     checkpoint, folder = made(name)
     if in_torch:
-        monkeypatch.setattr(networks, "_MOST_COMPILED", 0)
+        monkeypatch.setattr(networks, "MOST_SMALL", 0)
         monkeypatch.delattr(t5_kernel, "run")
     elif name.startswith("t5"):
         monkeypatch.delattr(Stack, "__call__")

@@ -1,4 +1,7 @@
-"""A request for a page, as callers send it on either transport."""
+"""A request for a page, as callers send it on either transport.
+
+The engine only reads one, so the rest of it does not import msgspec, which a bare GPU host lacks.
+"""
 
 import sys
 from datetime import datetime

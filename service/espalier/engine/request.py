@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import pyarrow.compute as pc
@@ -19,7 +19,6 @@ from espalier.catalog.table import Catalog
 from espalier.catalog.values import now_micros
 from espalier.catalog.words import Term, terms_of
 from espalier.engine.listing import Listing
-from espalier.engine.messages import RecommendRequest
 from espalier.engine.retriever import Retriever
 from espalier.engine.segment import Search, Selection
 from espalier.engine.shelves import SHELVES, ForYou
@@ -29,6 +28,9 @@ from espalier.engine.times import micros_of
 from espalier.engine.trends import NO_TRENDS, Trends
 from espalier.errors import EspalierError, InvalidInput
 from espalier.models.base import EARLIEST_DATE, NO_TIME, Context
+
+if TYPE_CHECKING:
+    from espalier.engine.messages import RecommendRequest
 
 
 class Pause(Protocol):
@@ -41,7 +43,7 @@ _NO_ROWS = np.empty(0, np.int64)
 
 @dataclass(slots=True)
 class Request:
-    asked: RecommendRequest
+    asked: "RecommendRequest"
     filter: Filter | None = None
     slot_filters: Sequence[Filter] = ()
     boost_filters: Sequence[Filter] = ()

@@ -3,17 +3,19 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from espalier.arrays import Bools, Ints
 from espalier.catalog.event_types import NEGATIVE_TYPES, PURCHASE, usual_name
 from espalier.catalog.values import SECOND
-from espalier.engine.messages import PastEvent
 from espalier.engine.times import micros_of
 from espalier.errors import InvalidInput
 from espalier.models.base import NO_TIME, Context
+
+if TYPE_CHECKING:
+    from espalier.engine.messages import PastEvent
 
 _KEPT_VIEWS = 200  # Of events other than purchases, as many as a stored history keeps by default.
 
@@ -27,7 +29,7 @@ class Timeline:
     times: Ints | None = None  # int64 microseconds, or NO_TIME.
 
     @classmethod
-    def of(cls, events: Sequence[PastEvent]) -> Self:
+    def of(cls, events: Sequence["PastEvent"]) -> Self:
         return cls(
             [event.item_id for event in events],
             [event.type and usual_name(event.type) for event in events],
