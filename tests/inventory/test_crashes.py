@@ -14,7 +14,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from espalier.errors import NotReady, StoreUnavailable
+from espalier.errors import DeadlineExceeded, NotReady, StoreUnavailable
 from espalier.feed.redis_feed import RedisFeed
 from espalier.versions.folder import VersionFolder
 from espalier.versions.settings import BuildPolicy
@@ -57,6 +57,8 @@ class Shopkeeper:
                 self.acknowledged[f"new-{number}"] = number
             except (NotReady, StoreUnavailable):
                 self.refused += 1
+            except DeadlineExceeded:
+                pass  # Redis died between storing this write and the worker's reading it back.
 
 
 def unpublished(site):
