@@ -1,4 +1,5 @@
 import gc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -13,6 +14,7 @@ from espalier.catalog.apply import apply_changes
 from espalier.catalog.changes import Change, parse_change
 from espalier.catalog.filters.evaluate import evaluate
 from espalier.catalog.filters.parser import parse
+from espalier.catalog.filters.tree import And, Compare, Contains
 from espalier.catalog.masks import HORIZON, QUICK_PATCH_ROWS
 from espalier.catalog.schema import Schema
 from espalier.catalog.table import Catalog
@@ -164,6 +166,15 @@ def test_a_long_filter_is_patched_and_leaves_the_collector_little_to_walk():
     assert len(gc.get_objects()) - before < 100
     change(items, Change("a0", {"price": 1}), Change("a1", {"price": 249}), Change("a3", {"price": 2}))
     assert len(masks.get(filter)) == 151
+
+
+def test_a_filters_tree_is_hidden_from_the_collector_and_still_freed():
+    name = f"attribute-{id(SCHEMA)}"
+    held = sys.getrefcount(name)
+    root = And((Compare(name, ">", 1.0), Contains(name, "x")))
+    assert not any(map(gc.is_tracked, [root, root.parts, *root.parts]))
+    del root
+    assert sys.getrefcount(name) == held
 
 
 def test_a_filter_that_no_longer_fits_the_schema_is_refused():

@@ -4,12 +4,11 @@ There is no NOT node: negation is pushed down to the leaves, and a leaf on a nul
 or not. That gives SQL's three-valued logic from plain AND and OR.
 """
 
+import ctypes
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
-
-import msgspec
 
 OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "=": operator.eq,
@@ -21,11 +20,23 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class _Part(msgspec.Struct, frozen=True, gc=False):
-    """Trees have no cycles. Caches hold many, and the collector would stop every request to walk them."""
+_untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
-class Moment(_Part, frozen=True):
+class _Part:
+    """Hidden from the collector, which would stop every request to walk the trees that caches hold.
+
+    A tree has no cycles, so reference counts free it. msgspec could do this, but a bare GPU host lacks it.
+    """
+
+    __slots__ = ()
+
+    def __post_init__(self) -> None:
+        _untrack(self)
+
+
+@dataclass(frozen=True, slots=True)
+class Moment(_Part):
     micros: int  # From the Unix epoch or, if `relative`, from now().
     relative: bool = False
 
@@ -33,41 +44,55 @@ class Moment(_Part, frozen=True):
 Constant: TypeAlias = float | str | bool | Moment
 
 
-class Compare(_Part, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Compare(_Part):
     attribute: str
     operator: str  # One of OPERATORS.
     value: Constant
 
 
-class CompareAttributes(_Part, frozen=True):
+@dataclass(frozen=True, slots=True)
+class CompareAttributes(_Part):
     attribute: str
     operator: str
     other: str
 
 
-class OneOf(_Part, frozen=True):
+@dataclass(frozen=True, slots=True)
+class OneOf(_Part):
     attribute: str
     values: tuple[Constant, ...]  # At least one, and none relative to now().
     negated: bool = False
 
 
-class Contains(_Part, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Contains(_Part):
     attribute: str  # A list.
     value: str
     negated: bool = False
 
 
-class IsNull(_Part, frozen=True):
+@dataclass(frozen=True, slots=True)
+class IsNull(_Part):
     attribute: str
     negated: bool = False
 
 
-class And(_Part, frozen=True):
+@dataclass(frozen=True, slots=True)
+class _Connective(_Part):
     parts: tuple["Node", ...]
 
+    def __post_init__(self) -> None:
+        _untrack(self)
+        _untrack(self.parts)
 
-class Or(_Part, frozen=True):
-    parts: tuple["Node", ...]
+
+class And(_Connective):
+    __slots__ = ()
+
+
+class Or(_Connective):
+    __slots__ = ()
 
 
 Leaf: TypeAlias = Compare | CompareAttributes | OneOf | Contains | IsNull
