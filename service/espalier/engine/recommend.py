@@ -1,7 +1,7 @@
 """A batch of requests to pages: bind, encode, search, and name the items."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -46,20 +46,18 @@ def recommend(snapshot: Snapshot, requests: Sequence[Request], pause: Pause | No
         if len(requests) == 1:
             return Answers([error])
         logger.error(RERUN, exc_info=True)
-        alone = [recommend(snapshot, [request], pause) for request in requests]
-        return Answers(
-            [answers.pages[0] for answers in alone],
-            _sums(answers.seconds for answers in alone),
-            _sums(answers.counts for answers in alone),
-            rerun=True,
-        )
+        pages, seconds, counts = [], dict[str, float](), dict[str, int]()
+        for request in requests:
+            alone = recommend(snapshot, [request], pause)
+            pages += alone.pages
+            _add(seconds, alone.seconds)
+            _add(counts, alone.counts)
+        return Answers(pages, seconds, counts, rerun=True)
 
 
-def _sums(tallies: Iterable[Mapping[str, float]]) -> dict[str, Any]:
-    sums = Counter[str]()
-    for tally in tallies:
-        sums.update(tally)
-    return sums
+def _add(totals: dict[str, Any], amounts: Mapping[str, float]) -> None:
+    for name, amount in amounts.items():
+        totals[name] = totals.get(name, 0) + amount
 
 
 def _recommend(snapshot: Snapshot, requests: Sequence[Request], pause: Pause | None) -> Answers:
@@ -86,8 +84,7 @@ def _recommend(snapshot: Snapshot, requests: Sequence[Request], pause: Pause | N
         for place, page in zip(places, make_pages(snapshot, position, decoder, batch, picks), strict=True):
             outcomes[place] = page
         in_models += decoder.seconds
-        for name, count in decoder.counts.items():
-            counts[name] = counts.get(name, 0) + count
+        _add(counts, decoder.counts)
     seconds = {
         "filter": bound_at - started,
         "model": in_models,

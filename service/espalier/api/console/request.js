@@ -11,6 +11,8 @@ const SAVED_INPUTS = ["shelf", "query", "filter", "k", "effort", "user"];
 
 const form = byId("request");
 
+export const invalidInput = () => form.querySelector("input:invalid");
+
 const filterInput = () => el("input.code", { spellcheck: false, autocapitalize: "off" });
 
 function offerAttributes(select, chosen) {
@@ -90,7 +92,7 @@ export const userId = () => byId("user").value.trim();
 
 /** The request, or null while an input holds something that it cannot take. */
 export function readRequest() {
-  const invalid = form.querySelector("input:invalid");
+  const invalid = invalidInput();
   if (invalid) {
     markFault(invalid, invalid.validationMessage);
     return null;

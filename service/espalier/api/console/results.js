@@ -3,7 +3,7 @@
 import { hasKey, latestOnly } from "./api.js";
 import { badge, byId, el, facts, meter, milliseconds, note, show, toast } from "./dom.js";
 import { describe, stockButton } from "./items.js";
-import { asTrial, clearFault, readRequest, showFault } from "./request.js";
+import { asTrial, clearFault, invalidInput, readRequest, showFault } from "./request.js";
 import { emit, on, state } from "./state.js";
 import { whyButton } from "./why.js";
 
@@ -20,7 +20,7 @@ async function refresh() {
   if (!request) return;
   emit("named");
   const result = await fetchPage("recommend", asTrial(request));
-  if (!result || byId("request").querySelector("input:invalid")) return; // An input may be invalid by now.
+  if (!result || invalidInput()) return; // An input may be invalid by now.
   const { answer: page, problem, timing } = result;
   show(byId("curl"), asCurl(request));
   if (problem) {

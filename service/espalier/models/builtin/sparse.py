@@ -52,7 +52,7 @@ def find_nearest(
     partial = np.zeros(len(known.starts) - 1, np.float32)
     dense = np.zeros(len(postings.starts) - 1, np.float32)
     met = np.empty(budget, np.int32)
-    shortlist, shortlist_scores = (
+    finalists, finalist_scores = (
         np.zeros(3 * items.shape[1] + 16, np.int32),
         np.empty(3 * items.shape[1] + 16, np.float32),
     )
@@ -70,12 +70,12 @@ def find_nearest(
                 partial[item] += queries.weights[i] * postings.weights[p]
                 left -= 1
 
-        shortlist_scores[:] = 0
+        finalist_scores[:] = 0
         for item in met[:count]:
-            if partial[item] > shortlist_scores[-1]:
-                insert(shortlist, shortlist_scores, item, partial[item])
+            if partial[item] > finalist_scores[-1]:
+                insert(finalists, finalist_scores, item, partial[item])
             partial[item] = 0
-        for item in shortlist[:count]:
+        for item in finalists[:count]:
             cosine = np.float32(0)
             for i in range(known.starts[item], known.starts[item + 1]):
                 cosine += dense[known.columns[i]] * known.weights[i]
