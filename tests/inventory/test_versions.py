@@ -11,6 +11,7 @@ from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
 import pytest
+from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 from espalier.errors import Conflict, Damaged, InvalidInput, NotFound
 from espalier.experiments import lifecycle
@@ -297,7 +298,12 @@ def test_a_log_and_a_folder_of_different_stores_are_refused(on_redis, tmp_path):
         on_redis.worker(data_dir=str(tmp_path / "other"))
 
 
-def test_versions_live_in_an_object_store(on_redis):
+def test_versions_live_in_an_object_store(on_redis, monkeypatch):
+    def open_apart(self, path, mode="rb", shared=MemoryFileSystem._open, **options):
+        """fsspec gives all readers of a file in memory one position, which no real store does."""
+        return MemoryFile(data=self.cat_file(path)) if mode == "rb" else shared(self, path, mode, **options)
+
+    monkeypatch.setattr(MemoryFileSystem, "_open", open_apart)
     on_redis.settings = replace(on_redis.settings, data_dir=f"memory://{on_redis.settings.namespace}/shop")
     worker, builder = (
         on_redis.worker(),
