@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+import torch
 
 from espalier.catalog.table import Catalog
 from espalier.engine.messages import PastEvent
@@ -136,11 +137,15 @@ def test_a_model_is_planned_with_the_parts_that_its_log_can_teach():
 def test_validation_keeps_the_parts_that_help_and_drops_those_that_harm():
     model, events = typed_model(), EventLog.of(SHOP.events, SHOP.items)
     assert model.network.shape.typed and model.network.shape.repeats
-    spoiled = model.changed(model.network.reshaped(replace(model.network.shape, depth=2)))
-    spoiled.network.encoder.lower[0].contract.weight.normal_(0, 3)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # Not every random layer does harm.
+        spoiled = model.changed(model.network.reshaped(replace(model.network.shape, depth=2)))
+        spoiled.network.encoder.lower[0].contract.weight.normal_(0, 3)
     validation = Validation.of(model, events, divide(events, Split.BASKET).validation)
     training = events.with_items(pc.index_in(model.ids.cast(pa.string()), events.catalog["id"]).to_numpy())
-    refined = refine(validation.measured(spoiled), training, validation, for_the_present=False)
+    spoiled = validation.measured(spoiled)
+    assert merit(spoiled) < merit(model)
+    refined = refine(spoiled, training, validation, for_the_present=False)
     assert refined.network.shape.depth == 1 and merit(refined) >= merit(model)
 
 
