@@ -1,5 +1,7 @@
 """Imported checkpoints, through the engine, against brute force by the library's own forward pass."""
 
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -152,3 +154,17 @@ def test_half_precision_is_close_and_drops_bounds_made_for_other_rows(made, name
 def test_the_sid_map_names_the_sids_alone(made):
     assert load_model(made("t5")[1]).sid_map == load_model(made("llama")[1]).sid_map
     assert load_model(made("t5")[1]).sid_map != load_model(made("qwen2")[1]).sid_map
+
+
+@pytest.mark.parametrize(
+    ("number", "best"),
+    [
+        (1, {"item-8": -29.908, "item-36": -30.013, "item-24": -30.204, "item-18": -30.262}),
+        (3, {"item-36": -29.227, "item-14": -29.275, "item-8": -29.581, "item-18": -29.635}),
+    ],
+)
+def test_a_stored_import_gives_the_page_that_it_gave(number, best):
+    model = load_model(Path(__file__).parents[1] / f"fixtures/imported-format-{number}")
+    (page,) = pages(serve(model, model.ids.to_pylist()), [["item-3", "item-39"]], k=4)
+    assert model.head.name == "int8"
+    assert {item.id: item.score for item in page.items} == pytest.approx(best, abs=0.02)
