@@ -18,6 +18,7 @@ T = TypeVar("T")
 NICENESS = 10
 DROP_SECONDS = 1.0
 
+_callers = threading.local()
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it, or needs it.
 
 
@@ -28,9 +29,15 @@ def lower_priority() -> None:
 
 
 def in_background(work: Callable[[], T]) -> T:
-    """Wait for `work`, which runs on a thread of low priority. It should seldom hold the GIL."""
-    with ThreadPoolExecutor(1, "background", lower_priority) as thread:
-        return thread.submit(work).result()
+    """Wait for `work`, which runs on a thread of low priority. It should seldom hold the GIL.
+
+    Each caller keeps its thread until it ends. glibc gives new threads its arenas in turn, and each arena
+    holds on to some of what a version's load has freed, out of a trim's reach.
+    """
+    if not hasattr(_callers, "background"):
+        _callers.background = ThreadPoolExecutor(1, "background", lower_priority)
+    thread: ThreadPoolExecutor = _callers.background
+    return thread.submit(work).result()
 
 
 def when_dropped(value: object) -> threading.Event:
