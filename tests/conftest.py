@@ -13,22 +13,35 @@ from tests.support.shared import new_shared_folder, shared_folder
 # Test processes run side by side, and the servers that they start inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-# These files start first, so that none is left to run alone at the end.
+# These files start first, so that none is left to run alone at the end. Those that mostly wait take turns
+# with those that compute.
 LONGEST = [
     "fuzz/test_fuzzers",
-    "deploy/test_wheel",
     "training/test_commands",
+    "gpu/test_step",
+    "faults/test_runs",
     "training/test_shop_logs",
     "trainer/test_closed_loop",
-    "deploy/test_compose",
-    "deploy/test_ray",
     "models/test_heads",
-    "faults/test_runs",
-    "test_start_page",
+    "deploy/test_ray",
     "training/test_fit",
-    "training/test_quality_benchmark",
-    "trainer/test_processes",
+    "deploy/test_compose",
+    "inventory/test_versions",
     "trainer/test_refresh",
+    "storefront/console/test_truth",
+    "test_start_page",
+    "inventory/test_failover",
+    "storefront/test_log",
+    "storefront/console/test_experiments",
+    "training/test_quality_benchmark",
+    "inventory/test_outages",
+    "gpu/test_benchmark",
+    "storefront/console/test_requests",
+    "gpu/test_static",
+    "deploy/test_object_store",
+    "engine/test_pages",
+    "storefront/test_shop_page",
+    "deploy/test_wheel",
 ]
 
 
@@ -43,13 +56,17 @@ def pytest_configure(config):
         run = ExitStack()
         config.add_cleanup(run.close)
         run.enter_context(new_shared_folder())
+        # No test needs the public certificates, which every new HTTP client would take 50 ms to read.
+        os.environ.pop("SSL_CERT_FILE", None)
+        os.environ["SSL_CERT_DIR"] = str(shared_folder())
         run.enter_context(fork_server())
 
 
 def pytest_collection_modifyitems(items):
     def place(item):
         name = item.nodeid.partition(".py")[0].removeprefix("tests/")
-        return LONGEST.index(name) if name in LONGEST else len(LONGEST)
+        # The rest go by their own names, which mixes the folders.
+        return LONGEST.index(name) if name in LONGEST else len(LONGEST), item.path.name, name
 
     items.sort(key=place)
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -53,6 +54,10 @@ def install(wheel, home):
         (packages / name).symlink_to(tops[name].locate_file(name))
     pip = sys.executable, "-m", "pip", "--python", home / "bin/python"
     subprocess.run([*pip, "install", "--quiet", "--no-index", "--no-compile", wheel], check=True)
+    # Compiling takes over a minute. A compiled kernel is taken only by the very source that it was made of.
+    for compiled in (ROOT / "service").rglob("*.nb[ic]"):
+        (copy := packages / compiled.relative_to(ROOT / "service")).parent.mkdir(exist_ok=True)
+        shutil.copyfile(compiled, copy)
 
 
 @pytest.mark.parametrize("minor", [10, 11, 14, 15])
@@ -82,7 +87,6 @@ def test_the_installed_demo_answers_on_both_transports(wheel, tmp_path):
     flags = "--size=300", "--epochs=1", "--http-port=0", f"--grpc-port={port}"
     command = [tmp_path / "environment/bin/espalier", "demo", *flags]
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    variables["NUMBA_OPT"] = "0"  # Every kernel compiles afresh here, and its speed does not matter.
     with subprocess.Popen(command, cwd=tmp_path, env=variables, stdout=subprocess.PIPE, text=True) as demo:
         try:
             _, url, _, body = shlex.split(next(line for line in demo.stdout if re.match(r"\s*curl ", line)))

@@ -1,9 +1,18 @@
 import sys
+from dataclasses import replace
 
 import pytest
 
 if sys.platform != "linux":
     pytest.skip("Triton is built only for Linux", allow_module_level=True)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quicker_interpreter():
+    """It works out each sum's overflow, for an assertion that it only makes when it is debugging."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def pytest_itemcollected(item):

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from espalier import RecommendRequest
 from espalier.events.messages import Event
 from espalier.versions.messages import Arm, NewExperiment
+from tests.inventory.workers import eventually
 from tests.storefront.console.steps import MARKUP, PHONE, fits, press, shows
 
 
@@ -98,7 +99,7 @@ def test_an_experiment_is_started_followed_and_promoted(visit, client, swap_mode
     press(page.locator("#confirm"), "Promote")
     expect(page.locator("#experiment-about")).to_contain_text("new was promoted")
     expect(page.locator("#experiment-actions button")).to_have_count(0)
-    assert client.status().model == other
+    eventually(lambda: client.status().model == other)  # The page can show it before the swap.
     expect(page.locator("#looks tbody tr")).to_have_count(len(client.experiment(name).looks))
     expect(page.locator("#looks")).to_be_visible()
 
