@@ -1,6 +1,6 @@
 """What one worker needs for a catalog of a given size: memory, storage, and CPU time at the socket.
 
-The catalog has the demo shop's eight attributes, and the model has untrained weights of the trained shape.
+The catalog has the demo shop's eight attributes. The model is untrained, but as large as a trained one.
 """
 
 import json
@@ -8,11 +8,14 @@ import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import httpx
+import numpy as np
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import typer
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,15 +23,38 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks import workloads
 from benchmarks.load import HttpDriver, http_request
 from benchmarks.serving import CALLERS, FILTER, K
+from espalier.models.builtin.companions import Companions
+from espalier.models.builtin.inputs import HABITS
+from espalier.models.builtin.model import BuiltinModel
+from espalier.training.inheritance import rows_in
+from espalier.training.settings import Settings
+from espalier.training.start import content_of_catalog
 from tests.support.server import Server
 
 SECONDS = 10
 MIB = 2**20
+COMPANIONS = 24  # For each item. Training keeps as many for all but the commonest few thousand.
+
+
+def with_learned_parts(model: BuiltinModel, items: pa.Table) -> BuiltinModel:
+    """Training also stores each item's content, habits and companions. Only the first is real here."""
+    size, rng = len(items), np.random.default_rng(0)
+    companions = Companions(
+        starts=np.arange(size + 1) * COMPANIONS,
+        items=rng.integers(size, size=size * COMPANIONS, dtype=np.int32),
+        weights=rng.random(size * COMPANIONS, np.float32),
+        baskets=np.ones(size, np.int32),
+        bases=np.zeros(size, np.float32),
+    )
+    known = replace(model.known, habits=np.zeros((size, HABITS), np.float32), companions=companions)
+    rows = rows_in(known.ids, items["id"].cast(pa.large_string()))
+    content = content_of_catalog(items, Settings(), None).take(rows)
+    return BuiltinModel(model.network, known, content, model.sid_map, model.record)
 
 
 def write_shop(size: int, folder: Path) -> list[list[str]]:
     shop = workloads.made_up(size)
-    shop.model.save(folder / "model")
+    with_learned_parts(shop.model, shop.items).save(folder / "model")
     pq.write_table(shop.items, folder / "items.parquet")
     return shop.histories
 
